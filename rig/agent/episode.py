@@ -1,0 +1,52 @@
+"""One agent at work on one task."""
+
+from typing import Any
+
+from minisweagent.agents.default import DefaultAgent
+
+from rig.agent.environment import Environment
+from rig.agent.model import Model
+from rig.agent.prompt import load_prompt
+from rig.study import AgentSettings
+from rig.tasks.task import Task
+from rig.tasks.workspace import TESTBED, Workspace
+from rig.turns import Turns
+
+
+class AgentEpisode:
+    def __init__(
+        self, settings: AgentSettings, task: Task, workspace: Workspace, turns: Turns
+    ) -> None:
+        prompt = load_prompt(settings)
+        self._task = task
+        self._model = Model(settings, turns, task.walkthrough)
+        self._environment = Environment(workspace, settings.command_timeout_s)
+        # A script never uses the path, and a temporary one would make its counts vary.
+        place = workspace.root if settings.replies == "live" else TESTBED
+        self._agent = DefaultAgent(
+            self._model,
+            self._environment,
+            system_template=prompt.system,
+            instance_template=prompt.instance.replace(TESTBED, place),
+            step_limit=settings.max_calls,
+            wall_time_limit_seconds=settings.max_seconds,
+            cost_limit=0,
+        )
+        self.patch = ""
+
+    @property
+    def tool_s(self) -> float:
+        return self._environment.tool_s
+
+    @property
+    def format_errors(self) -> int:
+        return self._model.format_errors
+
+    def play(self) -> str:
+        """Work until the agent submits or is stopped, and give its exit status."""
+        ending = self._agent.run(self._task.problem_statement)
+        self.patch = ending["submission"]
+        return str(ending["exit_status"])
+
+    def trajectory(self) -> dict[str, Any]:
+        return self._agent.serialize()

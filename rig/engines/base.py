@@ -1,0 +1,70 @@
+"""The interface of every engine."""
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rig.errors import RigError
+from rig.policies.history import Message
+
+Ids = NDArray[np.int32]
+Tools = list[dict[str, Any]] | None
+
+
+class EngineFault(RigError):
+    """The engine failed, through no fault of the policy or the model."""
+
+
+class ContextOverflow(RigError):
+    """The prompt does not fit the context, so the engine computed nothing."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    prompt_tokens: int
+    cached_tokens: int | None
+    output_tokens: int
+    first_token_s: float | None
+    finish_reason: str | None
+    message: Message = field(default_factory=dict)
+    """The answer to `chat`."""
+    token_ids: list[int] = field(default_factory=list)
+    """What `extend` left in the cache behind the prompt."""
+
+
+@dataclass(frozen=True)
+class EngineFacts:
+    max_context: int
+    block_size: int | None
+    """The unit in which the cache hits, in tokens."""
+    conditions: dict[str, Any]
+    """What must stay the same for two measurements to share a table."""
+    details: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    gpu_uuids: list[str] | None = None
+    """The cards it runs on, or None where it cannot tell."""
+    pids: set[int] = field(default_factory=set)
+
+
+class Engine(Protocol):
+    """Requests under different salts never share a cache entry. No method retries."""
+
+    def start(self) -> EngineFacts:
+        """Get ready for requests, for the first time or after `stop`."""
+
+    def stop(self) -> None:
+        """Release all that `start` took, even if it failed halfway."""
+
+    def chat(self, messages: list[Message], tools: Tools, max_tokens: int, salt: str) -> Reply:
+        """Let the model answer."""
+
+    def extend(self, prompt: Ids, reply: Ids, salt: str) -> Reply:
+        """Continue `prompt` by as many tokens as `reply` has, with those or with any others."""
+
+
+def common_prefix(a: Ids, b: Ids) -> int:
+    size = min(len(a), len(b))
+    differs = a[:size] != b[:size]
+    return int(differs.argmax()) if differs.any() else size

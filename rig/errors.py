@@ -1,0 +1,34 @@
+"""Errors whose message is written for the user, and is shown without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class RigError(Exception):
+    """The work failed."""
+
+    exit_status = 1
+
+
+class BadInput(RigError):
+    """A study, flag, file or policy is wrong, and running again unchanged cannot help."""
+
+    exit_status = 2
+
+
+def unknown(what: str, name: str, valid: Iterable[str]) -> str:
+    """Word a misspelt name, with the nearest valid one and the whole choice."""
+    choices = sorted(valid)
+    if not choices:
+        return f"unknown {what} '{name}': there is none to choose from."
+    nearest = get_close_matches(name, choices, n=1, cutoff=0.4)
+    hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
+    listed = f" Valid: {', '.join(choices)}." if len(choices) <= 25 else ""
+    return f"unknown {what} '{name}'.{hint}{listed}"
+
+
+def missing_extra(purpose: str, extra: str) -> BadInput:
+    return BadInput(
+        f"{purpose} needs the '{extra}' extra (prefix-rig[{extra}]). "
+        f'In a clone of the project: pip install ".[{extra}]"'
+    )

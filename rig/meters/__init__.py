@@ -1,0 +1,1 @@
+"""Meters for time, tokens and energy."""

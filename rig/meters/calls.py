@@ -1,0 +1,72 @@
+"""The only way to an engine's model: each request that passes here gets a line in the record."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+from uuid import uuid4
+
+from rig.engines.base import ContextOverflow, Engine, EngineFault, Ids, Reply, Tools
+from rig.meters.clock import now_s
+from rig.policies.history import Message
+from rig.record.schema import Call, Source
+
+
+def new_id() -> str:
+    return uuid4().hex[:12]
+
+
+@dataclass
+class Caller:
+    """Makes the requests of one attempt, or set-up requests, which belong to none."""
+
+    engine: Engine
+    keep: Callable[[Call], None]
+    source: Source
+    block: str | None = None
+    arm: str | None = None
+    task: str | None = None
+    attempt_id: str | None = None
+    calls: int = 0
+
+    def chat(self, messages: list[Message], tools: Tools, max_tokens: int, salt: str) -> Reply:
+        return self._recorded(lambda: self.engine.chat(messages, tools, max_tokens, salt))
+
+    def extend(self, prompt: Ids, reply: Ids, salt: str) -> Reply:
+        return self._recorded(lambda: self.engine.extend(prompt, reply, salt))
+
+    def _recorded(self, request: Callable[[], Reply]) -> Reply:
+        self.calls += 1
+        kind: Literal["agent", "setup"] = "agent" if self.attempt_id else "setup"
+        start_s = now_s()
+        reply, error, tokens = None, None, None
+        try:
+            reply = request()
+        except ContextOverflow:
+            error, tokens = "ContextOverflow", 0  # refused, so known to have computed nothing
+            raise
+        except BaseException as other:
+            error = type(other).__name__
+            raise
+        finally:
+            self.keep(
+                Call(
+                    attempt_id=self.attempt_id,
+                    block=self.block,
+                    arm=self.arm,
+                    task=self.task,
+                    call=self.calls,
+                    kind=kind,
+                    source=self.source,
+                    start_s=start_s,
+                    end_s=now_s(),
+                    prompt_tokens=reply.prompt_tokens if reply else tokens,
+                    cached_tokens=reply.cached_tokens if reply else tokens,
+                    output_tokens=reply.output_tokens if reply else tokens,
+                    first_token_s=reply.first_token_s if reply else None,
+                    finish_reason=reply.finish_reason if reply else None,
+                    error=error,
+                )
+            )
+        if kind == "agent" and reply.cached_tokens is None:
+            raise EngineFault("the engine stopped reporting cached tokens.")
+        return reply

@@ -1,0 +1,57 @@
+"""NVIDIA cards, through NVML. Every vendor call is in this file."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pynvml
+
+from rig.meters.clock import now_s
+from rig.record.schema import PowerSample
+
+
+class Card:
+    """One GPU. It goes by UUID, because NVML's indexes need not be CUDA's."""
+
+    def __init__(self, handle: object) -> None:
+        self._handle = handle
+        self.uuid: str = pynvml.nvmlDeviceGetUUID(handle)
+        self.name: str = pynvml.nvmlDeviceGetName(handle)
+
+    def _ask(self, query: Callable[[object], Any]) -> Any:
+        try:
+            return query(self._handle)
+        except pynvml.NVMLError:
+            return None
+
+    def _milli(self, query: Callable[[object], Any]) -> float | None:
+        value = self._ask(query)
+        return None if value is None else float(value) / 1000
+
+    def sample(self) -> PowerSample:
+        return PowerSample(
+            time_s=now_s(),
+            gpu=self.uuid,
+            counter_j=self._milli(pynvml.nvmlDeviceGetTotalEnergyConsumption),
+            power_w=self._milli(pynvml.nvmlDeviceGetPowerUsage),
+        )
+
+    def computing_pids(self) -> set[int]:
+        return {p.pid for p in self._ask(pynvml.nvmlDeviceGetComputeRunningProcesses) or ()}
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "power_limit_w": self._milli(pynvml.nvmlDeviceGetEnforcedPowerLimit),
+            "driver": self._ask(lambda _: pynvml.nvmlSystemGetDriverVersion()),
+        }
+
+
+def find_cards() -> tuple[list[Card], str]:
+    """All of this machine's cards, or none and the reason."""
+    try:
+        pynvml.nvmlInit()
+        count = pynvml.nvmlDeviceGetCount()
+        cards = [Card(pynvml.nvmlDeviceGetHandleByIndex(i)) for i in range(count)]
+    except pynvml.NVMLError as error:
+        return [], f"no NVIDIA GPU can be read on this machine (NVML says: {error})"
+    return cards, "" if cards else "this machine has no NVIDIA GPU"

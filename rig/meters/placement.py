@@ -1,0 +1,56 @@
+"""Decides which cards to meter: only those that the engine is known to run on."""
+
+from collections.abc import Sequence
+
+import psutil
+
+from rig.errors import BadInput, unknown
+from rig.meters.nvml import Card, find_cards
+
+
+class Placement:
+    """Made before the engine starts, so that it can tell what the engine added."""
+
+    def __init__(self, named: Sequence[str]) -> None:
+        self._cards, self._why_none = find_cards()
+        by_uuid = {card.uuid: card for card in self._cards}
+        for uuid in named:
+            if uuid not in by_uuid:
+                raise BadInput(f"meters.gpus: {self._why_none or unknown('GPU', uuid, by_uuid)}")
+        self._named = [by_uuid[uuid] for uuid in dict.fromkeys(named)]
+        self._before = {card.uuid: card.computing_pids() for card in self._cards}
+
+    def cards(self, uuids: Sequence[str] | None, pids: set[int]) -> tuple[list[Card], str]:
+        """The cards to meter, or none and the reason.
+
+        `uuids` are the cards that the engine knows itself to be on (None if it cannot tell), and
+        `pids` its processes, if the rig started it.
+        """
+        if not self._cards:
+            return [], self._why_none
+        if uuids is not None:
+            found = [card for card in self._cards if card.uuid in uuids]
+            why = "NVML does not list the engine's device" if uuids else "the engine is on the CPU"
+        elif pids:
+            found = [card for card in self._cards if card.computing_pids() & pids]
+            found = found or self._named or self._gained_a_stranger()
+            why = "NVML shows the engine on no card; if it is on one, name it in meters.gpus"
+        else:
+            found = self._named
+            why = "an attached server could be anywhere; name its cards' UUIDs in meters.gpus"
+        if not found:
+            return [], why
+        samples = [card.sample() for card in found]
+        if any(sample.counter_j is None and sample.power_w is None for sample in samples):
+            return [], "the engine's GPU reports neither energy nor power"
+        return found, ""
+
+    def _gained_a_stranger(self) -> list[Card]:
+        """In a container NVML gives the host's process ids, which name no process in here."""
+        return [
+            card
+            for card in self._cards
+            if any(
+                not psutil.pid_exists(p) for p in card.computing_pids() - self._before[card.uuid]
+            )
+        ]

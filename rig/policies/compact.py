@@ -1,0 +1,75 @@
+import re
+import shlex
+
+from rig.policies.history import Action, History, Message
+
+SOURCE_FILE = re.compile(
+    r"\.(py[ix]?|[ch](pp|xx)?|cc|cs|cu|go|java|[cm]?[jt]sx?|kt|lua|php|pl|rb|rs|scala|sh|swift)$"
+)
+COMMAND_BLOCK = re.compile(r"\n*```(mswea_bash_command|bash)\s*\n.*?\n```", re.DOTALL)
+
+
+def compact(history: History, chars: int = 600) -> list[Message]:
+    """After the first source read, keep the task, that turn and what follows it."""
+    if chars < 0:
+        raise ValueError("chars must not be negative")
+    read = _first_read(history)
+    if read is None:
+        return history
+    turn = max(i for i in range(read) if history[i]["role"] == "assistant")
+    task = next(i for i, message in enumerate(history) if message["role"] == "user")
+    return [*history[: task + 1], _shortened(history[turn], chars), *history[turn + 1 :]]
+
+
+def _first_read(history: History) -> int | None:
+    # Each command is parsed once an attempt, not once a call.
+    verdicts = history.state.setdefault("compact", {})
+    for i in history.observations:
+        if i not in verdicts:
+            verdicts[i] = is_source_read(history.actions[i])
+        if verdicts[i]:
+            return i
+    return None
+
+
+def _shortened(message: Message, chars: int) -> Message:
+    text = message["content"]
+    if len(text) > chars:
+        # A text action lives in the text: the prose gives way, and the command stays whole.
+        block = None if message.get("tool_calls") else COMMAND_BLOCK.search(text)
+        prose, command = (text[: block.start()], block[0]) if block else (text, "")
+        text = prose[: max(0, chars - len(command))] + command
+    reasoning = {"reasoning": message["reasoning"][:chars]} if message.get("reasoning") else {}
+    return {**message, "content": text, **reasoning}
+
+
+def is_source_read(action: Action) -> bool:
+    """Whether a command printed a source file, and not a search or count of it, or a write."""
+    if action.exit_status != 0 or not action.output.strip():
+        return False
+    command = re.sub(r"2>\s*(&1|/dev/null)|\\\n", " ", action.command).partition("<<")[0]
+    lexer = shlex.shlex(command.replace("\n", "\n;"), posix=True, punctuation_chars=True)
+    lexer.whitespace_split = True
+    pipelines: list[list[list[str]]] = [[[]]]
+    try:
+        for word in lexer:
+            if word == "|":
+                pipelines[-1].append([])
+            elif word and not word.strip(";&|()"):
+                pipelines.append([[]])
+            else:
+                pipelines[-1][-1].append(word)
+    except ValueError:  # an unclosed quote
+        return False
+    return any(
+        all(map(_prints, stages)) and any(map(SOURCE_FILE.search, stages[0][1:]))
+        for stages in pipelines
+    )
+
+
+def _prints(words: list[str]) -> bool:
+    if not words or ">" in words or ">>" in words:
+        return False
+    if words[0] == "sed":
+        return any(re.fullmatch(r"-[Eer]*n[Eer]*", word) for word in words) and "-i" not in words
+    return words[0] in ("cat", "head", "tail", "nl")

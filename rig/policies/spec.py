@@ -1,0 +1,125 @@
+"""Finds the policy that a text such as `mask-5` or `mine.py:short:limit=500` names."""
+
+import ast
+import inspect
+import re
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from rig.errors import BadInput, unknown
+from rig.files import digest, parse_yaml, read_text
+from rig.policies.compact import compact
+from rig.policies.eager import eager
+from rig.policies.history import History
+from rig.policies.mask import mask
+
+BUILT_IN: dict[str, Callable[..., Any]] = {f.__name__: f for f in (eager, mask, compact)}
+
+
+@dataclass(frozen=True)
+class Policy:
+    function: Callable[..., Any]
+    settings: dict[str, Any]
+    file: Path
+    fingerprint: str
+    """Covers the settings and the whole file's code, but not its comments or layout."""
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}, line {inspect.unwrap(self.function).__code__.co_firstlineno}"
+
+
+def load_policy(spec: str) -> Policy:
+    if ".py:" in spec or spec.endswith(".py"):
+        stem, _, rest = (spec + ":").partition(".py:")
+        name, _, text = rest.removesuffix(":").partition(":")
+        file = Path(stem + ".py").expanduser()
+        function = _user_function(file, name)
+        settings = _settings(spec, function, text)
+    else:
+        name, _, text = spec.partition(":")
+        if keep := re.fullmatch(r"mask-([0-9]+)", name):
+            name, text = "mask", f"keep={keep[1]},{text}"
+        if name not in BUILT_IN:
+            window = re.search(r"[0-9]+$", name)
+            names = [*BUILT_IN, f"mask-{window[0] if window else 5}"]
+            raise BadInput(f"{unknown('policy', name, names)} Your own: FILE.py:FUNCTION.")
+        function = BUILT_IN[name]
+        file = Path(inspect.getfile(function))
+        settings = _settings(spec, function, text)
+        try:  # built-in policies check their own settings, which should not wait for the engine
+            function(History([], {}, len), **settings)
+        except ValueError as error:
+            raise BadInput(f"policy '{spec}': {error}.") from None
+    code = ast.unparse(ast.parse(read_text(file)))
+    return Policy(function, settings, file, digest([name, settings, code]))
+
+
+def failure(file: Path, error: BaseException) -> str:
+    """Word an exception by the last line of `file` that it passed through."""
+    lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(file)]
+    if isinstance(error, SyntaxError) and not lines:
+        return f"{file}, line {error.lineno}: SyntaxError: {error.msg}"
+    line = f", line {lines[-1]}" if lines else ""
+    return f"{file}{line}: {type(error).__name__}: {error}"
+
+
+def _user_function(file: Path, name: str) -> Callable[..., Any]:
+    # Run from the text and not imported, so that stale bytecode can never stand in for an edit.
+    source = read_text(file)
+    module = ModuleType(f"rig_policy_{digest(str(file))}")
+    module.__file__ = str(file)
+    sys.modules[module.__name__] = module
+    try:
+        exec(compile(source, str(file), "exec", dont_inherit=True), vars(module))
+    except (Exception, SystemExit) as error:
+        raise BadInput(f"cannot load the policy: {failure(file, error)}") from None
+    functions = {key: f for key, f in vars(module).items() if inspect.isfunction(f)}
+    if not name:
+        raise BadInput(f"name the function too: {file}:{next(iter(functions), 'FUNCTION')}")
+    if name not in functions:
+        raise BadInput(f"{file}: {unknown('function', name, functions)}")
+    return functions[name]
+
+
+def _settings(spec: str, function: Callable[..., Any], text: str) -> dict[str, Any]:
+    """Parse `key=value,...` against the function's signature, and fill in its defaults."""
+    parameters = list(inspect.signature(function).parameters.values())
+    if not parameters:
+        raise BadInput(f"policy '{spec}': the function must take the history as an argument.")
+    named = {p.name: p for p in parameters[1:] if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    given: dict[str, Any] = {}
+    for item in filter(str.strip, text.split(",")):
+        key, _, value = (part.strip() for part in item.partition("="))
+        if not value or key in given:
+            raise BadInput(f"policy '{spec}': write each setting once, as key=value.")
+        if key not in named and not takes_any:
+            raise BadInput(f"policy '{spec}': {unknown('setting', key, named)}")
+        given[key] = _value(spec, key, value, named[key].default if key in named else None)
+    if missing := [key for key, p in named.items() if p.default is p.empty and key not in given]:
+        raise BadInput(f"policy '{spec}' needs a value for '{missing[0]}'.")
+    # Other defaults, such as a compiled pattern, are in the code, and JSON cannot hold them.
+    plain = {k: p.default for k, p in named.items() if isinstance(p.default, str | int | float)}
+    return plain | given
+
+
+def _value(spec: str, key: str, text: str, default: object) -> Any:
+    """Read a setting as the type of its default."""
+    if isinstance(default, str):
+        return text
+    value = parse_yaml(text, f"policy '{spec}'")
+    try:
+        if isinstance(default, float):
+            return float(text)
+        if isinstance(default, int) and type(value) is not type(default):
+            raise ValueError
+    except ValueError:
+        kind = {bool: "true or false", int: "a whole number"}.get(type(default), "a number")
+        raise BadInput(f"policy '{spec}': {key} must be {kind}, not '{text}'.") from None
+    return value

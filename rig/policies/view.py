@@ -1,0 +1,71 @@
+"""Applies a policy call after call, and checks what it returns."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from rig.errors import BadInput
+from rig.policies.history import Action, History, Message
+from rig.policies.spec import Policy, failure
+
+ROLES = ("system", "user", "assistant", "tool")
+
+
+class View:
+    """What the model sees during one attempt."""
+
+    def __init__(self, policy: Policy, count_tokens: Callable[[Message], int]) -> None:
+        self._policy = policy
+        self._count_tokens = count_tokens
+        self._state: dict[str, Any] = {}
+        self.changed_prompts = 0
+
+    def of(self, messages: list[Message], actions: Mapping[int, Action]) -> list[Message]:
+        policy = self._policy
+        history = History(messages, actions, self._count_tokens, self._state)
+        try:
+            shown: list[Message] = policy.function(history, **policy.settings)
+        except (Exception, SystemExit) as error:
+            raise BadInput(f"the policy failed: {failure(policy.file, error)}") from None
+        if problem := find_problem(shown):
+            raise BadInput(f"the policy at {policy.place} returned {problem}.")
+        self.changed_prompts += shown != messages
+        return shown
+
+
+def find_problem(messages: object) -> str | None:
+    """What keeps `messages` from being a prompt, if anything does."""
+    if not isinstance(messages, list) or not messages:
+        return f"{messages!r:.60}, not a list of messages"
+    open_calls: list[str] = []
+    for i, message in enumerate(messages):
+        if not isinstance(message, dict) or message.get("role") not in ROLES:
+            return f"an item ({i}) that is not a message with a role of {', '.join(ROLES)}"
+        if not isinstance(message.get("content"), str):
+            return f"a message ({i}) whose content is not a string"
+        if extra := message.keys() - {"role", "content", "tool_calls", "tool_call_id"}:
+            try:
+                json.dumps({key: message[key] for key in extra if type(message[key]) is not str})
+            except (TypeError, ValueError):
+                return f"a message ({i}) with a value that JSON cannot hold"
+        if message["role"] == "tool":
+            if message.get("tool_call_id") not in open_calls:
+                return (
+                    f"a tool result (message {i}) without its call: keep or drop "
+                    "an assistant message and its results together"
+                )
+            open_calls.remove(message["tool_call_id"])
+            continue
+        calls = message.get("tool_calls") or []
+        if not isinstance(calls, list) or not all(map(_is_call, calls)):
+            return f"a message ({i}) whose tool_calls lack an id, a name or a string of arguments"
+        open_calls = [call["id"] for call in calls]
+    return None
+
+
+def _is_call(call: Any) -> bool:
+    try:
+        parts = call["id"], call["function"]["name"], call["function"]["arguments"]
+    except (KeyError, TypeError):
+        return False
+    return all(isinstance(part, str) for part in parts)

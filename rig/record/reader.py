@@ -1,0 +1,89 @@
+"""Reads a run folder, finished or not."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import ValidationError
+
+from rig.errors import BadInput
+from rig.files import read_text, validate
+from rig.record.schema import FORMAT, MANIFEST, Attempt, Block, Call, Grade, Line, Manifest, Start
+
+L = TypeVar("L", bound=Line)
+
+
+@dataclass(frozen=True)
+class Record:
+    manifest: Manifest
+    starts: list[Start]
+    blocks: list[Block]
+    attempts: list[Attempt]
+    calls: dict[str | None, list[Call]]
+    """By attempt id. Set-up requests are under None."""
+    grades: dict[tuple[str, str], Grade]
+    """By task and patch."""
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if not path.is_file():
+        raise BadInput(f"{folder} is not a run's folder: it has no {MANIFEST}.")
+    try:
+        data = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise BadInput(f"{path} is damaged: {error}.") from None
+    if isinstance(data, dict) and data.get("format") != FORMAT:
+        raise BadInput(
+            f"{path} has format {data.get('format')}, and this release reads {FORMAT}. "
+            "If a later release wrote it, upgrade prefix-rig."
+        )
+    return validate(Manifest, data, str(path))
+
+
+def read_lines(folder: Path, kind: type[L]) -> Iterator[L]:
+    """Yield a file's lines. A last line that was cut off recorded nothing, and is passed over."""
+    path = folder / kind.file
+    if not path.exists():
+        return
+    with path.open(encoding="utf-8-sig", errors="replace") as lines:
+        for number, line in enumerate(lines, 1):
+            if not line.strip():
+                continue
+            try:
+                yield kind.model_validate_json(line)
+            except ValidationError as error:
+                first = error.errors()[0]
+                if line.endswith("\n") or first["type"] != "json_invalid":
+                    cause = ": ".join([*map(str, first["loc"]), first["msg"]])
+                    raise BadInput(f"{path}, line {number} is damaged: {cause}.") from None
+
+
+def read_record(folder: Path) -> Record:
+    # Attempts come first: in a run in progress, all that they refer to was written before them.
+    attempts = list(read_lines(folder, Attempt))
+    manifest = read_manifest(folder)
+    calls: dict[str | None, list[Call]] = defaultdict(list)
+    for call in read_lines(folder, Call):
+        calls[call.attempt_id].append(call)
+    seen = set()
+    for attempt in (attempt for attempt in attempts if attempt.valid):
+        if attempt.key in seen:
+            raise BadInput(f"{folder} holds {attempt.task} under {attempt.arm} twice.")
+        seen.add(attempt.key)
+        if (found := len(calls[attempt.attempt_id])) != attempt.calls:
+            raise BadInput(
+                f"{folder / Call.file} has {found} calls of attempt {attempt.attempt_id}, "
+                f"which made {attempt.calls}. Was the folder edited, or copied during the run?"
+            )
+    return Record(
+        manifest=manifest,
+        starts=list(read_lines(folder, Start)),
+        blocks=list(read_lines(folder, Block)),
+        attempts=attempts,
+        calls=dict(calls),
+        grades={(grade.task, grade.patch): grade for grade in read_lines(folder, Grade)},
+    )

@@ -1,0 +1,134 @@
+"""The files of a run folder. docs/record.md describes each field.
+
+A release may add fields, with defaults. Any other change needs a new FORMAT and a migration.
+"""
+
+from typing import Any, ClassVar, Literal
+
+from pydantic import BaseModel
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+
+Source = Literal["measured", "scripted", "replayed", "predicted"]
+
+
+class Line(BaseModel):
+    """One line of the JSON Lines file named `file`."""
+
+    file: ClassVar[str]
+
+
+class Call(Line):
+    file = "calls.jsonl"
+    attempt_id: str | None
+    block: str | None
+    arm: str | None
+    task: str | None
+    call: int
+    kind: Literal["agent", "policy", "setup"]
+    source: Source
+    start_s: float
+    end_s: float
+    prompt_tokens: int | None
+    cached_tokens: int | None
+    output_tokens: int | None
+    first_token_s: float | None = None
+    finish_reason: str | None = None
+    error: str | None = None
+
+
+class Attempt(Line):
+    file = "attempts.jsonl"
+    attempt_id: str
+    block: str
+    arm: str
+    task: str
+    repeat: int
+    source: Source
+    status: str
+    valid: bool
+    invalid_reason: str | None = None
+    calls: int
+    format_errors: int = 0
+    changed_prompts: int = 0
+    start_s: float
+    end_s: float
+    tool_s: float
+    energy_j: float | None = None
+    net_energy_j: float | None = None
+    counter_j: float | None = None
+    sampled_j: float | None = None
+    patch: str | None = None
+    trajectory: str | None = None
+
+    @property
+    def key(self) -> tuple[str, str, int]:
+        return self.arm, self.task, self.repeat
+
+
+class Block(Line):
+    file = "blocks.jsonl"
+    block: str
+    start: str
+    arm: str
+    start_s: float
+    idle_w: float | None
+
+
+class Grade(Line):
+    """The verdict on one patch for one task, whichever attempts wrote it."""
+
+    file = "grades.jsonl"
+    task: str
+    patch: str
+    resolved: bool
+    reason: str
+    failed_tests: list[str] = []
+
+
+class PowerSample(Line):
+    file = "power.jsonl"
+    time_s: float
+    gpu: str
+    power_w: float | None
+    counter_j: float | None
+
+
+class Start(Line):
+    """The set-up that one invocation of the rig found."""
+
+    file = "starts.jsonl"
+    start: str
+    start_s: float
+    conditions: dict[str, Any]
+    """What must stay the same for two measurements to share a table."""
+    details: dict[str, Any] = {}
+    notes: list[str] = []
+    """What a reader of the figures must be told about this set-up."""
+
+
+class ArmEntry(BaseModel):
+    name: str
+    policy: str
+    settings: dict[str, Any]
+    fingerprint: str
+    edits: bool
+    """Whether the policy is meant to change prompts."""
+
+
+class TaskEntry(BaseModel):
+    id: str
+    repo: str
+
+
+class Manifest(BaseModel):
+    format: int = FORMAT
+    name: str
+    source: Source
+    study: dict[str, Any]
+    fingerprint: str
+    fingerprinted: dict[str, Any]
+    arms: list[ArmEntry]
+    tasks: list[TaskEntry]
+    setup: Start | None = None

@@ -1,0 +1,85 @@
+"""A contrast in plain words."""
+
+from typing import Any
+
+from rig.stats.contrast import GATE_POINTS
+from rig.stats.intervals import MIN_CLUSTERS
+
+
+def sentence(contrast: dict[str, Any], source: str = "measured") -> str:
+    """The verdict on one policy. It carries its source, because it will be quoted alone."""
+    name = contrast["name"]
+    if contrast["verdict"] == "unknown":
+        lack = "no pair is complete" if contrast["pairs"] == 0 else "its cached tokens are unknown"
+        text = f"{name} cannot be judged: {lack}."
+    elif contrast["verdict"] == "same":
+        text = f"{name} sends and prefills exactly as many tokens as the baseline."
+    else:
+        text = f"{name} {_tokens(contrast)}. {_verdict(contrast)}{_doubt(contrast)}"
+    text += _quality(contrast)
+    return text if source == "measured" else f"{text} [{source}]"
+
+
+def _tokens(contrast: dict[str, Any]) -> str:
+    sent, prefilled = contrast["delta_prompt_tokens"], contrast["delta_uncached_tokens"]
+    return (
+        f"sends {_change(contrast['prompt_ratio'], sent)} tokens "
+        f"{'but' if sent * prefilled < 0 else 'and'} "
+        f"prefills {_change(contrast['uncached_ratio'], prefilled)}"
+    )
+
+
+def _change(ratio: float | None, delta: float) -> str:
+    if delta == 0:
+        return "as many"
+    direction = "more" if delta > 0 else "fewer"
+    if ratio is None:
+        return f"{abs(delta):,.0f} {direction}"
+    if ratio >= 2:
+        return f"{ratio:.1f}x as many"
+    percent = abs(ratio - 1) * 100
+    return f"{percent:.2g}% {direction}" if percent < 1 else f"{percent:.0f}% {direction}"
+
+
+def _verdict(contrast: dict[str, Any]) -> str:
+    if contrast["verdict"] == "always_saves":
+        return "It never costs extra prefill, whatever share of these hits your cache serves."
+    if contrast["verdict"] == "always_costs":
+        return "It never saves prefill, whatever share of these hits your cache serves."
+    rho = contrast["rho_star"]
+    digits = 2 if 0.005 <= rho < 0.995 else 4
+    side = "under" if contrast["verdict"] == "saves_below" else "over"
+    if bounds := contrast["rho_star_ci"]:
+        interval = f", 95% interval {bounds[0]:.{digits}f} to {bounds[1]:.{digits}f}"
+    elif contrast.get("clusters", 0) >= MIN_CLUSTERS:
+        interval = ", with no bounded interval: the change in hits may be zero"
+    else:
+        interval = ""
+    return (
+        f"It saves prefill only if your cache serves {side} {rho:.{digits - 2}%} of the hits "
+        f"seen here (ρ* = {rho:.{digits}f}{interval})."
+    )
+
+
+def _doubt(contrast: dict[str, Any]) -> str:
+    if contrast["pairs"] is None:
+        return ""
+    if (bounds := contrast["delta_uncached_tokens_ci"]) is None:
+        return f" Too few tasks for an interval: {contrast['clusters']}, of {MIN_CLUSTERS} needed."
+    if bounds[0] < 0 < bounds[1]:
+        return (
+            f" The change in prefill may be chance (95% interval {bounds[0]:+,.0f} to "
+            f"{bounds[1]:+,.0f} tokens an attempt)."
+        )
+    return ""
+
+
+def _quality(contrast: dict[str, Any]) -> str:
+    if contrast["gate"] is None:
+        return ""
+    low, high = contrast["delta_resolved_points_ci"]
+    shown = "is" if contrast["gate"] == "pass" else "is not shown to be"
+    return (
+        f" Its quality {shown} within {GATE_POINTS} points of the baseline's "
+        f"({contrast['delta_resolved_points']:+.1f}, 95% interval {low:+.1f} to {high:+.1f})."
+    )

@@ -1,0 +1,48 @@
+"""Prints the summary."""
+
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from rig.report.plain import plain
+from rig.report.sentences import sentence
+from rig.report.table import table_rows
+
+ARMS_PER_TABLE = 5
+
+
+def plain_console(stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def print_report(summary: dict[str, Any]) -> None:
+    console = plain_console()
+
+    def say(text: str) -> None:
+        console.print(plain(text), soft_wrap=True)
+
+    say(f"{summary['study']}: {summary['model']} on {summary['engine'] or 'no engine yet'}")
+    say("Counts of attempts and errors are totals; the other figures are means per attempt.")
+    header, *rows = table_rows(summary)
+    for first in range(1, len(header), ARMS_PER_TABLE):
+        shown = slice(first, first + ARMS_PER_TABLE)
+        table = Table(box=box.SIMPLE_HEAD)
+        table.add_column(header[0], no_wrap=True)
+        for name in header[shown]:
+            table.add_column(plain(name), justify="right", overflow="fold")
+        for row in rows:
+            table.add_row(row[0], *row[shown])
+        console.print(table)
+    if summary["contrasts"]:
+        say(f"Against {summary['baseline']}:")
+    for contrast in summary["contrasts"]:
+        say(sentence(contrast, summary["source"]) + "\n")
+    for attempt in summary["invalid"]:
+        reason = str(attempt["reason"]).partition("\n")[0]
+        say(f"Invalid, kept but not counted: {attempt['task']} under {attempt['arm']}: {reason}")
+    for warning in summary["warnings"]:
+        say(f"Warning: {warning}")
+    for note in summary["notes"]:
+        say(f"Note: {note}")

@@ -1,0 +1,1 @@
+"""The one loop over arms and attempts."""

@@ -1,0 +1,77 @@
+"""Shows on standard error how far the run is, and how long it has left."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from datetime import timedelta
+from statistics import fmean
+from typing import Self
+
+from rich.progress import BarColumn, MofNCompleteColumn, TextColumn
+from rich.progress import Progress as Bar
+
+from rig.meters.clock import now_s
+from rig.record.schema import Attempt
+from rig.report.plain import plain
+from rig.report.terminal import plain_console
+
+
+class Progress:
+    """A live bar on a terminal; in a log, a line for each attempt."""
+
+    def __init__(self, source: str, arms_to_run: Iterable[str]) -> None:
+        self._source = source
+        self._left = Counter(arms_to_run)
+        self._total = self._left.total()
+        self._seconds: dict[str, list[float]] = defaultdict(list)
+        self._last_s = now_s()
+        self._console = plain_console(stderr=True)
+        self._bar = Bar(
+            BarColumn(20),
+            MofNCompleteColumn(),
+            TextColumn("{task.fields[left]}"),
+            TextColumn("{task.description}", markup=False),
+            console=self._console,
+            transient=True,
+            refresh_per_second=1,  # drawing shares the processor with what is measured
+            disable=not self._console.is_terminal,
+        )
+        self._row = self._bar.add_task("", total=self._total, left="")
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.stop()
+
+    def say(self, text: str) -> None:
+        self._console.print(plain(text), soft_wrap=True)
+
+    def doing(self, text: str) -> None:
+        self._bar.update(self._row, description=plain(f"[{self._source}] {text}"))
+
+    def begin(self) -> None:
+        """Start the clock by which time left is estimated, once the engine is up."""
+        self._last_s = now_s()
+
+    def finished(self, attempt: Attempt) -> None:
+        what = f"{attempt.task} under {attempt.arm}"
+        if not attempt.valid:
+            self.say(f"{what} is invalid: {attempt.invalid_reason}")
+            return
+        # Counted from the last attempt's end, so that set-up, idling and grading are included.
+        self._seconds[attempt.arm].append(now_s() - self._last_s)
+        self._last_s = now_s()
+        self._left[attempt.arm] -= 1
+        left = f"about {timedelta(seconds=round(self._seconds_left()))} left"
+        done = self._total - self._left.total()
+        self._bar.update(self._row, completed=done, left=left)
+        self.say(
+            f"{done}/{self._total} [{self._source}] {what}: {attempt.status} after "
+            f"{attempt.calls} calls and {attempt.end_s - attempt.start_s:.1f} s; {left}"
+        )
+
+    def _seconds_left(self) -> float:
+        typical = {arm: fmean(seconds) for arm, seconds in self._seconds.items()}
+        unseen = fmean(typical.values())
+        return sum(count * typical.get(arm, unseen) for arm, count in self._left.items())

@@ -1,0 +1,49 @@
+"""95% intervals on paired differences, which need not be independent within a cluster."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import stdtrit
+
+MIN_CLUSTERS = 3
+Floats = NDArray[np.float64]
+Interval = list[float] | None
+
+
+class Jackknife:
+    """Leaves out one cluster at a time, and takes Student's t on their number less one."""
+
+    def __init__(self, clusters: Sequence[str]) -> None:
+        _, self._member = np.unique(np.array(clusters, dtype=str), return_inverse=True)
+        self._sizes = np.bincount(self._member)
+        self.clusters = len(self._sizes)
+        self._t = float(stdtrit(self.clusters - 1, 0.975))
+
+    def _deviations(self, values: Floats) -> Floats:
+        """Scaled so that the dot product of two of them is the covariance of the two means."""
+        rest = values.sum() - np.bincount(self._member, values)
+        means = rest / (len(values) - self._sizes)
+        scaled: Floats = (means - means.mean()) * np.sqrt(1 - 1 / self.clusters)
+        return scaled
+
+    def mean(self, values: Floats) -> Interval:
+        if self.clusters < MIN_CLUSTERS or np.isnan(values).any():
+            return None
+        half = self._t * np.linalg.norm(self._deviations(values))
+        return [float(values.mean() - half), float(values.mean() + half)]
+
+    def ratio(self, above: Floats, below: Floats) -> Interval:
+        """Fieller's interval: each r at which the interval of mean(above - r·below) holds zero.
+
+        It is unbounded, and so None, exactly when the interval of mean(below) holds zero.
+        """
+        bounds = self.mean(below)
+        if bounds is None or bounds[0] <= 0 <= bounds[1] or np.isnan(above).any():
+            return None
+        x, y = self._t * self._deviations(above), self._t * self._deviations(below)
+        a = below.mean() ** 2 - y @ y
+        b = above.mean() * below.mean() - x @ y
+        c = above.mean() ** 2 - x @ x
+        root = np.sqrt(max(b * b - a * c, 0))
+        return [float((b - root) / a), float((b + root) / a)]

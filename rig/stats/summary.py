@@ -1,0 +1,58 @@
+"""The document that `--json` prints, and from which the report is worded."""
+
+from typing import Any
+
+import pandas as pd
+
+from rig.errors import BadInput, unknown
+from rig.record.reader import Record
+from rig.stats.caveats import caveats
+from rig.stats.contrast import contrast
+from rig.stats.frames import SECONDS, TOKENS, attempt_frame, mean
+
+MEANS = ["calls", *TOKENS, "peak_prompt_tokens", *SECONDS, "energy_j", "net_energy_j"]
+
+
+def summarize(record: Record, baseline: str | None = None) -> dict[str, Any]:
+    manifest = record.manifest
+    attempts = attempt_frame(record)
+    valid = attempts[attempts["valid"]]
+    arms = {arm.name: valid[valid["arm"] == arm.name] for arm in manifest.arms}
+    baseline = baseline or manifest.arms[0].name
+    if baseline not in arms:
+        raise BadInput(f"--baseline: {unknown('arm', baseline, arms)}")
+    live = manifest.source == "measured"
+    return {
+        "study": manifest.name,
+        "model": manifest.study["model"],
+        "engine": manifest.setup.conditions["engine"] if manifest.setup else None,
+        "source": manifest.source,
+        "baseline": baseline,
+        "arms": [_arm(name, frame) for name, frame in arms.items()],
+        "contrasts": [
+            contrast(name, arms[baseline], frame, live)
+            for name, frame in arms.items()
+            if name != baseline
+        ],
+        "invalid": [
+            {"attempt_id": a.attempt_id, "arm": a.arm, "task": a.task, "reason": a.invalid_reason}
+            for a in record.attempts
+            if not a.valid
+        ],
+        **caveats(record, arms),
+    }
+
+
+def _arm(name: str, attempts: pd.DataFrame) -> dict[str, Any]:
+    means = {figure: mean(attempts[figure]) for figure in MEANS}
+    prompt, cached = means["prompt_tokens"], means["cached_tokens"]
+    graded = mean(attempts["resolved"]) is not None
+    return {
+        "name": name,
+        "attempts": len(attempts),
+        "resolved": int(attempts["resolved"].sum()) if graded else None,
+        **means,
+        "coverage": cached / prompt if prompt and cached is not None else None,
+        "format_errors": int(attempts["format_errors"].sum()),
+        "statuses": {str(k): int(n) for k, n in attempts["status"].value_counts().items()},
+    }

@@ -1,0 +1,183 @@
+"""The settings of a study. docs/reference.md describes each of them."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+Count = Annotated[int, Field(ge=1, strict=True)]
+Seconds = Annotated[float, Field(gt=0, le=1e6)]
+
+# Arguments that the rig must know the value of, or must not record, and what to use instead.
+RESERVED_ARGS = {
+    "--host": "engine.url with a server of your own: the rig's listens on loopback only",
+    "--port": "engine.port",
+    "--model": "model",
+    "--revision": "revision",
+    "--tokenizer": "tokenizer",
+    "--chat-template": "chat_template",
+    "--default-chat-template-kwargs": "chat_template_kwargs",
+    "--api-key": "the environment variable VLLM_API_KEY, which stays out of the record",
+    "--hf-token": "the environment variable HF_TOKEN, which stays out of the record",
+}
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_means_default(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {k: v for k, v in data.items() if v is not None or k not in cls.model_fields}
+
+
+class EngineSettings(Section):
+    kind: Literal["embedded", "vllm"] = "embedded"
+    url: str | None = None
+    max_context: Count | None = None
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    timeout_s: Seconds = 600
+    # A server that the rig starts:
+    program: str = "vllm"
+    args: list[str] = []
+    port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    start_timeout_s: Seconds = 3600
+    # The embedded engine:
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    random_weights: bool = False
+    one_pass_replies: bool = False
+
+    @field_validator("args", mode="before")
+    @classmethod
+    def _split(cls, args: Any) -> Any:
+        return shlex.split(args) if isinstance(args, str) else args
+
+    @field_validator("args")
+    @classmethod
+    def _not_reserved(cls, args: list[str]) -> list[str]:
+        for arg in args:
+            flag = arg.split("=")[0].replace("_", "-")
+            if flag in RESERVED_ARGS:
+                raise ValueError(f"instead of {flag}, use {RESERVED_ARGS[flag]}.")
+        return args
+
+    @field_validator("url")
+    @classmethod
+    def _server_root(cls, url: str) -> str:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError("write it like http://127.0.0.1:8000.")
+        if parts.username or parts.password or parts.query:
+            raise ValueError("it would be recorded; put a key in the variable VLLM_API_KEY.")
+        return url.rstrip("/").removesuffix("/v1")
+
+    @model_validator(mode="after")
+    def _fits_kind(self) -> Self:
+        if self.kind == "embedded" and self.url:
+            raise ValueError("the embedded engine has no URL. Add --engine vllm.")
+        if self.kind != "embedded" and self.random_weights:
+            raise ValueError("random_weights is for the embedded engine.")
+        return self
+
+
+class AgentSettings(Section):
+    replies: Literal["live", "scripted"] = "live"
+    actions: Literal["tool", "text"] = "tool"
+    prompt: Literal["swebench", "short"] = "swebench"
+    max_calls: Count = 32
+    max_seconds: Count = 1800
+    max_output_tokens: Count = 4096
+    temperature: Annotated[float, Field(ge=0, le=2)] = 0
+    force_tool_call: bool = False
+    command_timeout_s: Seconds = 60
+    sandbox: Literal["auto", "bubblewrap", "none"] = "auto"
+
+
+class TaskSettings(Section):
+    source: str = "bundled"
+    ids: list[str] = []
+    test_timeout_s: Seconds = 1800
+
+
+class ArmSettings(Section):
+    name: Annotated[str, Field(min_length=1)]
+    policy: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _named_after_policy(cls, data: Any) -> Any:
+        if isinstance(data, str):
+            return {"name": data, "policy": data}
+        if isinstance(data, dict):
+            return {"name": data.get("policy", "unnamed"), **data}
+        return data
+
+
+class ProtocolSettings(Section):
+    idle_s: Seconds = 30
+    max_tries: Count = 3
+    max_restarts: Annotated[int, Field(ge=0)] = 3
+
+
+class MeterSettings(Section):
+    gpus: list[str] = []
+    interval_s: Annotated[float, Field(ge=0.01, le=60)] = 1
+
+
+class Study(Section):
+    model: str
+    revision: str | None = None
+    tokenizer: str | None = None
+    chat_template: Path | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    engine: EngineSettings = EngineSettings()
+    agent: AgentSettings = AgentSettings()
+    tasks: TaskSettings = TaskSettings()
+    arms: Annotated[list[ArmSettings], Field(min_length=1)] = [
+        ArmSettings(name=name, policy=name) for name in ("eager", "mask-5", "compact")
+    ]
+    protocol: ProtocolSettings = ProtocolSettings()
+    meters: MeterSettings = MeterSettings()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        names = [arm.name for arm in self.arms]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"two arms are named '{twice[0]}'. Give one another name.")
+        if self.agent.force_tool_call and self.engine.kind == "embedded":
+            raise ValueError("the embedded engine cannot force tool calls.")
+        return self
+
+    @property
+    def source(self) -> Literal["measured", "scripted"]:
+        return "scripted" if self.agent.replies == "scripted" else "measured"
+
+    def result_settings(self) -> dict[str, Any]:
+        """The settings that affect results, by dotted key.
+
+        Those at their default are left out, so that a release may add a setting without turning
+        every stored folder into a different study. Files are fingerprinted by content, elsewhere.
+        """
+        data = self.model_dump(
+            mode="json",
+            exclude_defaults=True,
+            exclude={
+                "arms": True,
+                "chat_template": True,
+                "tasks": {"source", "ids"},
+                "engine": {"url", "port", "program", "timeout_s", "start_timeout_s"},
+                "protocol": {"max_tries", "max_restarts"},
+                "meters": {"gpus"},
+            },
+        )
+        flat = {}
+        for key, value in data.items():
+            if isinstance(value, dict):
+                flat |= {f"{key}.{name}": inner for name, inner in value.items()}
+            else:
+                flat[key] = value
+        return flat

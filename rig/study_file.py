@@ -1,0 +1,77 @@
+"""Turns a study's YAML file and the command line's overrides into settings."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rig.errors import BadInput, unknown
+from rig.files import BUNDLED, read_mapping, validate
+from rig.study import Study
+
+CONFIGS = BUNDLED / "configs"
+PATH_KEYS = ("model", "tokenizer", "chat_template", "engine.program", "tasks.source")
+
+
+def find_study(name: str | Path) -> Path:
+    path = Path(name).expanduser()
+    if path.is_file():
+        return path
+    bundled = {file.stem: file for file in CONFIGS.glob("*.yaml")}
+    if str(name) in bundled:
+        return bundled[str(name)]
+    raise BadInput(f"there is no file {name}, and it is an {unknown('study', str(name), bundled)}")
+
+
+def load_study(
+    name: str | Path, settings: Mapping[str, Any] | None = None, policies: Sequence[str] = ()
+) -> Study:
+    """Read a study. `settings` override it by dotted key, and `policies` replace its arms.
+
+    A relative path in the file starts at the file's folder; one in an override, at the current one.
+    """
+    path = find_study(name)
+    data = read_mapping(path)
+    _anchor(data, path.resolve().parent)
+    for key, value in (settings or {}).items():
+        section, last = _section(data, key)
+        section[last] = value
+    if policies:
+        data["arms"] = list(policies) if "eager" in policies else ["eager", *policies]
+    _anchor(data, Path.cwd())
+    _anchor(data, CONFIGS, only="chat_template")
+    if _section(data, "engine.url")[0].get("url"):
+        data["engine"].setdefault("kind", "vllm")
+    return validate(Study, data, f"study {name}")
+
+
+def _section(data: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
+    """The mapping that holds a dotted key, and the key's last part."""
+    *parents, last = key.split(".")
+    for parent in parents:
+        if data.get(parent) is None:
+            data[parent] = {}
+        if not isinstance(data[parent], dict):
+            raise BadInput(f"'{parent}' is {data[parent]!r}, but should hold keys such as '{key}'.")
+        data = data[parent]
+    return data, last
+
+
+def _anchor(data: dict[str, Any], folder: Path, only: str | None = None) -> None:
+    """Make absolute each value that names something in `folder`; hub names stay as they are."""
+
+    def anchored(text: str) -> str:
+        path = folder / Path(text).expanduser()
+        return str(path) if text not in ("", "bundled", "vllm") and path.exists() else text
+
+    for key in [only] if only else PATH_KEYS:
+        section, last = _section(data, key)
+        if isinstance(section.get(last), str | Path):
+            section[last] = anchored(str(section[last]))
+    if only or not isinstance(data.get("arms"), list):
+        return
+    data["arms"] = [{"policy": arm} if isinstance(arm, str) else arm for arm in data["arms"]]
+    for arm in data["arms"]:
+        if isinstance(arm, dict) and ".py:" in str(arm.get("policy")):
+            arm.setdefault("name", arm["policy"])
+            stem, _, rest = str(arm["policy"]).partition(".py:")
+            arm["policy"] = f"{anchored(stem + '.py')}:{rest}"

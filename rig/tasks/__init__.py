@@ -1,0 +1,1 @@
+"""Tasks, the workspaces in which they are worked on, and their grading."""

@@ -1,0 +1,73 @@
+"""Grades a patch by SWE-bench's rule, by running the task's tests in a fresh workspace."""
+
+import re
+import shlex
+from collections.abc import Callable
+
+from rig.errors import BadInput
+from rig.files import digest
+from rig.record.schema import Grade
+from rig.tasks.task import Task
+from rig.tasks.workspace import Workspace
+
+# As forgiving as SWE-bench's harness, which falls back on patch(1).
+APPLY = "git apply {0} || patch --batch --fuzz=5 -p1 -i {0}"
+# The test patch goes into the index, which still has the original files, and from there over
+# whatever the model did to them.
+ADD_TESTS = (
+    "git apply --cached {0} && git diff --cached --name-only --no-renames -z "
+    '| while IFS= read -rd "" f; do rm -rf -- "$f"; git checkout-index -q -- "$f" || :; done'
+)
+
+
+def parse_unittest(log: str) -> dict[str, str]:
+    """Read `python -m unittest -v -b`. A test's line may be followed by its docstring's."""
+    words = {"ok": "PASSED", "skipped": "SKIPPED", "expected failure": "XFAIL"}
+    line = r"^\w+ \(([\w.]+)\)(?:\n(?!\w+ \([\w.]+\)).*)? \.\.\. (ok|skipped|expected failure)"
+    statuses = {test: words[word] for test, word in re.findall(line, log, re.MULTILINE)}
+    failed = re.findall(r"^(?:FAIL|ERROR): \w+ \(([\w.]+)\)", log, re.MULTILINE)
+    return statuses | dict.fromkeys(failed, "FAILED")
+
+
+def parse_pytest(log: str) -> dict[str, str]:
+    """Read the summary of `python -m pytest -rA`, in which failures come last and so prevail."""
+    line = r"^(PASSED|FAILED|ERROR|XFAIL) (\S+(?:\[.*?\])?)(?: - .*)?$"
+    return {test: status for status, test in re.findall(line, log, re.MULTILINE)}
+
+
+PARSERS: dict[str, Callable[[str], dict[str, str]]] = {
+    "unittest": parse_unittest,
+    "pytest": parse_pytest,
+}
+
+
+def grade(task: Task, patch: str, workspace: Workspace, timeout_s: float) -> tuple[Grade, str]:
+    """The verdict, and the log on which it rests."""
+
+    def verdict(reason: str, failed: list[str] | None = None) -> Grade:
+        return Grade(
+            task=task.instance_id,
+            patch=digest(patch),
+            resolved=reason == "resolved",
+            reason=reason,
+            failed_tests=failed or [],
+        )
+
+    if not patch.strip():
+        return verdict("empty patch"), ""
+    applied = workspace.run(APPLY.format(shlex.quote(workspace.put("model.patch", patch))), 60)
+    if applied.exit_status:
+        return verdict("patch does not apply"), applied.output
+    if task.test_patch:
+        text = task.test_patch.removesuffix("\n") + "\n"
+        added = workspace.run(ADD_TESTS.format(shlex.quote(workspace.put("test.patch", text))), 60)
+        if added.exit_status:
+            raise BadInput(f"the test patch of {task.instance_id} does not apply: {added.output}")
+    tests = workspace.run(task.test_command, timeout_s)
+    if tests.problem:
+        return verdict(f"tests {tests.problem}"), tests.output
+    statuses = PARSERS[task.log_parser](tests.output)
+    passed = ("PASSED", "XFAIL")
+    failed = [test for test in task.FAIL_TO_PASS if statuses.get(test) not in passed]
+    failed += [test for test in task.PASS_TO_PASS if statuses.get(test) not in (*passed, "SKIPPED")]
+    return verdict("tests fail" if failed else "resolved", failed), tests.output
