@@ -1,12 +1,14 @@
-"""Finding the bundled files, and reading the ones that users write."""
+"""Where the rig's own files are, and how the ones that users write are read."""
 
 import hashlib
 import json
+import os
 from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 import yaml
+from platformdirs import user_cache_path
 from pydantic import BaseModel, ValidationError
 
 from rig.errors import BadInput, unknown
@@ -101,3 +103,22 @@ def _keys_beside(model: Any, where: list[str]) -> list[str]:
 def digest(data: object) -> str:
     """A short, stable hash of JSON-like data."""
     return hashlib.sha256(json.dumps(data, sort_keys=True, default=repr).encode()).hexdigest()[:16]
+
+
+def cache_folder() -> Path:
+    """For what can be made again."""
+    return user_cache_path("prefix-rig")
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Write a file in full, or leave the old one as it was."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with partial.open("w", encoding="utf-8", errors="replace", newline="") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

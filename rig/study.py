@@ -174,7 +174,7 @@ class Study(Section):
                 "meters": {"gpus"},
             },
         )
-        flat = {}
+        flat: dict[str, Any] = {}
         for key, value in data.items():
             if isinstance(value, dict):
                 flat |= {f"{key}.{name}": inner for name, inner in value.items()}

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 
-from rig.engines.base import Reply, Tools
+from rig.engines.base import Reply
 from rig.engines.fixed import StandIns
-from rig.engines.tokenizer import Tokenizer
 from rig.meters.calls import Caller
-from rig.policies.history import Action, Message
+from rig.policies.history import Action, Message, Tools
 from rig.policies.spec import Policy
 from rig.policies.view import View
+from rig.tokens.tokenizer import Tokenizer
 
 
 class Turns:

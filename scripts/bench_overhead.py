@@ -2,7 +2,9 @@
 
 A stub server on loopback answers at once. The rig takes whole steps of the agent's loop against it
 (policy, checks, request, record and observation; no command is run). Turn about, a bare HTTP client
-posts the same body and reads the same answer. The difference is the rig's.
+posts the same body and reads the same answer. The difference is the rig's. With scripted replies
+it includes tokenizing the newest observation, which for a live model is the server's work; the time
+that this takes alone is shown beside it.
 """
 
 import json
@@ -20,7 +22,6 @@ from statistics import median
 from typing import Any
 
 from rig.agent.episode import AgentEpisode
-from rig.engines.tokenizer import Tokenizer
 from rig.engines.vllm import VllmEngine
 from rig.meters.calls import Caller
 from rig.policies.spec import load_policy
@@ -30,6 +31,7 @@ from rig.study import Study
 from rig.study_file import load_study
 from rig.tasks.load import load_tasks
 from rig.tasks.task import Step
+from rig.tokens.tokenizer import Tokenizer
 from rig.turns import Turns
 
 HISTORY_TOKENS = 64_000
@@ -84,7 +86,6 @@ class Reader:
         text = "".join((library / name).read_text() for name in ("argparse.py", "inspect.py")) * 3
         ids, size = tokenizer.encode(text).tolist(), HISTORY_TOKENS // TURNS - 50
         self.outputs = [tokenizer.decode(ids[i * size : (i + 1) * size]) for i in range(TURNS + 9)]
-        self.outputs = [f"{i}\n{output}"[:9999] for i, output in enumerate(self.outputs)]
         self.left = iter(self.outputs)
 
     def run(self, command: str, timeout_s: float) -> Result:
@@ -108,15 +109,17 @@ def fetch(port: int, path: str, body: object = None) -> bytes:
     return data
 
 
-def compare(study: Study, policy: str, port: int, writer: Writer) -> tuple[int, float, float]:
-    """The history's tokens, and the median milliseconds of a step and of a bare request."""
+def compare(
+    study: Study, policy: str, port: int, writer: Writer
+) -> tuple[int, float, float, float]:
+    """The history's tokens, and the median ms of a step, a bare request and tokenizing."""
     tokenizer = Tokenizer(study)
     engine = VllmEngine(study, writer.folder / "log")
     engine.start()
     steps = [Step(say="Next.", run="cat module.py")] * 99
     task = load_tasks(study.tasks)[0].model_copy(update={"walkthrough": steps})
     reader = Reader(tokenizer)
-    ours, bare = [], []
+    ours, bare, tokenizing = [], [], []
     for _ in range(TIMED // 4):
         reader.left = iter(reader.outputs)
         caller = Caller(engine, writer.append, study.source, "block", policy, "task", "attempt")
@@ -130,15 +133,17 @@ def compare(study: Study, policy: str, port: int, writer: Writer) -> tuple[int, 
             ours.append(seconds(agent.step) + seconds(partial(agent.save, None)))
             body = json.loads(fetch(port, "/last"))
             bare.append(seconds(partial(fetch, port, "/", body)))
-    return tokens, 1000 * median(ours), 1000 * median(bare)
+        tokenizer.forget()
+        tokenizing.append(seconds(partial(tokenizer.encode, agent.messages[-1]["content"])))
+    return tokens, 1000 * median(ours), 1000 * median(bare), 1000 * median(tokenizing)
 
 
 def main() -> int:
     server = HTTPServer(("127.0.0.1", 0), Stub)
     stub = multiprocessing.get_context("fork").Process(target=server.serve_forever, daemon=True)
     stub.start()
-    worst = 0.0
-    print("replies   policy    history   rig ms  bare ms  ratio  the rig's own ms")
+    worst = {"live": 0.0, "scripted": 0.0}
+    print("replies   policy    history   rig ms  bare ms  ratio   own ms  tokenizing ms")
     with tempfile.TemporaryDirectory() as folder, Writer(Path(folder)) as writer:
         for replies in ("live", "scripted"):
             settings = {
@@ -148,11 +153,11 @@ def main() -> int:
             }
             for policy in ("eager", "mask-5", "compact"):
                 study = load_study("demo", settings)
-                tokens, ours, bare = compare(study, policy, server.server_port, writer)
-                worst = max(worst, ours - bare)
+                tokens, ours, bare, tokenizing = compare(study, policy, server.server_port, writer)
+                worst[replies] = max(worst[replies], ours - bare)
                 print(
                     f"{replies:9} {policy:8} {tokens:8,} {ours:8.2f} {bare:8.2f} "
-                    f"{ours / bare:6.2f} {ours - bare:8.2f}"
+                    f"{ours / bare:6.2f} {ours - bare:8.2f} {tokenizing * (replies != 'live'):8.2f}"
                 )
     stub.terminate()
 
@@ -161,11 +166,14 @@ def main() -> int:
         return median(seconds(run) for _ in range(9))
 
     help_s, python_s = start_up("-m", "rig", "--help"), start_up("-c", "")
-    print(f"Worst: {worst:.2f} ms a call; the limit is {LIMIT_MS}.")
+    for replies, own in worst.items():
+        print(
+            f"{replies}: {own:.2f} ms a call, {'over' if own > LIMIT_MS else 'within'} {LIMIT_MS}."
+        )
     print(
         f"rig --help: {help_s:.3f} s, {help_s / python_s:.1f}x bare Python; limit {HELP_LIMIT_S}."
     )
-    return int(worst > LIMIT_MS or help_s > HELP_LIMIT_S)
+    return int(worst["live"] > LIMIT_MS or help_s > HELP_LIMIT_S)
 
 
 if __name__ == "__main__":

@@ -7,8 +7,8 @@ import minisweagent
 from jinja2 import StrictUndefined, Template
 from minisweagent.models.utils.actions_toolcall import BASH_TOOL
 
-from rig.engines.base import Tools
 from rig.files import BUNDLED, read_mapping
+from rig.policies.history import Tools
 from rig.study import AgentSettings
 
 STOCK = {"tool": "swebench.yaml", "text": "swebench_backticks.yaml"}

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from rig.engines.base import Engine
-from rig.engines.tokenizer import Tokenizer
 from rig.errors import missing_extra
 from rig.study import Study
+from rig.tokens.tokenizer import Tokenizer
 
 
 def make_engine(study: Study, tokenizer: Tokenizer, log: Path) -> Engine:

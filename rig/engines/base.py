@@ -3,14 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
 from rig.errors import RigError
-from rig.policies.history import Message
-
-Ids = NDArray[np.int32]
-Tools = list[dict[str, Any]] | None
+from rig.policies.history import Message, Tools
+from rig.tokens.tokenizer import Ids
 
 
 class EngineFault(RigError):

@@ -1,5 +1,6 @@
 """A model in this process, which keeps the KV cache of the last request's common prefix."""
 
+import inspect
 import json
 import re
 from collections.abc import Callable
@@ -10,20 +11,12 @@ import numpy as np
 import torch
 import transformers
 
-from rig.engines.base import (
-    ContextOverflow,
-    EngineFacts,
-    EngineFault,
-    Ids,
-    Reply,
-    Tools,
-    common_prefix,
-)
-from rig.engines.tokenizer import Tokenizer
+from rig.engines.base import ContextOverflow, EngineFacts, EngineFault, Reply, common_prefix
 from rig.errors import BadInput
 from rig.meters.clock import now_s
-from rig.policies.history import Message
+from rig.policies.history import Message, Tools
 from rig.study import Study
+from rig.tokens.tokenizer import Ids, Tokenizer
 
 CHUNK_TOKENS = 2048  # bounds the attention mask's memory
 TOOL_CALL = re.compile(r"\s*<tool_call>(.*?)</tool_call>", re.DOTALL)
@@ -35,15 +28,24 @@ class EmbeddedEngine:
         self._tokenizer = tokenizer
         self._model: Any = None
         self._cache: Any = None
+        self._cache_argument = "past_key_values"
         self._held: list[int] = []
         self._salt: str | None = None
         self._max_context = 0
 
     def start(self) -> EngineFacts:
         settings = self._study.engine
+        layers = set(self._tokenizer.layer_types or ())
+        if others := layers - {"full_attention", "sliding_attention"}:
+            raise BadInput(
+                f"the embedded engine cannot cut back the cache of {', '.join(sorted(others))} "
+                f"layers, which '{self._study.model}' has. Use --engine vllm."
+            )
         device = _device(settings.device, self._study.meters.gpus)
         on_gpu = device.type == "cuda"
         self._model = _load(self._study, device)
+        if "cache" in inspect.signature(self._model.forward).parameters:
+            self._cache_argument = "cache"  # its name in newer transformers than vLLM allows
         config = self._model.config.get_text_config()
         self._max_context = settings.max_context or config.max_position_embeddings
         notes = []
@@ -73,7 +75,7 @@ class EmbeddedEngine:
 
     def chat(self, messages: list[Message], tools: Tools, max_tokens: int, salt: str) -> Reply:
         prompt = self._tokenizer.prompt_ids(messages, tools)
-        ends = self._tokenizer.end_ids | set(np.ravel(self._model.generation_config.eos_token_id))
+        ends = {self._tokenizer.end_id, *np.ravel(self._model.generation_config.eos_token_id)}
         limit = min(max_tokens, self._max_context - len(prompt))
 
         def decode(logits: torch.Tensor) -> list[int]:
@@ -126,10 +128,11 @@ class EmbeddedEngine:
 
     def _feed(self, ids: list[int]) -> torch.Tensor:
         """Add tokens to the cache, and give the next token's logits once the device is done."""
+        cache = {self._cache_argument: self._cache}
         with torch.inference_mode():
             for start in range(0, len(ids), CHUNK_TOKENS):
                 chunk = torch.tensor([ids[start : start + CHUNK_TOKENS]], device=self._model.device)
-                output = self._model(chunk, cache=self._cache, use_cache=True, logits_to_keep=1)
+                output = self._model(chunk, **cache, use_cache=True, logits_to_keep=1)
         self._held += ids
         if self._cache.get_seq_length() != len(self._held):
             raise BadInput(f"'{self._study.model}' keeps no plain KV cache. Use --engine vllm.")
@@ -184,12 +187,6 @@ def _load(study: Study, device: torch.device) -> Any:
     transformers.utils.logging.disable_progress_bar()
     try:
         config = transformers.AutoConfig.from_pretrained(study.model, revision=study.revision)
-        layers = set(getattr(config.get_text_config(), "layer_types", None) or ())
-        if others := layers - {"full_attention", "sliding_attention"}:
-            raise BadInput(
-                f"the embedded engine cannot cut back the cache of {', '.join(sorted(others))} "
-                f"layers, which '{study.model}' has. Use --engine vllm."
-            )
         models = transformers.AutoModelForCausalLM
         if study.engine.random_weights:
             torch.manual_seed(0)

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from rig.engines.base import Ids, common_prefix
+from rig.engines.base import common_prefix
+from rig.tokens.tokenizer import Ids
 
 
 class StandIns:

@@ -5,12 +5,13 @@ from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from rig.engines.base import ContextOverflow, EngineFacts, EngineFault, Ids, Reply, Tools
+from rig.engines.base import ContextOverflow, EngineFacts, EngineFault, Reply
 from rig.engines.client import Client, Refused
 from rig.engines.server import Server
 from rig.errors import BadInput
-from rig.policies.history import Message
+from rig.policies.history import Message, Tools
 from rig.study import Study
+from rig.tokens.tokenizer import Ids
 
 
 class VllmEngine:

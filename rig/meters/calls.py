@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Literal
 from uuid import uuid4
 
-from rig.engines.base import ContextOverflow, Engine, EngineFault, Ids, Reply, Tools
+from rig.engines.base import ContextOverflow, Engine, EngineFault, Reply
 from rig.meters.clock import now_s
-from rig.policies.history import Message
+from rig.policies.history import Message, Tools
 from rig.record.schema import Call, Source
+from rig.tokens.tokenizer import Ids
 
 
 def new_id() -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 Message = dict[str, Any]
+Tools = list[dict[str, Any]] | None
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class History(list[Message]):
         count_tokens: Callable[[Message], int],
         state: dict[str, Any] | None = None,
     ) -> None:
-        super().__init__(_copy(message) for message in messages)
+        super().__init__(copy_message(message) for message in messages)
         self.observations = sorted(actions)
         self.actions = dict(actions)
         self.state = {} if state is None else state
@@ -44,7 +45,7 @@ class History(list[Message]):
         return self._count_tokens(message)
 
 
-def _copy(message: Message) -> Message:
+def copy_message(message: Message) -> Message:
     # As deep as a message goes. copy.deepcopy would take milliseconds on a long history.
     copy = dict(message)
     if "tool_calls" in copy:

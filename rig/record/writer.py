@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Self
 
 from rig.errors import BadInput
-from rig.files import digest
+from rig.files import digest, write_whole
 from rig.record.schema import MANIFEST, Line
 
 LOCK = ".lock"
@@ -77,15 +77,7 @@ class Writer:
         os.fsync(self._files[line.file].fileno())
 
     def save(self, name: str, text: str) -> None:
-        """Write a whole file, or leave the old one as it was."""
-        path = self.folder / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f".{path.name}.partial")
-        with partial.open("w", encoding="utf-8", errors="replace", newline="") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        write_whole(self.folder / name, text)
 
 
 def _mend_last_line(path: Path) -> None:

@@ -4,7 +4,6 @@ from typing import Self
 
 from rig.engines import make_engine
 from rig.engines.base import EngineFault
-from rig.engines.tokenizer import Tokenizer
 from rig.meters.calls import Caller, new_id
 from rig.meters.clock import now_s
 from rig.meters.nvml import Card
@@ -16,6 +15,7 @@ from rig.runner.checks import check_cache, check_template
 from rig.runner.host import describe_host
 from rig.runner.workload import Workload
 from rig.study import Study
+from rig.tokens.tokenizer import Tokenizer
 
 
 class Bench:

@@ -4,11 +4,11 @@ import json
 
 import numpy as np
 
-from rig.engines.base import EngineFacts, Reply, Tools
-from rig.engines.tokenizer import Tokenizer
+from rig.engines.base import EngineFacts, Reply
 from rig.errors import BadInput
 from rig.meters.calls import Caller, new_id
-from rig.policies.history import Message
+from rig.policies.history import Message, Tools
+from rig.tokens.tokenizer import Tokenizer
 
 FILLER = "The quick brown fox jumps over the lazy dog. "
 
@@ -24,7 +24,7 @@ def check_template(tokenizer: Tokenizer, tools: Tools) -> None:
         {"role": "assistant", "content": "", "tool_calls": [call]},
         {"role": "tool", "tool_call_id": call["id"], "content": "second_probe"},
     ]
-    text = tokenizer.render(messages, tools)
+    text = tokenizer.template.render(messages, tools)
     if "first_probe" not in text or "second_probe" not in text:
         raise BadInput(
             "the model's chat template drops tool calls or their results from the prompt. Use "

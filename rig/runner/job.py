@@ -29,7 +29,7 @@ class Job:
         self._policies = {arm.name: load_policy(arm.policy) for arm in study.arms}
 
     def run(self, folder: Path) -> int:
-        """Do what the folder still lacks, and give the number of attempts that faults left undone."""
+        """Do what the folder still lacks, and give the number of attempts left undone."""
         self.workload.check()
         with Writer(folder) as writer:
             claim(writer, self._manifest())

@@ -3,7 +3,7 @@
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from rig.engines.base import Tools
+from rig.policies.history import Tools
 from rig.record.schema import Source, TaskEntry
 from rig.record.writer import Writer
 from rig.turns import Turns

@@ -19,7 +19,7 @@ ADVICE = (
 
 
 def sandbox_command(hidden: Sequence[Path] = ()) -> list[str]:
-    """bwrap with everything but the workspace. `hidden` folders stay out of view wherever they are."""
+    """bwrap with everything but the workspace. `hidden` folders never come into view."""
     # Of Python, only the program and its libraries: its prefix may be inside the user's home.
     python = [PYTHON, Path(sys.base_prefix, "lib"), Path(sys.base_prefix, "lib64")]
     shown = [*map(Path, SYSTEM), *(Path("/etc", name) for name in SYSTEM_CONFIG)]

@@ -32,7 +32,10 @@ def parse_unittest(log: str) -> dict[str, str]:
 def parse_pytest(log: str) -> dict[str, str]:
     """Read the summary of `python -m pytest -rA`, in which failures come last and so prevail."""
     line = r"^(PASSED|FAILED|ERROR|XFAIL) (\S+(?:\[.*?\])?)(?: - .*)?$"
-    return {test: status for status, test in re.findall(line, log, re.MULTILINE)}
+    statuses = {test: status for status, test in re.findall(line, log, re.MULTILINE)}
+    # A test with a failed subtest is listed as passed as well.
+    subtests = re.findall(r"^SUBFAIL.*? (\S+::\S+(?:\[.*?\])?)(?: - .*)?$", log, re.MULTILINE)
+    return statuses | dict.fromkeys(subtests, "FAILED")
 
 
 PARSERS: dict[str, Callable[[str], dict[str, str]]] = {

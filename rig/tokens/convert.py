@@ -1,0 +1,86 @@
+"""Gets a model's tokenizer as transformers builds it, and keeps a copy that loads without it.
+
+vLLM uses AutoTokenizer, whose ids can differ from those of the model's raw tokenizer.json.
+Importing transformers takes seconds, so what it builds is cached for each state of the files.
+"""
+
+import json
+import os
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from rig.errors import BadInput
+from rig.files import cache_folder, digest, write_whole
+
+PROBE = "def f(x):\n\treturn 12345  # naïve 字\n"
+
+
+def converted(name: str, revision: str | None) -> dict[str, Any]:
+    if (copy := _copy_path(name, revision)) and copy.is_file():
+        cached: dict[str, Any] = json.loads(copy.read_bytes())
+        return cached
+    data = _convert(name, revision)
+    if copy := _copy_path(name, revision):
+        write_whole(copy, json.dumps(data))
+    return data
+
+
+def _copy_path(name: str, revision: str | None) -> Path | None:
+    folder = Path(name)
+    if not folder.is_dir():
+        from huggingface_hub import try_to_load_from_cache
+
+        try:
+            config = try_to_load_from_cache(name, "config.json", revision=revision)
+        except ValueError:  # not a name on the hub; _convert says so
+            return None
+        if not isinstance(config, str):
+            return None
+        folder = Path(config).parent
+    files = [p for p in folder.rglob("*") if p.suffix in (".json", ".jinja", ".txt", ".model")]
+    state = sorted((str(p.absolute()), p.stat().st_size, p.stat().st_mtime_ns) for p in files)
+    return cache_folder() / "tokenizers" / f"{digest([state, version('transformers')])}.json"
+
+
+def _convert(name: str, revision: str | None) -> dict[str, Any]:
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that torch is missing
+    from transformers import AutoConfig, AutoTokenizer
+
+    try:
+        auto = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise BadInput(
+            f"cannot load the tokenizer of '{name}'. Is it a model on the hub or a folder? "
+            f"If a server knows it by another name, set 'tokenizer'. The cause: {error}"
+        ) from None
+    expected = auto.encode(PROBE, add_special_tokens=False)  # also turns off padding and truncation
+    backend = getattr(auto, "backend_tokenizer", None)
+    if (
+        backend is None
+        or auto.split_special_tokens
+        or backend.encode(PROBE, add_special_tokens=False).ids != expected
+    ):
+        raise BadInput(f"'{name}' has a tokenizer that the tokenizers library cannot run alone.")
+    try:
+        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+        layers = _layer_types(config.get_text_config())
+    except (OSError, ValueError):  # a tokenizer without a model
+        layers = None
+    return {
+        "tokenizer": backend.to_str(),
+        "chat_template": auto.chat_template,
+        "special_tokens": auto.special_tokens_map,
+        "end_id": auto.eos_token_id,
+        "layer_types": layers,
+    }
+
+
+def _layer_types(config: Any) -> list[str]:
+    if types := getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None):
+        return sorted(set(types))
+    if getattr(config, "sliding_window", None) and getattr(config, "use_sliding_window", True):
+        return ["sliding_attention"]
+    if any("mamba" in key or key == "state_size" for key in config.to_dict()):
+        return ["mamba"]
+    return ["full_attention"]

@@ -1,0 +1,151 @@
+"""Tokenizes prompts that repeat most of their text, with work only for the text that is new."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+
+from rig.errors import BadInput
+from rig.files import digest, read_text
+from rig.policies.history import Message, Tools, copy_message
+from rig.study import Study
+from rig.tokens.convert import converted
+from rig.tokens.template import ChatTemplate
+
+Ids = NDArray[np.int32]
+QUESTION: Message = {"role": "user", "content": "Go on."}
+
+
+class Tokenizer:
+    """Gives exactly the ids of rendering and tokenizing each prompt in full.
+
+    A tokenizer cuts text at special tokens before it does anything else, so the stretches between
+    them are tokenized once each. With a separable template, messages are rendered once each too.
+    """
+
+    def __init__(self, study: Study) -> None:
+        name = study.tokenizer or study.model
+        own = read_text(Path(study.chat_template)) if study.chat_template else None
+        self._data = converted(name, None if study.tokenizer else study.revision)
+        self._backend = tokenizers.Tokenizer.from_str(self._data["tokenizer"])
+        self._source = own or self._data["chat_template"]
+        if not isinstance(self._source, str):
+            lack = "several chat templates" if self._source else "no chat template"
+            raise BadInput(f"'{name}' has {lack}. Give one with --chat-template.")
+        variables = self._data["special_tokens"] | study.chat_template_kwargs
+        self.template = ChatTemplate(self._source, variables)
+        self.end_id: int | None = self._data["end_id"]
+        self.layer_types: list[str] | None = self._data["layer_types"]
+        self._marker = self._find_marker()
+        self.forget()
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest([self._source, self._backend.get_vocab()])
+
+    def forget(self) -> None:
+        """Drop the remembered text, which bounds memory and gives each attempt the same start."""
+        self._stretches: dict[str, Ids] = {}
+        self._opening: _Opening | None = None
+
+    def encode(self, text: str) -> Ids:
+        if (ids := self._stretches.get(text)) is None:
+            # A lone surrogate, which JSON can hold, is no character to a tokenizer.
+            whole = text.encode(errors="replace").decode()
+            (encoding,) = self._backend.encode_batch_fast([whole], add_special_tokens=False)
+            ids = self._stretches[text] = np.array(encoding.ids, np.int32)
+        return ids
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._backend.decode(ids, skip_special_tokens=False))
+
+    def count(self, message: Message) -> int:
+        parts = [message.get("content") or "", message.get("reasoning") or ""]
+        for call in message.get("tool_calls") or ():
+            parts += [call["function"]["name"], call["function"]["arguments"]]
+        return sum(len(self.encode(part)) for part in parts)
+
+    def prompt_ids(self, messages: list[Message], tools: Tools) -> Ids:
+        parts = self._by_message(messages, tools) if self.template.separable else None
+        if parts is None:
+            return self._by_stretch(self.template.render(messages, tools))
+        return np.concatenate(parts)
+
+    def reply_ids(self, reply: Message, tools: Tools) -> Ids:
+        """The tokens that a model would write to give this reply, its end token included."""
+        before = self.template.render([QUESTION], tools)
+        after = self.template.render([QUESTION, reply], tools, open_reply=False)
+        while not after.startswith(before):  # the prompt may open a thought that `after` lacks
+            before = before[:-1]
+        return self.encode(after[len(before) :].rstrip())
+
+    def _by_stretch(self, text: str) -> Ids:
+        if not self._marker:
+            return self.encode(text)
+        first, *rest = text.split(self._marker)
+        return np.concatenate([self.encode(first), *(self.encode(self._marker + s) for s in rest)])
+
+    def _by_message(self, messages: list[Message], tools: Tools) -> list[Ids] | None:
+        """The prompt in parts, or None if one of them does not start where text can be cut."""
+        opening = self._opening
+        if opening is None or opening.first != messages[0] or opening.tools != tools:
+            head, tail = self.template.around_seam(messages[:1], tools)
+            opening = self._opening = _Opening(copy_message(messages[0]), tools, len(head))
+            opening.head, opening.tail = self._by_stretch(head), self._from_cut(tail)
+        parts = [opening.head]
+        for message in messages[1:]:
+            alike = opening.known.setdefault((message["content"], message.get("tool_call_id")), [])
+            for known, ids in alike:  # noqa: B007 (the match is used below)
+                if known == message:
+                    break
+            else:
+                text, _ = self.template.around_seam([opening.first, message], tools)
+                ids = self._from_cut(text[opening.length :])
+                alike.append((copy_message(message), ids))
+            if ids is None:
+                return None
+            parts.append(ids)
+        return None if opening.tail is None else [*parts, opening.tail]
+
+    def _from_cut(self, text: str) -> Ids | None:
+        at_cut = not text or (self._marker and text.startswith(self._marker))
+        return self._by_stretch(text) if at_cut else None
+
+    def _find_marker(self) -> str | None:
+        """A special token of the template before which text can be cut without changing any id.
+
+        It must take in no text before it, and no other added token may be able to overlap it.
+        """
+        added: list[Any] = list(self._backend.get_added_tokens_decoder().values())
+        answer = {"role": "assistant", "content": "Yes."}
+        sample = self.template.render([QUESTION, answer, QUESTION], None)
+        for token in sorted(added, key=lambda token: -sample.count(token.content)):
+            text: str = token.content
+            if text not in sample:
+                break
+            loose = token.lstrip or token.single_word or token.normalized or text[0].isspace()
+            if not loose and not any(_runs_into(other.content, text) for other in added):
+                return text
+        return None
+
+
+class _Opening:
+    """What is known of prompts that begin with one message and one list of tools."""
+
+    head: Ids
+    tail: Ids | None
+
+    def __init__(self, first: Message, tools: Tools, length: int) -> None:
+        self.first = first
+        self.tools = tools
+        self.length = length
+        self.known: dict[tuple[str, str | None], list[tuple[Message, Ids | None]]] = {}
+
+
+def _runs_into(other: str, marker: str) -> bool:
+    """Whether a match of `other` could cover the start of a `marker`, from before it."""
+    tails = (other[i:] for i in range(1, len(other)))
+    return any(marker.startswith(tail) or tail.startswith(marker) for tail in tails)

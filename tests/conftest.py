@@ -1,0 +1,142 @@
+import json
+import os
+import shutil
+from dataclasses import dataclass
+
+import pytest
+import yaml
+from blank_model import write_blank_model
+from fakes import FakeVllm
+from helpers import SHARED, SMOL
+from hypothesis import settings
+
+from rig.cli import main
+from rig.errors import BadInput
+from rig.tasks.bubblewrap import check_sandbox
+from rig.tokens.convert import converted
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("RIG_TEST_NO_SKIPS"):
+        report.outcome = "failed"
+        report.longrepr = f"No test may be skipped in this run. {report.longrepr[-1]}"
+    return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Keeps the rig's cache out of the user's, and the model hub's where it is."""
+    from huggingface_hub.constants import HF_HOME
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a model that is small enough to run in every test."""
+    return str(write_blank_model(tmp_path_factory.mktemp("tiny"), 2, 2, head_size=16))
+
+
+@pytest.fixture(scope="session")
+def smol():
+    try:
+        converted(SMOL, None)
+    except BadInput:
+        pytest.skip(f"{SMOL} cannot be downloaded")
+    return SMOL
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("the reference data in ../shared is not here")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def bubblewrap():
+    try:
+        check_sandbox()
+    except BadInput as error:
+        pytest.skip(f"no sandbox: {error}")
+
+
+@pytest.fixture(scope="session")
+def vllm_program(smol):
+    program = shutil.which(os.environ.get("RIG_TEST_VLLM", ""))
+    if not program:
+        pytest.skip("there is no vLLM: set RIG_TEST_VLLM to its program")
+    return program
+
+
+@pytest.fixture
+def study(tmp_path, tiny):
+    """A scripted study of one task on the tiny model, by its file's path."""
+    path = tmp_path / "study.yaml"
+    content = {
+        "model": tiny,
+        "engine": {"random_weights": True, "one_pass_replies": True, "device": "cpu"},
+        "agent": {"replies": "scripted", "prompt": "short"},
+        "tasks": {"ids": ["billsplit-lost-cents"]},
+        "arms": ["eager", "mask-2"],
+        "protocol": {"idle_s": 0.05},
+    }
+    path.write_text(yaml.safe_dump(content))
+    return path
+
+
+@pytest.fixture
+def fake(tiny):
+    with FakeVllm(tiny) as server:
+        yield server
+
+
+@dataclass
+class Ran:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+    @property
+    def arms(self):
+        return {arm["name"]: arm for arm in self.json["arms"]}
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs the command in this process, in the test's own folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*args):
+        capsys.readouterr()
+        try:
+            status = main([str(arg) for arg in args])
+        except SystemExit as ended:
+            status = ended.code
+        return Ran(status, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def on_fake(cli, study, fake):
+    """Runs the study against the fake server, into the folder `run`."""
+
+    def run(*args):
+        attach = ("--url", fake.url, "--set", "engine.random_weights=false")
+        return cli("run", study, *attach, "--out", "run", *args)
+
+    return run

@@ -1,0 +1,66 @@
+import json
+import time
+from pathlib import Path
+
+import psutil
+
+from rig.policies.history import Action, History
+
+ROOT = Path(__file__).resolve().parents[1]
+SHARED = ROOT.parent / "shared"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+COUNTS = ("calls", "prompt_tokens", "cached_tokens", "output_tokens", "peak_prompt_tokens")
+
+
+def lines(path):
+    return [json.loads(line) for line in Path(path).read_bytes().splitlines()]
+
+
+def counts(summary):
+    return {arm["name"]: [arm[key] for key in COUNTS] for arm in summary["arms"]}
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def bash(command, text="", call_id="c"):
+    function = {"name": "bash", "arguments": json.dumps({"command": command})}
+    call = {"id": call_id, "type": "function", "function": function}
+    return {"role": "assistant", "content": text, "tool_calls": [call]}
+
+
+def conversation(turns):
+    """Messages and actions, from each turn's (command, exit status, output)."""
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Fix it."}]
+    actions = {}
+    for number, (command, status, output) in enumerate(turns):
+        messages.append(bash(command, f"Thought {number}.", f"c{number}"))
+        actions[len(messages)] = Action(command, status, output)
+        messages.append({"role": "tool", "tool_call_id": f"c{number}", "content": output})
+    return messages, actions
+
+
+def count_words(message):
+    return len(message["content"].split())
+
+
+def history(turns):
+    return History(*conversation(turns), count_words)
+
+
+def eventually(condition, timeout_s=30):
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return value
+
+
+def running(marker):
+    """The live processes with `marker` in their command line."""
+    return [
+        process
+        for process in psutil.process_iter(["cmdline", "status"])
+        if marker in " ".join(process.info["cmdline"] or ()) and process.info["status"] != "zombie"
+    ]

@@ -1,0 +1,196 @@
+"""What a user sees when something is wrong."""
+
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+import pytest
+from helpers import counts, eventually, lines, running
+
+LAUNCH = ("--engine", "vllm", "--set", "engine.random_weights=false")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("model: m\nagent:\n  max_call: 3", "Did you mean 'agent.max_calls'?"),
+        ("model: m\nmax_calls: 3", "Did you mean 'agent.max_calls'?"),
+        ("modle: m", "Did you mean 'model'?"),
+        ("model: m\narms:\n- polcy: eager", "Did you mean 'arms.0.policy'?"),
+        ("model: m\nengine: {kind: vlm}", "Did you mean 'vllm'?"),
+        ("model: m\nengine: vllm", "'engine' is 'vllm', but should hold keys"),
+        ("model: m\narms: [eager, mask5]", "Did you mean 'mask-5'?"),
+        ("model: m\narms: [eager, eager]", "two arms are named 'eager'"),
+        ("model: m\nagent: {max_calls: 0}", "agent.max_calls is 0"),
+        ("model: m\ntasks: {ids: [billsplit]}", "Did you mean 'billsplit-lost-cents'?"),
+        ("model: m\nagent:\n\tmax_calls: 3", "line 3: broken YAML"),
+        ("model: m\narms: [eager", "line 2: broken YAML"),
+        ("model: m\nmodel: n", "line 2: broken YAML: the key 'model' appears twice"),
+        ("", "should be YAML"),
+        ("model: m\nengine: {kind: vllm, args: --host 0.0.0.0}", "loopback only"),
+        ("model: m\nengine: {kind: vllm, args: --api_key=k}", "VLLM_API_KEY"),
+        ("model: m\nengine: {url: 'localhost:8000'}", "like http://"),
+    ],
+)
+def test_a_wrong_study(cli, text, message):
+    Path("s.yaml").write_text(text)
+    ran = cli("run", "s.yaml")
+    assert (ran.status, ran.out) == (2, "")
+    assert message in ran.err
+    assert not Path("runs").exists()
+
+
+def test_a_study_as_windows_saves_it(cli):
+    text = "model: m\n\nagent:\ntasks:\n  ids: [logscan-size-dash]\n"
+    Path("s.yaml").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    plan = cli("run", "s.yaml", "--dry-run", "--json").json
+    assert (plan["tasks"], plan["attempts"]) == (["logscan-size-dash"], 3)
+    Path("s.yaml").write_text(text, encoding="utf-16")
+    assert "Save it as UTF-8" in cli("run", "s.yaml").err
+    assert "Did you mean 'demo'" in cli("run", "dmeo").err
+
+
+def test_paths_in_a_study_start_at_its_folder(cli):
+    Path("sub").mkdir()
+    Path("sub/p.py").write_text("def f(history, n=1): return history")
+    Path("sub/s.yaml").write_text("model: m\narms: [eager, 'p.py:f:n=2']")
+    assert cli("run", "sub/s.yaml", "--dry-run", "--json").json["arms"] == ["eager", "p.py:f:n=2"]
+
+
+def test_a_missing_extra_is_named(cli, study, monkeypatch):
+    cli("run", study, "--max-calls", 1, "--out", "first")
+    monkeypatch.delitem(sys.modules, "rig.engines.embedded")
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert "'embedded' extra" in cli("run", study).err
+    assert "'vllm' extra" in cli("run", study, *LAUNCH, "--set", "engine.program=absent").err
+
+
+def test_only_a_live_run_needs_the_sandbox(cli, study, monkeypatch):
+    which = shutil.which
+    monkeypatch.setattr(shutil, "which", lambda name: None if name == "bwrap" else which(name))
+    refused = cli("run", study, "--set", "agent.replies=live")
+    assert refused.status == 2
+    assert "apt install bubblewrap" in refused.err
+    assert cli("run", study, "--max-calls", 2).status == 0
+
+
+def test_a_template_that_drops_tool_calls(cli, study):
+    Path("t.jinja").write_text("{% for m in messages %}{{ m.content }}{% endfor %}")
+    assert "drops tool calls" in cli("run", study, "--chat-template", "t.jinja").err
+    Path("t.jinja").write_text("\n{% for %}")
+    assert "chat template, line 2" in cli("run", study, "--chat-template", "t.jinja").err
+
+
+@pytest.mark.parametrize(
+    ("feature", "message"),
+    [
+        ("reports_cached", "--enable-prompt-tokens-details"),
+        ("caching", "prefix caching is off"),
+        ("honours_salt", "ignores cache_salt"),
+        ("model", "is not a vLLM that serves"),
+    ],
+)
+def test_an_engine_whose_counts_would_mislead(on_fake, fake, feature, message):
+    proper = getattr(fake, feature)
+    setattr(fake, feature, False)
+    ran = on_fake()
+    assert (ran.status, ran.out) == (2, "")
+    assert message in ran.err
+    setattr(fake, feature, proper)
+    assert on_fake("--max-calls", 2).status == 0
+
+
+def test_an_engine_that_is_not_there(cli, study):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{unused.getsockname()[1]}"
+        ran = cli("run", study, *LAUNCH, "--url", url)
+    assert ran.status == 1
+    assert f"{url} does not answer" in ran.err
+
+
+@pytest.mark.parametrize("fault", [lambda: 1 / 0, lambda: ("boom", 500), lambda: ("data: {", 200)])
+def test_an_attempt_that_the_engine_broke_is_kept_and_run_again(on_fake, fake, fault):
+    fake.before = lambda _: fault() if len(fake.requests) == 7 else None
+    summary = on_fake("--max-calls", 5, "--json").json
+    assert [a["valid"] for a in lines("run/attempts.jsonl")] == [False, True, True]
+    assert len(lines("run/calls.jsonl")) == len(fake.requests)
+    assert len(summary["invalid"]) == 1
+    assert counts(summary) == counts(on_fake("--max-calls", 5, "--out", "calm", "--json").json)
+
+
+def test_an_engine_that_dies_for_good_loses_no_finished_attempt(on_fake, fake):
+    fake.before = lambda _: 1 / 0 if len(fake.requests) > 9 else None
+    ran = on_fake("--max-calls", 3)
+    assert ran.status == 1
+    assert "does not answer" in ran.err
+    finished = lines("run/attempts.jsonl")[0]
+    fake.before = lambda _: None
+    assert [a["attempts"] for a in on_fake("--max-calls", 3, "--json").json["arms"]] == [1, 1]
+    assert lines("run/attempts.jsonl")[0] == finished
+
+
+def test_a_request_that_is_always_refused_is_tried_a_bounded_number_of_times(on_fake, fake):
+    fake.before = lambda body: ("no", 400) if len(body["prompt"]) > 1800 else None
+    ran = on_fake()
+    assert ran.status == 1
+    assert "left 1 attempts unmeasured" in ran.err
+    assert ran.out.count("Invalid, kept but not counted") == 3
+    assert lines("run/attempts.jsonl")[-1]["status"] == "Submitted"
+
+
+def test_a_different_server_does_not_continue_a_folder(on_fake, fake):
+    on_fake("--max-calls", 2)
+    fake.max_context = 5000
+    assert "different set-up: max_context" in on_fake("--max-calls", 2, "--policy", "compact").err
+
+
+def program(script):
+    path = Path("server").absolute()
+    path.write_text(f"#!/usr/bin/env bash\n{script}\n")
+    path.chmod(0o755)
+    return "--set", f"engine.program={path}"
+
+
+def test_a_busy_port(cli, study):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        ran = cli("run", study, *LAUNCH, *program("exit"), "--set", f"engine.port={port}")
+    assert ran.status == 2
+    assert f"port {port} is busy" in ran.err
+
+
+def test_a_server_that_dies_shows_its_log_and_leaves_no_child(cli, study):
+    marker = uuid.uuid4().hex
+    script = f"""(exec -a {marker} sleep 99) &
+echo "$@" stats=$VLLM_NO_USAGE_STATS; echo ValueError: no memory; seq 30; exit 7"""
+    ran = cli("run", study, *LAUNCH, *program(script), "--set", "engine.args=--seed 3")
+    assert ran.status == 1
+    for words in ("exited with status 7", "ValueError: no memory", "\n  30"):
+        assert words in ran.err
+    log = Path("runs/study/engine.log").read_text()
+    for words in ("--seed 3 --host 127.0.0.1", "--enable-prefix-caching", "stats=1"):
+        assert words in log
+    eventually(lambda: not running(marker))
+
+
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9)]
+)
+def test_the_server_never_outlives_the_rig(cli, study, number, status):
+    marker = uuid.uuid4().hex
+    server = program(f"(trap '' TERM; exec -a {marker} sleep 99) & sleep 99")
+    command = [sys.executable, "-m", "rig", "run", study, *LAUNCH, *server]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            eventually(lambda: running(marker), 90)
+            assert "another rig is at work" in cli("run", study).err
+        finally:
+            process.send_signal(number)
+        assert "Traceback" not in process.stderr.read()
+    assert process.returncode == status
+    eventually(lambda: not running(marker))
