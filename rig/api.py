@@ -5,10 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from rig.errors import BadInput, RigError
+from rig.record.claim import differences
+from rig.record.reader import read_attempts, read_manifest
+from rig.record.writer import Writer
 from rig.results import Results, load
+from rig.runner.checklist import Checklist
 from rig.runner.job import Job
+from rig.runner.progress import say
 from rig.runner.task_workload import TaskWorkload
-from rig.study_file import find_study, load_study
+from rig.study import PreloadSettings
+from rig.study_file import find_study, load_study, override
 
 
 class Incomplete(RigError):
@@ -24,18 +30,21 @@ def make_job(
     policies: Sequence[str] = (),
     settings: Mapping[str, Any] | None = None,
     limit: int | None = None,
+    shard: tuple[int, int] = (1, 1),
 ) -> Job:
     if limit is not None and limit < 1:
         raise BadInput(f"the limit must be at least 1, not {limit}.")
     loaded = load_study(study, settings, policies)
     workload = TaskWorkload(loaded)
-    tasks = [task.id for task in workload.tasks][:limit]
+    tasks = [task.id for task in workload.tasks][:limit][shard[0] - 1 :: shard[1]]
+    if not tasks:
+        raise BadInput(f"shard {shard[0]} of {shard[1]} is empty: there are too few tasks.")
     return Job(find_study(study).stem, loaded, workload, tasks)
 
 
-def finish(job: Job, out: str | Path | None) -> Results:
+def finish(job: Job, out: str | Path | None, until_s: float | None = None) -> Results:
     folder = Path(out) if out else Path("runs", job.name)
-    missing = job.run(folder)
+    missing = job.run(folder, until_s)
     results = load(folder, baseline=job.study.arms[0].name)
     if missing:
         raise Incomplete(missing, results)
@@ -52,3 +61,23 @@ def run(
 ) -> Results:
     """Do what `rig run` does. `settings` override the study's by dotted key, as `--set` does."""
     return finish(make_job(study, policies, settings, limit), out)
+
+
+def grade(folder: Path, settings: Mapping[str, Any]) -> Results:
+    """Grade what a folder's run left ungraded. `settings` say where things are on this machine."""
+    manifest = read_manifest(folder)
+    if manifest.source not in ("measured", "scripted"):
+        raise BadInput(f"{folder} holds {manifest.source} turns, which have no patches.")
+    study = override(manifest.study, {**settings, "tasks.grade": True}, (), str(folder))
+    workload = TaskWorkload(study.model_copy(update={"preload": PreloadSettings()}))
+    now = study.result_settings() | {"tasks": workload.fingerprint()}
+    then = {key: value for key, value in manifest.fingerprinted.items() if key != "chat_template"}
+    if changes := differences(then, now):
+        raise BadInput(f"these are not the tasks and settings of {folder}: {changes}.")
+    with Writer(folder) as writer:
+        attempted = sorted({attempt.task for attempt in read_attempts(folder)})
+        workload.prepare_grading(attempted, say)
+        workload.check(attempted, Checklist(stop_at_failure=True, say=say))
+        workload.take_over(folder)
+        workload.settle(writer)
+    return load(folder)

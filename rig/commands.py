@@ -4,10 +4,15 @@ import json
 import sys
 from argparse import Namespace
 from contextlib import redirect_stdout
-from typing import Any
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from rig.errors import BadInput
 from rig.report.plain import plain
+
+if TYPE_CHECKING:
+    from rig.runner.job import Job
 
 FLAG_SETTINGS = {
     "engine": "engine.kind",
@@ -20,35 +25,58 @@ FLAG_SETTINGS = {
 
 
 def run(args: Namespace) -> None:
-    from rig.api import Incomplete, finish, make_job
+    from rig.api import Incomplete, finish
+    from rig.runner.deadline import next_time
 
+    job = _job(args)
+    if args.dry_run:
+        _print(args, job.describe())
+        return
     try:
         with redirect_stdout(sys.stderr):  # a user's policy may print
-            job = make_job(args.study, args.policy, _settings(args), args.limit)
-            results = None if args.dry_run else finish(job, args.out)
+            results = finish(job, args.out, args.until and next_time(args.until, datetime.now()))
     except Incomplete as incomplete:
         _show(args, incomplete.results.summary)
         raise
-    if results:
-        _show(args, results.summary)
-        return
-    arms = [arm.name for arm in job.study.arms]
-    plan = {
-        "source": job.workload.source,
-        "model": job.study.model,
-        "engine": job.study.engine.kind,
-        "tasks": job.tasks,
-        "arms": arms,
-        "attempts": len(job.tasks) * len(arms),
-    }
-    lines = (f"{k}: {', '.join(v) if isinstance(v, list) else v}" for k, v in plan.items())
-    print(_json(plan) if args.json else plain("\n".join(lines)))
+    _show(args, results.summary)
+
+
+def prepare(args: Namespace) -> None:
+    from rig.runner.progress import say
+
+    _print(args, _job(args).prepare(say))
+
+
+def doctor(args: Namespace) -> int:
+    from rig.runner.checklist import Checklist
+    from rig.runner.machine import check_disk, check_gpus
+    from rig.tasks.bubblewrap import check_sandbox
+
+    checks = Checklist(stop_at_failure=False, say=lambda _: None)
+    checks.do("GPU", check_gpus)
+    if args.study:
+        _job(args).examine(checks)
+    else:
+        checks.do("disk", lambda: check_disk(Path()))
+        checks.do("sandbox", check_sandbox)
+    passed = all(finding.status != "failed" for finding in checks.findings)
+    lines = (f"{found.status:8}{found.check}: {found.detail}" for found in checks.findings)
+    document = {"passed": passed, "checks": [vars(finding) for finding in checks.findings]}
+    print(_json(document) if args.json else plain("\n".join(lines)))
+    return 0 if passed else 1
 
 
 def report(args: Namespace) -> None:
     from rig.results import load
 
-    _show(args, load(args.folder, baseline=args.baseline).summary)
+    _show(args, load(*args.folders, baseline=args.baseline, intervals=args.intervals).summary)
+
+
+def grade(args: Namespace) -> None:
+    from rig.api import grade
+
+    settings = {key: value for key, value in _settings(args).items() if key != "tasks.ids"}
+    _show(args, grade(Path(args.folder), settings).summary)
 
 
 def breakeven(args: Namespace) -> None:
@@ -66,6 +94,13 @@ def breakeven(args: Namespace) -> None:
             f"ρ* = {contrast['rho_star']:.4f} (ΔP = {contrast['delta_prompt_tokens']:,.0f}, "
             f"ΔC = {contrast['delta_cached_tokens']:,.0f})"
         )
+
+
+def _job(args: Namespace) -> "Job":
+    from rig.api import make_job
+
+    with redirect_stdout(sys.stderr):
+        return make_job(args.study, args.policy, _settings(args), args.limit, args.shard)
 
 
 def _settings(args: Namespace) -> dict[str, Any]:
@@ -92,6 +127,13 @@ def _show(args: Namespace, summary: dict[str, Any]) -> None:
     print(_json(summary))
     for warning in summary["warnings"]:
         print(f"Warning: {plain(warning)}", file=sys.stderr)
+
+
+def _print(args: Namespace, document: dict[str, Any]) -> None:
+    import yaml
+
+    text = yaml.safe_dump(document, sort_keys=False, default_flow_style=None, allow_unicode=True)
+    print(_json(document) if args.json else plain(text.rstrip()))
 
 
 def _json(document: object) -> str:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -103,6 +103,17 @@ def _keys_beside(model: Any, where: list[str]) -> list[str]:
 def digest(data: object) -> str:
     """A short, stable hash of JSON-like data."""
     return hashlib.sha256(json.dumps(data, sort_keys=True, default=repr).encode()).hexdigest()[:16]
+
+
+def read_json_lines(path: Path, text: str) -> Iterator[tuple[int, Any]]:
+    """Each line's number and value."""
+    for number, line in enumerate(text.split("\n"), 1):
+        try:
+            if line.strip():
+                yield number, json.loads(line)
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", error)
+            raise BadInput(f"{path}, line {number} is not JSON, or is cut off: {cause}.") from None
 
 
 def cache_folder() -> Path:

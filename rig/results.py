@@ -5,7 +5,9 @@ from typing import Any
 
 import pandas as pd
 
-from rig.record.reader import Record, read_record
+from rig.errors import BadInput
+from rig.record.merge import read_merged
+from rig.record.reader import Record
 from rig.stats.frames import attempt_frame, call_frame
 from rig.stats.summary import summarize
 
@@ -13,9 +15,11 @@ from rig.stats.summary import summarize
 class Results:
     """What `load` and `run` return. In the frames, an unknown figure is NaN or None, never 0."""
 
-    def __init__(self, record: Record, baseline: str | None = None) -> None:
+    def __init__(
+        self, record: Record, baseline: str | None = None, intervals: str = "jackknife"
+    ) -> None:
         self._record = record
-        self.summary: dict[str, Any] = summarize(record, baseline)
+        self.summary: dict[str, Any] = summarize(record, baseline, intervals)
         """The document that `--json` prints."""
 
     @property
@@ -45,6 +49,10 @@ class Results:
         return frame.drop(columns="name", errors="ignore").rename_axis("name")
 
 
-def load(folder: str | Path, *, baseline: str | None = None) -> Results:
-    """Read a run's folder, finished or not."""
-    return Results(read_record(Path(folder)), baseline)
+def load(
+    *folders: str | Path, baseline: str | None = None, intervals: str = "jackknife"
+) -> Results:
+    """Read a run's folder, finished or not, or the folders of its shards."""
+    if not folders:
+        raise BadInput("name at least one folder.")
+    return Results(read_merged([Path(folder) for folder in folders]), baseline, intervals)

@@ -7,6 +7,8 @@ from urllib.parse import urlsplit
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
+from rig.errors import unknown
+
 Count = Annotated[int, Field(ge=1, strict=True)]
 Seconds = Annotated[float, Field(gt=0, le=1e6)]
 
@@ -22,6 +24,9 @@ RESERVED_ARGS = {
     "--api-key": "the environment variable VLLM_API_KEY, which stays out of the record",
     "--hf-token": "the environment variable HF_TOKEN, which stays out of the record",
 }
+# A server accepts a misspelt field in silence.
+SAMPLING = {"top_p", "top_k", "min_p", "seed", "logit_bias", "reasoning_effort"}
+SAMPLING |= {"presence_penalty", "frequency_penalty", "repetition_penalty"}
 
 
 class Section(BaseModel):
@@ -36,11 +41,14 @@ class Section(BaseModel):
 
 
 class EngineSettings(Section):
-    kind: Literal["embedded", "vllm"] = "embedded"
+    kind: Literal["embedded", "vllm", "sglang", "openai"] = "embedded"
     url: str | None = None
     max_context: Count | None = None
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    prefix_caching: bool = True
     timeout_s: Seconds = 600
+    reconnect_s: Seconds = 60
+    allow_other_traffic: bool = False
     # A server that the rig starts:
     program: str = "vllm"
     args: list[str] = []
@@ -79,6 +87,8 @@ class EngineSettings(Section):
     def _fits_kind(self) -> Self:
         if self.kind == "embedded" and self.url:
             raise ValueError("the embedded engine has no URL. Add --engine vllm.")
+        if self.kind in ("sglang", "openai") and not self.url:
+            raise ValueError(f"the rig does not start {self.kind}. Give its address with --url.")
         if self.kind != "embedded" and self.random_weights:
             raise ValueError("random_weights is for the embedded engine.")
         return self
@@ -86,12 +96,14 @@ class EngineSettings(Section):
 
 class AgentSettings(Section):
     replies: Literal["live", "scripted"] = "live"
+    script: Literal["walkthrough", "gold", "empty"] = "walkthrough"
     actions: Literal["tool", "text"] = "tool"
     prompt: Literal["swebench", "short"] = "swebench"
     max_calls: Count = 32
     max_seconds: Count = 1800
     max_output_tokens: Count = 4096
     temperature: Annotated[float, Field(ge=0, le=2)] = 0
+    sampling: dict[str, Any] = {}
     force_tool_call: bool = False
     command_timeout_s: Seconds = 60
     sandbox: Literal["auto", "bubblewrap", "none"] = "auto"
@@ -100,12 +112,25 @@ class AgentSettings(Section):
 class TaskSettings(Section):
     source: str = "bundled"
     ids: list[str] = []
+    select: Count | None = None
+    seed: int = 0
+    containers: Literal["auto", "docker", "podman"] = "auto"
+    registry: str | None = None
+    grade: bool = True
+    grading_network: bool = False
     test_timeout_s: Seconds = 1800
+
+
+class PreloadSettings(Section):
+    encoder: str | None = None
+    blocks: Count = 10
+    block_chars: Count = 2000
 
 
 class ArmSettings(Section):
     name: Annotated[str, Field(min_length=1)]
     policy: str
+    preload: bool | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -118,7 +143,11 @@ class ArmSettings(Section):
 
 
 class ProtocolSettings(Section):
+    shards: Count | None = None
+    repeats: Annotated[int, Field(ge=1, le=1000)] = 1
+    cache_scope: Literal["attempt", "block"] = "attempt"
     idle_s: Seconds = 30
+    patience_s: Seconds = 600
     max_tries: Count = 3
     max_restarts: Annotated[int, Field(ge=0)] = 3
 
@@ -140,6 +169,7 @@ class Study(Section):
     arms: Annotated[list[ArmSettings], Field(min_length=1)] = [
         ArmSettings(name=name, policy=name) for name in ("eager", "mask-5", "compact")
     ]
+    preload: PreloadSettings = PreloadSettings()
     protocol: ProtocolSettings = ProtocolSettings()
     meters: MeterSettings = MeterSettings()
 
@@ -148,9 +178,16 @@ class Study(Section):
         names = [arm.name for arm in self.arms]
         if twice := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"two arms are named '{twice[0]}'. Give one another name.")
-        if self.agent.force_tool_call and self.engine.kind == "embedded":
-            raise ValueError("the embedded engine cannot force tool calls.")
+        if (self.agent.force_tool_call or self.agent.sampling) and self.engine.kind == "embedded":
+            raise ValueError("agent.force_tool_call and agent.sampling need a server as engine.")
+        if others := set(self.agent.sampling) - SAMPLING:
+            raise ValueError(unknown("key of agent.sampling", min(others), SAMPLING))
+        if not self.preload.encoder and any(arm.preload for arm in self.arms):
+            raise ValueError("an arm asks for a preload. Name the model in preload.encoder.")
         return self
+
+    def preloads(self, arm: ArmSettings) -> bool:
+        return bool(self.preload.encoder) and arm.preload is not False
 
     @property
     def source(self) -> Literal["measured", "scripted"]:
@@ -168,9 +205,9 @@ class Study(Section):
             exclude={
                 "arms": True,
                 "chat_template": True,
-                "tasks": {"source", "ids"},
-                "engine": {"url", "port", "program", "timeout_s", "start_timeout_s"},
-                "protocol": {"max_tries", "max_restarts"},
+                "tasks": {"source", "ids", "select", "seed", "containers", "registry", "grade"},
+                "engine": {"url", "port", "program", "timeout_s", "start_timeout_s", "reconnect_s"},
+                "protocol": {"repeats", "patience_s", "max_tries", "max_restarts"},
                 "meters": {"gpus"},
             },
         )

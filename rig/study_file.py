@@ -9,7 +9,14 @@ from rig.files import BUNDLED, read_mapping, validate
 from rig.study import Study
 
 CONFIGS = BUNDLED / "configs"
-PATH_KEYS = ("model", "tokenizer", "chat_template", "engine.program", "tasks.source")
+PATH_KEYS = (
+    "model",
+    "tokenizer",
+    "chat_template",
+    "engine.program",
+    "tasks.source",
+    "preload.encoder",
+)
 
 
 def find_study(name: str | Path) -> Path:
@@ -29,10 +36,14 @@ def load_study(
 
     A relative path in the file starts at the file's folder; one in an override, at the current one.
     """
-    path = find_study(name)
-    data = read_mapping(path)
-    _anchor(data, path.resolve().parent)
-    for key, value in (settings or {}).items():
+    data = _read(find_study(name).resolve(), seen=())
+    return override(data, settings or {}, policies, f"study {name}")
+
+
+def override(
+    data: dict[str, Any], settings: Mapping[str, Any], policies: Sequence[str], origin: str
+) -> Study:
+    for key, value in settings.items():
         section, last = _section(data, key)
         section[last] = value
     if policies:
@@ -41,7 +52,23 @@ def load_study(
     _anchor(data, CONFIGS, only="chat_template")
     if _section(data, "engine.url")[0].get("url"):
         data["engine"].setdefault("kind", "vllm")
-    return validate(Study, data, f"study {name}")
+    return validate(Study, data, origin)
+
+
+def _read(path: Path, seen: tuple[Path, ...]) -> dict[str, Any]:
+    """A file's settings, laid key by key over those of the study that it `extends`."""
+    if path in seen:
+        raise BadInput(f"{path} extends itself.")
+    data = read_mapping(path)
+    _anchor(data, path.parent)
+    if (name := data.pop("extends", None)) is None:
+        return data
+    beside = path.parent / str(name)
+    base = _read(find_study(beside if beside.is_file() else str(name)).resolve(), (*seen, path))
+    for key, value in data.items():
+        both = isinstance(value, dict) and isinstance(base.get(key), dict)
+        base[key] = base[key] | value if both else value
+    return base
 
 
 def _section(data: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
@@ -61,7 +88,11 @@ def _anchor(data: dict[str, Any], folder: Path, only: str | None = None) -> None
 
     def anchored(text: str) -> str:
         path = folder / Path(text).expanduser()
-        return str(path) if text not in ("", "bundled", "vllm") and path.exists() else text
+        return (
+            str(path)
+            if text not in ("", "bundled", "verified", "lite", "vllm") and path.exists()
+            else text
+        )
 
     for key in [only] if only else PATH_KEYS:
         section, last = _section(data, key)

@@ -14,9 +14,11 @@ from rig.tokens.tokenizer import Tokenizer
 class Turns:
     """The turns of one attempt. Its salt keeps its cache apart from that of any other."""
 
-    def __init__(self, policy: Policy, caller: Caller, tokenizer: Tokenizer, salt: str) -> None:
+    def __init__(
+        self, policy: Policy, caller: Caller, tokenizer: Tokenizer, salt: str, preload: str = ""
+    ) -> None:
         tokenizer.forget()
-        self.view = View(policy, tokenizer.count)
+        self.view = View(policy, tokenizer.count, preload)
         self._caller = caller
         self._tokenizer = tokenizer
         self._salt = salt

@@ -94,6 +94,9 @@ class Reader:
     def put(self, name: str, text: str) -> str:
         return name
 
+    def files(self) -> Path:
+        return Path()
+
 
 def seconds(work: Callable[[], object]) -> float:
     start = time.perf_counter()
@@ -114,7 +117,7 @@ def compare(
 ) -> tuple[int, float, float, float]:
     """The history's tokens, and the median ms of a step, a bare request and tokenizing."""
     tokenizer = Tokenizer(study)
-    engine = VllmEngine(study, writer.folder / "log")
+    engine = VllmEngine(study, tokenizer, writer.folder / "log")
     engine.start()
     steps = [Step(say="Next.", run="cat module.py")] * 99
     task = load_tasks(study.tasks)[0].model_copy(update={"walkthrough": steps})
@@ -125,7 +128,7 @@ def compare(
         caller = Caller(engine, writer.append, study.source, "block", policy, "task", "attempt")
         turns = Turns(load_policy(policy), caller, tokenizer, "salt")
         agent = AgentEpisode(study.agent, task, reader, turns)._agent
-        agent.run(task.problem_statement)  # up to the cap, which builds the history
+        agent.run(task.problem_statement, preload="")  # up to the cap, which builds the history
         agent.messages.pop()
         agent.config.step_limit = 0
         tokens = sum(map(tokenizer.count, agent.messages))

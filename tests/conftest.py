@@ -9,6 +9,7 @@ from blank_model import write_blank_model
 from fakes import FakeVllm
 from helpers import SHARED, SMOL
 from hypothesis import settings
+from real_vllm import TINY, serving
 
 from rig.cli import main
 from rig.errors import BadInput
@@ -42,7 +43,7 @@ def own_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a model that is small enough to run in every test."""
-    return str(write_blank_model(tmp_path_factory.mktemp("tiny"), 2, 2, head_size=16))
+    return str(write_blank_model(tmp_path_factory.mktemp("tiny"), 2, 1, head_size=64))
 
 
 @pytest.fixture(scope="session")
@@ -70,11 +71,24 @@ def bubblewrap():
 
 
 @pytest.fixture(scope="session")
-def vllm_program(smol):
+def vllm_program():
     program = shutil.which(os.environ.get("RIG_TEST_VLLM", ""))
     if not program:
         pytest.skip("there is no vLLM: set RIG_TEST_VLLM to its program")
     return program
+
+
+@pytest.fixture(scope="session")
+def tiny_vllm(vllm_program, tiny, tmp_path_factory):
+    """The URL of a real vLLM that serves the tiny model, with random weights."""
+    with serving(vllm_program, tiny, tmp_path_factory.mktemp("vllm") / "log", TINY) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def minutes():
+    if not os.environ.get("RIG_TEST_SLOW"):
+        pytest.skip("it takes minutes: set RIG_TEST_SLOW=1")
 
 
 @pytest.fixture
@@ -132,11 +146,13 @@ def cli(capsys, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def on_fake(cli, study, fake):
+def on_fake(cli, study, fake, monkeypatch):
     """Runs the study against the fake server, into the folder `run`."""
+    monkeypatch.setattr("rig.runner.bench.LISTEN_S", 0.02)
 
     def run(*args):
-        attach = ("--url", fake.url, "--set", "engine.random_weights=false")
+        attach = ("--engine", "vllm", "--url", fake.url, "--set", "engine.random_weights=false")
+        attach += ("--set", "engine.reconnect_s=0.1")
         return cli("run", study, *attach, "--out", "run", *args)
 
     return run

@@ -24,7 +24,9 @@ class FakeVllm(ThreadingHTTPServer):
         self.requests = []
         self.before = lambda body: None
         self.cache = defaultdict(list)
-        self.counters = Counter()
+        self.counters = Counter(prompt_tokens_total=0, generation_tokens_total=0)
+        self.resets = 0
+        self.probe_reply = {"tool_calls": [{"id": "p", "function": {"name": "bash"}}]}
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
@@ -67,6 +69,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         server = self.server
+        if self.path == "/reset_prefix_cache":
+            server.resets += 1
+            return self.answer('{"success": true}')
         if not self.path.endswith("completions"):
             return self.answer("no such route", 404)
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -80,7 +85,7 @@ class Handler(BaseHTTPRequestHandler):
         if "messages" in body:
             choice["token_ids"] = [5] * 3
             from_agent = body["messages"][0]["role"] == "system"
-            choice["delta"] = server.replies.pop(0) if from_agent else {"content": "Ready."}
+            choice["delta"] = server.replies.pop(0) if from_agent else server.probe_reply
         output = choice["token_ids"]
         usage = {"prompt_tokens": len(prompt), "completion_tokens": len(output)}
         cached = server.hit(prompt, output, body.get("cache_salt"))
@@ -97,7 +102,7 @@ class FakeCard:
 
     def __init__(self, uuid, watts, counter=True):
         self.uuid, self.counter = uuid, counter
-        self.pids = []
+        self.pids, self.drawing, self.clock_reasons, self.free = [], [], 0, 2**40
         self._watts, self._joules, self._since = watts, 1e6, time.monotonic()
 
     def draw(self, watts):
@@ -123,6 +128,11 @@ def install_cards(monkeypatch, *cards):
         "nvmlDeviceGetEnforcedPowerLimit": lambda card: 450_000,
         "nvmlDeviceGetPowerUsage": lambda card: card._watts * 1000,
         "nvmlDeviceGetTotalEnergyConsumption": FakeCard.millijoules,
+        "nvmlDeviceGetCurrentClocksEventReasons": lambda card: card.clock_reasons,
+        "nvmlDeviceGetMemoryInfo": lambda card: SimpleNamespace(free=card.free),
+        "nvmlDeviceGetGraphicsRunningProcesses": lambda card: [
+            SimpleNamespace(pid=pid) for pid in card.drawing
+        ],
         "nvmlDeviceGetComputeRunningProcesses": lambda card: [
             SimpleNamespace(pid=pid) for pid in card.pids
         ],

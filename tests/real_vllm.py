@@ -6,7 +6,7 @@ from collections import Counter
 from contextlib import contextmanager
 
 import requests
-from helpers import ROOT, SMOL, eventually, lines
+from helpers import ROOT, eventually, lines
 from prometheus_client.parser import text_string_to_metric_families
 
 from rig.process import ProcessGroup
@@ -16,6 +16,8 @@ ARGS = (
     f"--enforce-eager --dtype float32 --kv-cache-memory-bytes 1G --block-size {BLOCK} "
     "--enable-auto-tool-choice --tool-call-parser hermes"
 )
+DUMMY = "--load-format dummy --max-model-len 16384"
+TINY = f"{DUMMY} --enable-prompt-tokens-details"
 TOOLS = ("--chat-template", "chatml.jinja", "--set", "agent.actions=tool")
 COUNTERS = {
     "prompt_tokens": "vllm:prompt_tokens_total",
@@ -31,10 +33,10 @@ def free_port():
 
 
 @contextmanager
-def serving(program, log, extra="--enable-prompt-tokens-details --max-model-len 4096"):
-    port = free_port()
+def serving(program, model, log, extra, port=None):
+    port = port or free_port()
     url = f"http://127.0.0.1:{port}"
-    command = [program, "serve", SMOL, "--host", "127.0.0.1", "--port", str(port)]
+    command = [program, "serve", model, "--host", "127.0.0.1", "--port", str(port)]
     command += ["--chat-template", str(ROOT / "configs/chatml.jinja"), *f"{ARGS} {extra}".split()]
     env = os.environ | {"VLLM_NO_USAGE_STATS": "1", "VLLM_SERVER_DEV_MODE": "1"}
 
@@ -66,3 +68,11 @@ def recorded(folder):
     """What the counters should have risen by: every request that was not refused."""
     calls = [call for call in lines(f"{folder}/calls.jsonl") if call["error"] is None]
     return Counter({key: sum(call.get(key, 1) for call in calls) for key in COUNTERS})
+
+
+def attached(url):
+    return "--set", f"engine={{kind: vllm, url: '{url}'}}"
+
+
+def launched(program, extra=DUMMY, port="null"):
+    return "--set", f"engine={{kind: vllm, program: {program}, args: {ARGS} {extra}, port: {port}}}"

@@ -90,8 +90,8 @@ def test_a_template_that_drops_tool_calls(cli, study):
     [
         ("reports_cached", "--enable-prompt-tokens-details"),
         ("caching", "prefix caching is off"),
-        ("honours_salt", "ignores cache_salt"),
-        ("model", "is not a vLLM that serves"),
+        ("honours_salt", "a reset did not empty the cache"),
+        ("model", "does not serve"),
     ],
 )
 def test_an_engine_whose_counts_would_mislead(on_fake, fake, feature, message):

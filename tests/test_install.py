@@ -1,7 +1,6 @@
 """The product as users install it, outside the checkout."""
 
 import json
-import os
 import subprocess
 import sys
 
@@ -11,10 +10,7 @@ from helpers import ROOT, counts
 pytestmark = pytest.mark.slow
 
 
-def test_the_demo_from_a_wheel_and_from_git(tmp_path, smol):
-    if not os.environ.get("RIG_TEST_INSTALL"):
-        pytest.skip("it installs everything anew: set RIG_TEST_INSTALL=1")
-
+def test_the_demo_from_a_wheel_and_from_git(tmp_path, minutes, smol):
     def run(*command, check=True):
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert not check or done.returncode == 0, done.stderr[-3000:]

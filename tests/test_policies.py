@@ -158,3 +158,10 @@ def test_the_fingerprint_follows_behaviour_and_not_spelling(tmp_path):
         (tmp_path / "p.py").write_text(f"{constant}\ndef f(history): return history[:N]")
         prints.append(load_policy(f"{tmp_path}/p.py:f").fingerprint)
     assert prints[0] == prints[1] != prints[2]
+
+
+def test_compact_drops_the_preload_with_its_rewrite():
+    for command, task in (("ls", "Fix it. CODE"), ("cat a.py", "Fix it.")):
+        whole = history([(command, 0, "x")])
+        whole[1]["content"], whole.preload = "Fix it. CODE", " CODE"
+        assert compact(whole)[1]["content"] == task

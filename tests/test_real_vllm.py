@@ -1,78 +1,112 @@
+"""Against the real vLLM: with a real model where its replies matter, else with a tiny one."""
+
+import os
+import signal
+import threading
 from pathlib import Path
 
 import psutil
 import pytest
 import requests
-from helpers import SMOL, conversation, lines
-from real_vllm import ARGS, BLOCK, TOOLS, counters, free_port, recorded, serving
+from helpers import SMOL, conversation, counts, eventually, lines
+from real_vllm import (
+    BLOCK,
+    DUMMY,
+    TOOLS,
+    attached,
+    counters,
+    free_port,
+    launched,
+    recorded,
+    serving,
+)
 
 from rig.agent.prompt import load_prompt
 from rig.engines.vllm import VllmEngine
+from rig.meters.calls import Caller
 from rig.study_file import load_study
 from rig.tokens.tokenizer import Tokenizer
 
 pytestmark = pytest.mark.slow
-ONE_TASK = ("run", "demo", "--limit", 1, *TOOLS, "--json")
-LIVE = (
-    *("--set", "agent.replies=live", "--set", "agent.force_tool_call=true"),
-    *("--set", "agent.max_output_tokens=64", "--policy", "mask-2", "--max-calls", 6),
-)
+THREE = ("--policy", "mask-5", "--policy", "compact")
 
 
 @pytest.fixture(scope="module")
-def url(vllm_program, tmp_path_factory):
-    with serving(vllm_program, tmp_path_factory.mktemp("vllm") / "log") as url:
+def smol_vllm(vllm_program, smol, tmp_path_factory):
+    extra = "--enable-prompt-tokens-details --max-model-len 4096"
+    with serving(vllm_program, smol, tmp_path_factory.mktemp("vllm") / "log", extra) as url:
         yield url
+
+
+@pytest.fixture
+def live(smol, bubblewrap):
+    """Forced to call the tool and nudged to close the command's quote, the model takes turns."""
+    tokenizer = Tokenizer(load_study("demo"))
+    (closing,) = tokenizer.encode('"}').tolist()
+    agent = (
+        "{prompt: short, force_tool_call: true, max_output_tokens: 96, max_calls: 6, "
+        f"sampling: {{repetition_penalty: 1.3, logit_bias: {{'{closing}': 12}}}}}}"
+    )
+    return "demo", "--limit", 1, *TOOLS, "--set", f"agent={agent}", "--policy", "mask-2"
 
 
 def agent_calls(folder):
     return [call for call in lines(f"{folder}/calls.jsonl") if call["kind"] == "agent"]
 
 
-def check_scripted(ran, cli):
+def check_scripted(ran, cli, *study):
     """The embedded engine is given the real replies, so its hits are what vLLM must round down."""
     assert [arm["resolved"] for arm in ran.json["arms"]] == [1, 1, 1]
-    assert ran.json["contrasts"][0]["verdict"] == "saves_below"
-    assert cli(*ONE_TASK, "--out", "plain").status == 0
+    assert (ran.json["contrasts"][0]["verdict"], ran.json["invalid"]) == ("saves_below", [])
+    assert cli("run", *study, "--out", "plain").status == 0
     for real, plain in zip(agent_calls("run"), agent_calls("plain"), strict=True):
         assert real["prompt_tokens"] == plain["prompt_tokens"]
         assert real["output_tokens"] == plain["output_tokens"]
         assert real["cached_tokens"] == plain["cached_tokens"] // BLOCK * BLOCK
         assert 0 < real["first_token_s"] < real["end_s"] - real["start_s"]
+    assert all(block["reset"] for block in lines("run/blocks.jsonl"))
 
 
 def check_live(ran):
-    assert ran.json["source"] == "measured"
+    assert (ran.json["source"], ran.json["invalid"]) == ("measured", [])
     assert lines("run/attempts.jsonl")[-1]["changed_prompts"] > 0
-    assert ran.arms["mask-2"]["uncached_tokens"] > ran.arms["eager"]["uncached_tokens"]
+    assert ran.arms["mask-2"]["cached_tokens"] < ran.arms["eager"]["cached_tokens"]
 
 
-@pytest.mark.parametrize("replies", ["scripted", "live"])
-def test_attached(cli, url, bubblewrap, replies):
-    before = counters(url)
-    attach = ("--engine", "vllm", "--url", f"{url}/v1", "--out", "run")
-    ran = cli(*ONE_TASK, *attach, *(LIVE if replies == "live" else ()))
-    check_live(ran) if replies == "live" else check_scripted(ran, cli)
-    assert counters(url) - before == recorded("run")
+def test_attached_and_scripted(cli, smol_vllm):
+    study, before = ("demo", "--limit", 1, *TOOLS), counters(smol_vllm)
+    ran = cli("run", *study, *attached(smol_vllm), "--out", "run", "--json")
+    check_scripted(ran, cli, *study)
+    assert counters(smol_vllm) - before == recorded("run")
+    assert 0 < ran.arms["eager"]["kv_occupancy_s"] < ran.arms["eager"]["wall_s"]
 
 
-@pytest.mark.parametrize("replies", ["scripted", "live"])
-def test_launched(cli, vllm_program, bubblewrap, monkeypatch, replies):
-    port, seen = free_port(), {}
+def test_attached_and_live(cli, smol_vllm, live):
+    before = counters(smol_vllm)
+    check_live(cli("run", *live, *attached(smol_vllm), "--out", "run", "--json"))
+    assert counters(smol_vllm) - before == recorded("run")
+
+
+@pytest.fixture
+def at_stop(monkeypatch):
+    """What a launched server looked like just before the rig stopped it."""
+    seen = {"port": free_port()}
     stop = VllmEngine.stop
 
     def look_then_stop(engine):
-        seen["counters"] = counters(f"http://127.0.0.1:{port}")
-        seen["processes"] = [psutil.Process(pid) for pid in engine._server.pids()]
-        sockets = (c for process in seen["processes"] for c in process.net_connections())
-        seen["listening"] = {c.laddr.ip for c in sockets if c.status == "LISTEN"}
-        stop(engine)
+        try:
+            seen["counters"] = counters(f"http://127.0.0.1:{seen['port']}")
+            seen["processes"] = [psutil.Process(pid) for pid in engine._server.pids()]
+            sockets = (c for process in seen["processes"] for c in process.net_connections())
+            seen["listening"] = {c.laddr.ip for c in sockets if c.status == "LISTEN"}
+        finally:
+            stop(engine)
 
     monkeypatch.setattr(VllmEngine, "stop", look_then_stop)
-    engine = f"{{kind: vllm, program: {vllm_program}, args: {ARGS}, port: {port}}}"
-    options = ("--set", f"engine={engine}", "--out", "run")
-    ran = cli(*ONE_TASK, *options, *(LIVE if replies == "live" else ()))
-    check_live(ran) if replies == "live" else check_scripted(ran, cli)
+    return seen
+
+
+def check_launch(seen):
     assert seen["counters"] == recorded("run")
     assert seen["listening"] == {"127.0.0.1"}
     _, alive = psutil.wait_procs(seen["processes"], 10)
@@ -80,38 +114,116 @@ def test_launched(cli, vllm_program, bubblewrap, monkeypatch, replies):
     assert "Application startup complete" in Path("run/engine.log").read_text()
 
 
-def test_our_token_ids_are_the_servers(url):
+def test_launched_and_scripted(cli, study, vllm_program, at_stop):
+    engine = launched(vllm_program, port=at_stop["port"])
+    check_scripted(cli("run", study, *THREE, *engine, "--out", "run", "--json"), cli, study, *THREE)
+    check_launch(at_stop)
+
+
+def test_launched_and_live(cli, vllm_program, live, at_stop):
+    engine = launched(vllm_program, "", at_stop["port"])
+    check_live(cli("run", *live, *engine, "--out", "run", "--json"))
+    check_launch(at_stop)
+
+
+def test_our_token_ids_are_the_servers(smol_vllm):
     study = load_study("demo", {"chat_template": "chatml.jinja", "agent.actions": "tool"})
     tools = load_prompt(study.agent).tools
     messages, _ = conversation([("grep 'é<|im_end|>' a.py", 0, "12345 字\r\n<|im_start|> x")] * 2)
     body = {"model": SMOL, "messages": messages, "tools": tools}
-    theirs = requests.post(f"{url}/tokenize", json=body, timeout=30).json()["tokens"]
+    theirs = requests.post(f"{smol_vllm}/tokenize", json=body, timeout=30).json()["tokens"]
     assert Tokenizer(study).prompt_ids(messages, tools).tolist() == theirs
 
 
-def test_a_prompt_past_the_limit_is_a_charged_failure(cli, url, bubblewrap):
+def test_a_prompt_past_the_limit_is_a_charged_failure(cli, study, tiny_vllm, bubblewrap):
     Path("p.py").write_text(
-        "def pad(h):\n  return [*h, {'role': 'user', 'content': 'a ' * 5000}] if h[2:] else h"
+        "def pad(h):\n  return [*h, {'role': 'user', 'content': 'a ' * 20000}] if h[2:] else h"
     )
-    before = counters(url)
-    options = (*LIVE[:6], "--policy", "p.py:pad", "--policy", "eager", "--max-calls", 2)
-    arms = cli(*ONE_TASK, "--engine", "vllm", "--url", url, "--out", "run", *options).arms
-    padded = arms["p.py:pad"]
-    assert (padded["statuses"], padded["resolved"], padded["calls"]) == (
-        {"ContextOverflow": 1},
-        0,
-        2,
-    )
+    before = counters(tiny_vllm)
+    options = ("--policy", "p.py:pad", "--policy", "eager", "--set", "agent={max_output_tokens: 4}")
+    arms = cli("run", study, *attached(tiny_vllm), "--out", "run", *options, "--json").arms
+    assert [arms["p.py:pad"][key] for key in ("resolved", "calls")] == [0, 2]
+    assert arms["p.py:pad"]["statuses"] == {"ContextOverflow": 1}
     assert arms["eager"]["attempts"] == 1
-    assert counters(url) - before == recorded("run")
+    assert counters(tiny_vllm) - before == recorded("run")
 
 
-def test_a_server_without_cached_counts_or_caching(cli, vllm_program, tmp_path):
-    with serving(vllm_program, tmp_path / "log", "--max-model-len 1024") as url:
-        silent = cli(*ONE_TASK, "--engine", "vllm", "--url", url)
-    assert silent.status == 2
-    assert "reports no cached tokens" in silent.err
-    engine = f"{{kind: vllm, program: {vllm_program}, args: {ARGS} --no-enable-prefix-caching}}"
-    uncached = cli(*ONE_TASK, "--set", f"engine={engine}")
-    assert uncached.status == 2
-    assert "prefix caching is off" in uncached.err
+def test_a_server_without_cached_counts(cli, study, tiny, vllm_program, tmp_path):
+    with serving(vllm_program, tiny, tmp_path / "log", DUMMY) as url:
+        ran = cli("run", study, *attached(url))
+    assert ran.status == 2
+    assert "reports no cached tokens" in ran.err
+
+
+def test_caching_is_off_only_if_the_study_says_so(cli, study, tiny, vllm_program, tmp_path):
+    extra = f"{DUMMY} --enable-prompt-tokens-details --no-enable-prefix-caching"
+    with serving(vllm_program, tiny, tmp_path / "log", extra) as url:
+        refused = cli("run", study, *attached(url))
+        off = ("--set", "engine.prefix_caching=false", "--max-calls", 4, "--json")
+        arms = cli("run", study, *attached(url), *off).arms
+    assert refused.status == 2
+    assert "prefix caching is off" in refused.err
+    assert arms["eager"]["uncached_tokens"] == arms["eager"]["prompt_tokens"] > 0
+
+
+def during_third_call(monkeypatch, act):
+    """Have `act(engine)` happen once, in the middle of the first attempt."""
+    extend, pending = Caller.extend, [act]
+
+    def interfering(caller, *request):
+        if caller.attempt_id and caller.calls == 2 and pending:
+            pending.pop()(caller.engine)
+        return extend(caller, *request)
+
+    monkeypatch.setattr(Caller, "extend", interfering)
+
+
+def other_client(url, model, tokens=1):
+    body = {"model": model, "prompt": "hello", "max_tokens": tokens, "ignore_eos": True}
+    requests.post(f"{url}/v1/completions", json=body, timeout=300).raise_for_status()
+
+
+def test_a_second_client_makes_an_attempt_invalid(cli, study, tiny, tiny_vllm, monkeypatch):
+    run = ("run", study, *attached(tiny_vllm), "--max-calls", 5, "--json")
+    calm = cli(*run, "--out", "calm").json
+    during_third_call(monkeypatch, lambda _: other_client(tiny_vllm, tiny))
+    disturbed = cli(*run).json
+    assert [attempt["reason"] for attempt in disturbed["invalid"]] == [
+        "another client used the engine"
+    ]
+    assert counts(disturbed) == counts(calm)
+
+
+def test_a_busy_server_is_left_alone(cli, study, tiny, tiny_vllm):
+    before = counters(tiny_vllm)["output_tokens"]
+    other = threading.Thread(target=other_client, args=(tiny_vllm, tiny, 3000))
+    other.start()
+    eventually(lambda: counters(tiny_vllm)["output_tokens"] > before)
+    ran = cli("run", study, *attached(tiny_vllm), "--out", "run")
+    other.join()
+    assert "engine.allow_other_traffic" in ran.err
+    assert not Path("run/calls.jsonl").exists()
+
+
+def test_a_killed_server_is_started_again(cli, study, vllm_program, tiny_vllm, monkeypatch):
+    run = ("run", study, "--max-calls", 5, "--json")
+    calm = cli(*run, *attached(tiny_vllm), "--out", "calm").json
+    children = []
+
+    def kill(engine):
+        leader = engine._server._group.leader.pid
+        children.extend(psutil.Process(leader).children(recursive=True))
+        os.kill(leader, signal.SIGKILL)
+
+    during_third_call(monkeypatch, kill)
+    disturbed = cli(*run, *launched(vllm_program)).json
+    assert ["does not answer" in attempt["reason"] for attempt in disturbed["invalid"]] == [True]
+    assert counts(disturbed) == counts(calm)
+    assert children
+    assert not [child for child in children if child.is_running() and child.status() != "zombie"]
+
+
+def test_the_doctor_passes_a_sound_server(cli, study, tiny_vllm):
+    checks = cli("doctor", study, *attached(tiny_vllm), "--json").json["checks"]
+    passed = {check["check"] for check in checks if check["status"] == "ok"}
+    assert passed >= {"cached tokens", "a repeat", "isolation", "chat template", "engine"}

@@ -10,18 +10,23 @@ from helpers import ROOT, eventually, running
 
 from rig.errors import BadInput
 from rig.process import run_command
-from rig.study import TaskSettings
+from rig.study import Study, TaskSettings
 from rig.tasks.grade import grade, parse_pytest, parse_unittest
 from rig.tasks.load import load_tasks
-from rig.tasks.workspace import open_workspace
+from rig.tasks.sites import Sites
 
 TASKS = load_tasks(TaskSettings())
 each_task = pytest.mark.parametrize("task", TASKS, ids=lambda task: task.instance_id)
 
 
+def open_workspace(task, sandboxed):
+    return Sites(Study(model="m", agent={"sandbox": "bubblewrap" if sandboxed else "none"})).open(
+        task
+    )
+
+
 def graded(task, patch, sandboxed=False, timeout_s=60):
-    with open_workspace(task, sandboxed) as workspace:
-        return grade(task, patch, workspace, timeout_s)[0]
+    return grade(task, patch, lambda: open_workspace(task, sandboxed), timeout_s)[0]
 
 
 def patch_from(task, command):

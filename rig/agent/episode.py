@@ -7,6 +7,7 @@ from minisweagent.agents.default import DefaultAgent
 from rig.agent.environment import Environment
 from rig.agent.model import Model
 from rig.agent.prompt import load_prompt
+from rig.agent.script import script_for
 from rig.study import AgentSettings
 from rig.tasks.task import Task
 from rig.tasks.workspace import TESTBED, Workspace
@@ -19,7 +20,8 @@ class AgentEpisode:
     ) -> None:
         prompt = load_prompt(settings)
         self._task = task
-        self._model = Model(settings, turns, task.walkthrough)
+        self._preload = turns.view.preload
+        self._model = Model(settings, turns, script_for(settings, task))
         self._environment = Environment(workspace, settings.command_timeout_s)
         # A script never uses the path, and a temporary one would make its counts vary.
         place = workspace.root if settings.replies == "live" else TESTBED
@@ -27,7 +29,7 @@ class AgentEpisode:
             self._model,
             self._environment,
             system_template=prompt.system,
-            instance_template=prompt.instance.replace(TESTBED, place),
+            instance_template=prompt.instance.replace(TESTBED, place).rstrip("\n") + "{{preload}}",
             step_limit=settings.max_calls,
             wall_time_limit_seconds=settings.max_seconds,
             cost_limit=0,
@@ -44,9 +46,9 @@ class AgentEpisode:
 
     def play(self) -> str:
         """Work until the agent submits or is stopped, and give its exit status."""
-        ending = self._agent.run(self._task.problem_statement)
+        ending = self._agent.run(self._task.problem_statement, preload=self._preload)
         self.patch = ending["submission"]
         return str(ending["exit_status"])
 
     def trajectory(self) -> dict[str, Any]:
-        return self._agent.serialize()
+        return self._agent.serialize({"info": {"preload": self._preload}})

@@ -1,6 +1,5 @@
 """mini-swe-agent's Model protocol, over the rig's turns: one query is exactly one request."""
 
-import json
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -10,6 +9,7 @@ from minisweagent.models.utils.actions_text import parse_regex_actions
 from minisweagent.models.utils.actions_toolcall import parse_toolcall_actions
 
 from rig.agent.prompt import load_prompt
+from rig.agent.script import scripted_reply
 from rig.engines.base import ContextOverflow, Reply
 from rig.policies.history import Action, Message
 from rig.study import AgentSettings
@@ -102,16 +102,6 @@ class Model:
 
     def serialize(self) -> dict[str, Any]:
         return {"info": {"tools": self._prompt.tools}}
-
-
-def scripted_reply(number: int, step: Step, as_tool_call: bool) -> Message:
-    command = step.run.strip()
-    if not as_tool_call:
-        text = f"THOUGHT: {step.say}\n\n```mswea_bash_command\n{command}\n```"
-        return {"role": "assistant", "content": text}
-    function = {"name": "bash", "arguments": json.dumps({"command": command})}
-    call = {"id": f"call{number:05d}", "type": "function", "function": function}
-    return {"role": "assistant", "content": step.say, "tool_calls": [call]}
 
 
 def _ending(status: str, why: str) -> InterruptAgentFlow:

@@ -23,17 +23,21 @@ class Prompt:
     tools: Tools
 
 
-@cache
 def load_prompt(settings: AgentSettings) -> Prompt:
-    stock = read_mapping(minisweagent.package_dir / "config/benchmarks" / STOCK[settings.actions])
+    return _load(settings.prompt, settings.actions)
+
+
+@cache
+def _load(name: str, actions: str) -> Prompt:
+    stock = read_mapping(minisweagent.package_dir / "config/benchmarks" / STOCK[actions])
     system, instance = stock["agent"]["system_template"], stock["agent"]["instance_template"]
-    if settings.prompt == "short":
+    if name == "short":
         short = read_mapping(BUNDLED / "configs/prompts/short.yaml")
-        system, instance = short["system"][settings.actions], short["instance"]
+        system, instance = short["system"][actions], short["instance"]
     return Prompt(
         system=system,
         instance=instance,
         format_error=stock["model"]["format_error_template"],
         observation=Template(stock["model"]["observation_template"], undefined=StrictUndefined),
-        tools=[BASH_TOOL] if settings.actions == "tool" else None,
+        tools=[BASH_TOOL] if actions == "tool" else None,
     )

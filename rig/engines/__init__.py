@@ -13,7 +13,15 @@ def make_engine(study: Study, tokenizer: Tokenizer, log: Path) -> Engine:
     if study.engine.kind == "vllm":
         from rig.engines.vllm import VllmEngine
 
-        return VllmEngine(study, log)
+        return VllmEngine(study, tokenizer, log)
+    if study.engine.kind == "sglang":
+        from rig.engines.sglang import SglangEngine
+
+        return SglangEngine(study, tokenizer)
+    if study.engine.kind == "openai":
+        from rig.engines.openai import OpenAIEngine
+
+        return OpenAIEngine(study, tokenizer)
     try:
         from rig.engines.embedded import EmbeddedEngine
     except ModuleNotFoundError as error:

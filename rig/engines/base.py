@@ -12,6 +12,10 @@ class EngineFault(RigError):
     """The engine failed, through no fault of the policy or the model."""
 
 
+class Refused(EngineFault):
+    """The engine is up, and rejected the request."""
+
+
 class ContextOverflow(RigError):
     """The prompt does not fit the context, so the engine computed nothing."""
 
@@ -43,8 +47,21 @@ class EngineFacts:
     pids: set[int] = field(default_factory=set)
 
 
+@dataclass(frozen=True)
+class Traffic:
+    """An engine's own account of its work, for all of its clients."""
+
+    prompt_tokens: float
+    output_tokens: float
+    busy: bool = False
+    kv_usage: float | None = None
+    preemptions: float | None = None
+    born: float | None = None
+    """Changes when the engine is restarted."""
+
+
 class Engine(Protocol):
-    """Requests under different salts never share a cache entry. No method retries."""
+    """Requests under different salts should share no cache entry. No method retries."""
 
     def start(self) -> EngineFacts:
         """Get ready for requests, for the first time or after `stop`."""
@@ -57,6 +74,15 @@ class Engine(Protocol):
 
     def extend(self, prompt: Ids, reply: Ids, salt: str) -> Reply:
         """Continue `prompt` by as many tokens as `reply` has, with those or with any others."""
+
+    def reset(self) -> bool:
+        """Empty the cache, or give False if the engine offers no way to."""
+
+    def traffic(self) -> Traffic | None:
+        """None where the engine does not tell, or can have no other client."""
+
+    def prompt_text(self, messages: list[Message], tools: Tools) -> str | None:
+        """The prompt that `chat` would make of these, where the engine tells."""
 
 
 def common_prefix(a: Ids, b: Ids) -> int:

@@ -10,15 +10,14 @@ from urllib.parse import urlsplit
 
 import requests
 
-from rig.engines.base import ContextOverflow, EngineFault, Reply
+from rig.engines.base import ContextOverflow, EngineFault, Refused, Reply
 from rig.meters.clock import now_s
 from rig.policies.history import Message
 
-TOO_LONG = re.compile(r"maximum (context|model) length")
-
-
-class Refused(EngineFault):
-    """The server is up, and rejected the request."""
+TOO_LONG = re.compile(
+    r"maximum (context|model|allowed) length"  # vLLM and SGLang
+    r"|longer than the model's context|exceed_context_size_error|context_length_exceeded"
+)
 
 
 class Client:
@@ -39,6 +38,10 @@ class Client:
 
     def get(self, path: str) -> str:
         with self._request("GET", path, None, min(self._timeout_s, 30)) as response:
+            return response.text
+
+    def post(self, path: str) -> str:
+        with self._request("POST", path, None, self._timeout_s) as response:
             return response.text
 
     def json(self, method: str, path: str, body: dict[str, Any] | None = None) -> Any:
@@ -72,7 +75,7 @@ class Client:
             output_tokens=usage["completion_tokens"],
             first_token_s=first_token_s,
             finish_reason=reasons[-1],
-            message=_message([choice["delta"] for choice in choices if choice.get("delta")]),
+            message=_message([c.get("delta") or {"content": c.get("text")} for c in choices]),
             token_ids=[token for choice in choices for token in choice.get("token_ids") or ()],
         )
 
@@ -84,7 +87,7 @@ class Client:
             with self._session.request(
                 method, self.url + path, json=body, stream=True, timeout=timeout_s
             ) as response:
-                if response.status_code >= 500:
+                if response.status_code >= 500 and response.status_code != 501:
                     raise EngineFault(f"the engine at {self.url} failed: {response.text[:500]}")
                 if not response.ok:
                     raise _refusal(self.url, f"{path}: {response.status_code} {response.text}")

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -66,12 +67,23 @@ class EmbeddedEngine:
             },
             details={"torch": torch.__version__, "threads": torch.get_num_threads()},
             notes=notes,
+            pids={os.getpid()},
             gpu_uuids=[_uuid(device.index)] if on_gpu else [],
         )
 
     def stop(self) -> None:
         self._model = self._cache = self._salt = None
         torch.cuda.empty_cache()
+
+    def reset(self) -> bool:
+        self._salt = None
+        return True
+
+    def traffic(self) -> None:
+        return None
+
+    def prompt_text(self, messages: list[Message], tools: Tools) -> None:
+        return None
 
     def chat(self, messages: list[Message], tools: Tools, max_tokens: int, salt: str) -> Reply:
         prompt = self._tokenizer.prompt_ids(messages, tools)
@@ -112,7 +124,7 @@ class EmbeddedEngine:
         if len(prompt) + room > self._max_context:
             raise ContextOverflow(f"{len(prompt)} tokens, in a context of {self._max_context}")
         start_s = now_s()
-        if salt != self._salt:
+        if salt != self._salt or not self._study.engine.prefix_caching:
             self._cache, self._held, self._salt = transformers.DynamicCache(), [], salt
         # The last token is always computed, because its logits are not kept.
         cached = common_prefix(prompt[:-1], np.array(self._held, np.int32))

@@ -20,6 +20,7 @@ HOST = "127.0.0.1"
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
+    "VLLM_SERVER_DEV_MODE": "1",  # for /reset_prefix_cache
     # Its workers' own sockets stay on loopback too.
     "VLLM_HOST_IP": HOST,
     "GLOO_SOCKET_IFNAME": "lo",
@@ -85,6 +86,7 @@ class Server:
 
 
 def serve_arguments(study: Study, port: int) -> list[str]:
+    caching = "enable" if study.engine.prefix_caching else "no-enable"
     optional = {
         "--revision": study.revision,
         "--tokenizer": study.tokenizer,
@@ -93,7 +95,7 @@ def serve_arguments(study: Study, port: int) -> list[str]:
         "--dtype": None if study.engine.dtype == "auto" else study.engine.dtype,
     }
     return [
-        *("serve", study.model, "--enable-prefix-caching", "--enable-prompt-tokens-details"),
+        *("serve", study.model, f"--{caching}-prefix-caching", "--enable-prompt-tokens-details"),
         # Otherwise the model's own file sets sampling defaults, and may cap the output.
         *("--generation-config", "vllm"),
         *(part for flag, value in optional.items() if value for part in (flag, str(value))),

@@ -28,6 +28,8 @@ class Caller:
     task: str | None = None
     attempt_id: str | None = None
     calls: int = 0
+    prompt_tokens: int = 0
+    output_tokens: int = 0
 
     def chat(self, messages: list[Message], tools: Tools, max_tokens: int, salt: str) -> Reply:
         return self._recorded(lambda: self.engine.chat(messages, tools, max_tokens, salt))
@@ -68,6 +70,8 @@ class Caller:
                     error=error,
                 )
             )
+        self.prompt_tokens += reply.prompt_tokens
+        self.output_tokens += reply.output_tokens
         if kind == "agent" and reply.cached_tokens is None:
             raise EngineFault("the engine stopped reporting cached tokens.")
         return reply

@@ -19,6 +19,8 @@ class Energy:
     counter_j: float | None = None
     sampled_j: float | None = None
     seconds: float = 0.0
+    gap: bool = False
+    """Whether some card went unread for too long."""
 
     @property
     def mean_w(self) -> float | None:
@@ -42,7 +44,13 @@ def window_energy(samples: Iterable[PowerSample], max_gap_s: float) -> Energy:
     sampled = [_integrated(card, max_gap_s) for card in cards.values()]
     best = [s if c is None else c for c, s in zip(counters, sampled, strict=True)]
     seconds = float(np.mean([card[-1].time_s - card[0].time_s for card in cards.values()]))
-    return Energy(_total(best), _total(counters), _total(sampled), seconds)
+    gap = any(_longest_silence(card) > max_gap_s for card in cards.values())
+    return Energy(_total(best), _total(counters), _total(sampled), seconds, gap)
+
+
+def _longest_silence(card: Sequence[PowerSample]) -> float:
+    heard = [s.time_s for s in card if s.power_w is not None or s.counter_j is not None]
+    return float(np.diff([card[0].time_s, *heard, card[-1].time_s]).max())
 
 
 def _counted(card: Sequence[PowerSample]) -> float | None:

@@ -8,6 +8,8 @@ import pynvml
 from rig.meters.clock import now_s
 from rig.record.schema import PowerSample
 
+THERMAL = 0x20 | 0x40  # the reasons for slower clocks that are heat, in software and in hardware
+
 
 class Card:
     """One GPU. It goes by UUID, because NVML's indexes need not be CUDA's."""
@@ -36,7 +38,19 @@ class Card:
         )
 
     def computing_pids(self) -> set[int]:
-        return {p.pid for p in self._ask(pynvml.nvmlDeviceGetComputeRunningProcesses) or ()}
+        """Without a desktop's programs, some of which compute as well as draw."""
+        listed = self._ask(pynvml.nvmlDeviceGetComputeRunningProcesses) or ()
+        return {process.pid for process in listed} - self.drawing_pids()
+
+    def drawing_pids(self) -> set[int]:
+        return {p.pid for p in self._ask(pynvml.nvmlDeviceGetGraphicsRunningProcesses) or ()}
+
+    def too_hot(self) -> bool:
+        return bool((self._ask(pynvml.nvmlDeviceGetCurrentClocksEventReasons) or 0) & THERMAL)
+
+    def free_bytes(self) -> int | None:
+        memory = self._ask(pynvml.nvmlDeviceGetMemoryInfo)
+        return int(memory.free) if memory else None
 
     def describe(self) -> dict[str, Any]:
         return {

@@ -20,6 +20,10 @@ class Placement:
         self._named = [by_uuid[uuid] for uuid in dict.fromkeys(named)]
         self._before = {card.uuid: card.computing_pids() for card in self._cards}
 
+    @property
+    def candidates(self) -> list[Card]:
+        return self._named or self._cards
+
     def cards(self, uuids: Sequence[str] | None, pids: set[int]) -> tuple[list[Card], str]:
         """The cards to meter, or none and the reason.
 
@@ -44,6 +48,16 @@ class Placement:
         if any(sample.counter_j is None and sample.power_w is None for sample in samples):
             return [], "the engine's GPU reports neither energy nor power"
         return found, ""
+
+    def tenants(self, card: Card, pids: set[int]) -> set[int]:
+        """The processes on a metered card that are the engine's, just after it has started."""
+        if not pids:  # attached: whatever is there must be taken for the engine
+            return card.computing_pids()
+        return pids | {
+            pid
+            for pid in card.computing_pids() - self._before[card.uuid]
+            if not psutil.pid_exists(pid)
+        }
 
     def _gained_a_stranger(self) -> list[Card]:
         """In a container NVML gives the host's process ids, which name no process in here."""

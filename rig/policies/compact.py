@@ -10,7 +10,7 @@ COMMAND_BLOCK = re.compile(r"\n*```(mswea_bash_command|bash)\s*\n.*?\n```", re.D
 
 
 def compact(history: History, chars: int = 600) -> list[Message]:
-    """After the first source read, keep the task, that turn and what follows it."""
+    """After the first source read, keep the task without its preload, and all from that turn."""
     if chars < 0:
         raise ValueError("chars must not be negative")
     read = _first_read(history)
@@ -18,7 +18,8 @@ def compact(history: History, chars: int = 600) -> list[Message]:
         return history
     turn = max(i for i in range(read) if history[i]["role"] == "assistant")
     task = next(i for i, message in enumerate(history) if message["role"] == "user")
-    return [*history[: task + 1], _shortened(history[turn], chars), *history[turn + 1 :]]
+    bare = {**history[task], "content": history[task]["content"].removesuffix(history.preload)}
+    return [*history[:task], bare, _shortened(history[turn], chars), *history[turn + 1 :]]
 
 
 def _first_read(history: History) -> int | None:

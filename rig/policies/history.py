@@ -25,6 +25,7 @@ class History(list[Message]):
         observations: the indexes of the tool results, oldest first. The task is never one.
         actions: the command behind each observation, by the same indexes.
         state: a dict that lasts for this attempt and no longer.
+        preload: the retrieved code that ends the task's message, or "".
     """
 
     def __init__(
@@ -33,11 +34,13 @@ class History(list[Message]):
         actions: Mapping[int, Action],
         count_tokens: Callable[[Message], int],
         state: dict[str, Any] | None = None,
+        preload: str = "",
     ) -> None:
         super().__init__(copy_message(message) for message in messages)
         self.observations = sorted(actions)
         self.actions = dict(actions)
         self.state = {} if state is None else state
+        self.preload = preload
         self._count_tokens = count_tokens
 
     def tokens(self, message: Message) -> int:

@@ -14,7 +14,10 @@ ROLES = ("system", "user", "assistant", "tool")
 class View:
     """What the model sees during one attempt."""
 
-    def __init__(self, policy: Policy, count_tokens: Callable[[Message], int]) -> None:
+    def __init__(
+        self, policy: Policy, count_tokens: Callable[[Message], int], preload: str = ""
+    ) -> None:
+        self.preload = preload
         self._policy = policy
         self._count_tokens = count_tokens
         self._state: dict[str, Any] = {}
@@ -22,7 +25,7 @@ class View:
 
     def of(self, messages: list[Message], actions: Mapping[int, Action]) -> list[Message]:
         policy = self._policy
-        history = History(messages, actions, self._count_tokens, self._state)
+        history = History(messages, actions, self._count_tokens, self._state, self.preload)
         try:
             shown: list[Message] = policy.function(history, **policy.settings)
         except (Exception, SystemExit) as error:

@@ -3,8 +3,8 @@
 from typing import Any
 
 from rig.errors import BadInput
-from rig.record.reader import read_lines, read_manifest
-from rig.record.schema import MANIFEST, Attempt, Manifest, Start
+from rig.record.reader import read_attempts, read_manifest
+from rig.record.schema import MANIFEST, Manifest, Start
 from rig.record.writer import Writer
 
 
@@ -20,7 +20,7 @@ def claim(writer: Writer, wanted: Manifest) -> None:
     """Start the folder's manifest, or check that `wanted` continues it and add its new arms."""
     folder = writer.folder
     attempted, measured = set(), set()
-    for attempt in read_lines(folder, Attempt):
+    for attempt in read_attempts(folder):
         attempted.add(attempt.arm)
         if attempt.valid:
             measured.add(attempt.arm)
@@ -33,13 +33,15 @@ def claim(writer: Writer, wanted: Manifest) -> None:
                 "Nothing in it was changed. Choose another folder with --out."
             )
         arms = {arm.name: arm for arm in stored.arms if arm.name in attempted}
+        later = {arm.name: arm.added_later for arm in stored.arms}
         for arm in wanted.arms:
             if arm.name in measured and arms[arm.name].fingerprint != arm.fingerprint:
                 raise BadInput(
                     f"{folder} holds attempts of '{arm.name}' from before its code or settings "
                     "changed. Give the arm another name, or choose another folder with --out."
                 )
-            arms[arm.name] = arm
+            added_later = later.get(arm.name, bool(measured))
+            arms[arm.name] = arm.model_copy(update={"added_later": added_later})
         setup = stored.setup if measured else None
         wanted = wanted.model_copy(update={"arms": list(arms.values()), "setup": setup})
     writer.save(MANIFEST, wanted.model_dump_json(indent=2))

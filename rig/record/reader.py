@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,7 +12,18 @@ from pydantic import ValidationError
 
 from rig.errors import BadInput
 from rig.files import read_text, validate
-from rig.record.schema import FORMAT, MANIFEST, Attempt, Block, Call, Grade, Line, Manifest, Start
+from rig.record.schema import (
+    FORMAT,
+    MANIFEST,
+    Attempt,
+    Block,
+    Call,
+    Grade,
+    Line,
+    Manifest,
+    Preload,
+    Start,
+)
 
 L = TypeVar("L", bound=Line)
 
@@ -26,6 +38,7 @@ class Record:
     """By attempt id. Set-up requests are under None."""
     grades: dict[tuple[str, str], Grade]
     """By task and patch."""
+    preloads: list[Preload]
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -62,9 +75,19 @@ def read_lines(folder: Path, kind: type[L]) -> Iterator[L]:
                     raise BadInput(f"{path}, line {number} is damaged: {cause}.") from None
 
 
+def read_attempts(folder: Path) -> Iterator[Attempt]:
+    """Yield the attempts, with those of a block that was only partly written marked invalid."""
+    for _, lines in groupby(read_lines(folder, Attempt), lambda attempt: attempt.block):
+        block = list(lines)
+        for attempt in block:
+            if attempt.valid and attempt.together > len(block):
+                attempt.valid, attempt.invalid_reason = False, "its block was cut off in writing"
+            yield attempt
+
+
 def read_record(folder: Path) -> Record:
     # Attempts come first: in a run in progress, all that they refer to was written before them.
-    attempts = list(read_lines(folder, Attempt))
+    attempts = list(read_attempts(folder))
     manifest = read_manifest(folder)
     calls: dict[str | None, list[Call]] = defaultdict(list)
     for call in read_lines(folder, Call):
@@ -86,4 +109,5 @@ def read_record(folder: Path) -> Record:
         attempts=attempts,
         calls=dict(calls),
         grades={(grade.task, grade.patch): grade for grade in read_lines(folder, Grade)},
+        preloads=list(read_lines(folder, Preload)),
     )

@@ -49,6 +49,9 @@ class Attempt(Line):
     status: str
     valid: bool
     invalid_reason: str | None = None
+    together: int = 1
+    """How many lines were committed as one. Fewer in the file mean that none of them counts."""
+    flags: list[str] = []
     calls: int
     format_errors: int = 0
     changed_prompts: int = 0
@@ -59,6 +62,10 @@ class Attempt(Line):
     net_energy_j: float | None = None
     counter_j: float | None = None
     sampled_j: float | None = None
+    kv_occupancy_s: float | None = None
+    preemptions: int | None = None
+    preload: str | None = None
+    preload_s: float = 0
     patch: str | None = None
     trajectory: str | None = None
 
@@ -73,6 +80,10 @@ class Block(Line):
     start: str
     arm: str
     start_s: float
+    ready_s: float
+    repeat: int
+    shard: int
+    reset: bool
     idle_w: float | None
 
 
@@ -85,6 +96,29 @@ class Grade(Line):
     resolved: bool
     reason: str
     failed_tests: list[str] = []
+    seconds: float
+
+
+class Preload(Line):
+    """The code that a task's preloaded arms start with, and what finding it cost."""
+
+    file = "preloads.jsonl"
+    task: str
+    text: str
+    sha256: str
+    indexed_blocks: int
+    encoded_blocks: int
+    """Those that were not in the cache."""
+    unparsed_files: int
+    build_s: float
+    query_s: float
+    query_net_j: float | None
+
+
+class KvSample(Line):
+    file = "kv.jsonl"
+    time_s: float
+    usage: float
 
 
 class PowerSample(Line):
@@ -106,6 +140,7 @@ class Start(Line):
     details: dict[str, Any] = {}
     notes: list[str] = []
     """What a reader of the figures must be told about this set-up."""
+    warnings: list[str] = []
 
 
 class ArmEntry(BaseModel):
@@ -115,6 +150,7 @@ class ArmEntry(BaseModel):
     fingerprint: str
     edits: bool
     """Whether the policy is meant to change prompts."""
+    added_later: bool = False
 
 
 class TaskEntry(BaseModel):
@@ -131,4 +167,6 @@ class Manifest(BaseModel):
     fingerprinted: dict[str, Any]
     arms: list[ArmEntry]
     tasks: list[TaskEntry]
+    repeats: int = 1
+    shards: int = 1
     setup: Start | None = None

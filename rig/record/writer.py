@@ -69,12 +69,14 @@ class Writer:
                 del self._files[line.file]  # the next line must not be glued to half of this one
                 raise
 
-    def commit(self, line: Line) -> None:
-        """Append a line that vouches for earlier ones, which therefore reach the disk first."""
+    def commit(self, *lines: Line) -> None:
+        """Append lines that vouch for earlier ones, which therefore reach the disk first."""
         for file in list(self._files.values()):
             os.fsync(file.fileno())
-        self.append(line)
-        os.fsync(self._files[line.file].fileno())
+        for line in lines:
+            self.append(line)
+        for name in {line.file for line in lines}:
+            os.fsync(self._files[name].fileno())
 
     def save(self, name: str, text: str) -> None:
         write_whole(self.folder / name, text)

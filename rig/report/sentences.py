@@ -1,9 +1,16 @@
 """A contrast in plain words."""
 
+from collections.abc import Iterator
 from typing import Any
 
-from rig.stats.contrast import GATE_POINTS
 from rig.stats.intervals import MIN_CLUSTERS
+from rig.stats.quality import GATE_POINTS
+
+COSTS = {
+    "uncached_tokens": ("uncached tokens", "+,.0f"),
+    "wall_s": ("s", "+,.2f"),
+    "net_energy_j": ("J above idle", "+,.1f"),
+}
 
 
 def sentence(contrast: dict[str, Any], source: str = "measured") -> str:
@@ -79,7 +86,42 @@ def _quality(contrast: dict[str, Any]) -> str:
         return ""
     low, high = contrast["delta_resolved_points_ci"]
     shown = "is" if contrast["gate"] == "pass" else "is not shown to be"
-    return (
+    text = (
         f" Its quality {shown} within {GATE_POINTS} points of the baseline's "
-        f"({contrast['delta_resolved_points']:+.1f}, 95% interval {low:+.1f} to {high:+.1f})."
+        f"({contrast['delta_resolved_points']:+.1f}, 95% interval {low:+.1f} to {high:+.1f}): it "
+        f"alone resolved {contrast['only_arm_resolved']} of {contrast['pairs']}, and the baseline "
+        f"alone {contrast['only_baseline_resolved']}."
     )
+    if contrast["gate"] == "fail" and high > -GATE_POINTS:
+        text += (
+            f" If the two are equally good, about {contrast['tasks_to_settle']:,} independent "
+            "tasks would show it."
+        )
+    return text
+
+
+def costs(contrast: dict[str, Any]) -> str:
+    """The measured differences for an attempt, each with its interval."""
+    parts = []
+    for figure, (label, form) in COSTS.items():
+        if (delta := contrast[f"delta_{figure}"]) is not None:
+            bounds = contrast[f"delta_{figure}_ci"]
+            interval = f" ({bounds[0]:{form}} to {bounds[1]:{form}})" if bounds else ""
+            parts.append(f"{delta:{form}} {label}{interval}")
+    return f"An attempt: {', '.join(parts)}." if parts else ""
+
+
+def about_the_run(summary: dict[str, Any]) -> Iterator[str]:
+    for twin in summary["noise_floor"]:
+        text = f"Noise floor: {twin['name']} is {twin['baseline']} again. {costs(twin)}"
+        if twin["only_arm_resolved"] is not None:
+            differ = twin["only_arm_resolved"] + twin["only_baseline_resolved"]
+            text += f" They disagree on {differ} of {twin['pairs']} tasks."
+        yield text
+    done = sum(arm["attempts"] for arm in summary["arms"])
+    if done < summary["planned_attempts"]:
+        hours = summary["study_hours"]
+        whole = f" At this pace, the whole study takes {hours:,.2f} hours." if hours else ""
+        yield f"{done} of {summary['planned_attempts']} attempts are done.{whole}"
+    if summary["index_s"] is not None:
+        yield f"Building the indexes took {summary['index_s']:,.1f} s, which no arm is charged."

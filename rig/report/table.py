@@ -10,6 +10,10 @@ def _figure(key: str, form: str, scale: float = 1) -> Callable[[Arm], str]:
     return lambda arm: "n/a" if arm[key] is None else format(arm[key] * scale, form)
 
 
+def _per_resolved(key: str) -> Callable[[Arm], str]:
+    return lambda arm: _figure(key, ",.1f")(arm["per_resolved"])
+
+
 def _ended(status: str) -> Callable[[Arm], str]:
     return lambda arm: str(arm["statuses"].get(status, 0))
 
@@ -27,12 +31,15 @@ ROWS = {
     "Coverage C/P": _figure("coverage", ".1%"),
     "Output tokens": _figure("output_tokens", ",.0f"),
     "Peak prompt": _figure("peak_prompt_tokens", ",.0f"),
+    "KV occupancy, fraction x s": _figure("kv_occupancy_s", ",.2f"),
     "Wall time, s": _figure("wall_s", ",.2f"),
     "  model": _figure("model_s", ",.2f"),
     "  tool": _figure("tool_s", ",.2f"),
     "  other": _figure("other_s", ",.2f"),
     "GPU energy, J": _figure("energy_j", ",.1f"),
     "  above idle": _figure("net_energy_j", ",.1f"),
+    "Seconds per resolved": _per_resolved("wall_s"),
+    "J above idle per resolved": _per_resolved("net_energy_j"),
 }
 
 

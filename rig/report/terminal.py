@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 
 from rig.report.plain import plain
-from rig.report.sentences import sentence
+from rig.report.sentences import about_the_run, costs, sentence
 from rig.report.table import table_rows
 
 ARMS_PER_TABLE = 5
@@ -36,9 +36,11 @@ def print_report(summary: dict[str, Any]) -> None:
             table.add_row(row[0], *row[shown])
         console.print(table)
     if summary["contrasts"]:
-        say(f"Against {summary['baseline']}:")
+        say(f"Against {summary['baseline']}, with 95% intervals ({summary['intervals']}):")
     for contrast in summary["contrasts"]:
-        say(sentence(contrast, summary["source"]) + "\n")
+        say(f"{sentence(contrast, summary['source'])}\n  {costs(contrast)}\n")
+    for text in about_the_run(summary):
+        say(text)
     for attempt in summary["invalid"]:
         reason = str(attempt["reason"]).partition("\n")[0]
         say(f"Invalid, kept but not counted: {attempt['task']} under {attempt['arm']}: {reason}")

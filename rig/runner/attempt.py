@@ -1,32 +1,52 @@
 """Measures one attempt."""
 
 import json
+from dataclasses import dataclass
 
+from rig.engines.base import EngineFault
+from rig.errors import RigError
 from rig.files import digest
-from rig.meters.calls import new_id
+from rig.meters.watch import OTHER_CLIENT, RESTARTED, Watch
+from rig.meters.window import Window
 from rig.policies.spec import Policy
-from rig.record.schema import Attempt, Block
+from rig.record.schema import Attempt, Block, Preload
 from rig.record.writer import patch_file, safe_name
 from rig.runner.bench import Bench
 from rig.turns import Turns
 
 
+class Disturbed(RigError):
+    """Something outside the study spoiled a measurement."""
+
+
+@dataclass(frozen=True)
+class Arm:
+    policy: Policy
+    preloads: dict[str, Preload]
+    """By task. Empty for an arm without a preload."""
+
+
 def measure(
-    bench: Bench, block: Block, policy: Policy, task: str, repeat: int
+    bench: Bench, block: Block, arm: Arm, task: str, salt: str
 ) -> tuple[Attempt, BaseException | None]:
-    """Give the attempt's line, not yet committed, and the exception that cut it short, if any.
+    """Give the attempt's line, not yet committed, and the exception that made it invalid, if any.
 
     Whatever the model does ends in a status and is valid. An exception is never the model's doing.
     """
     caller = bench.caller(block.block, block.arm, task)
     assert caller.attempt_id
-    turns = Turns(policy, caller, bench.tokenizer, salt=new_id())
-    fault = None
-    with bench.workload.episode(task, turns) as episode, bench.window() as window:
+    preload = arm.preloads.get(task)
+    turns = Turns(arm.policy, caller, bench.tokenizer, salt, preload.text if preload else "")
+    status, fault = None, None
+    with bench.workload.episode(task, turns) as episode:
+        watch, window = bench.watch(), bench.window()
         try:
-            status = episode.play()
+            with watch, window:
+                status = episode.play()
+            watch.settle(caller.prompt_tokens, caller.output_tokens)
+            raise_if_disturbed(bench, watch, window)
         except BaseException as error:
-            fault, status = error, type(error).__name__
+            fault = error
 
     name = f"trajectories/{safe_name(block.arm)}/{safe_name(task)}.{caller.attempt_id}.traj.json"
     labels = {"instance_id": task, "attempt_id": caller.attempt_id, "arm": block.arm}
@@ -40,11 +60,12 @@ def measure(
         block=block.block,
         arm=block.arm,
         task=task,
-        repeat=repeat,
+        repeat=block.repeat,
         source=caller.source,
-        status=status,
+        status=status or type(fault).__name__,
         valid=fault is None,
         invalid_reason=(str(fault) or "interrupted") if fault else None,
+        flags=sorted(watch.flags),
         calls=caller.calls,
         format_errors=episode.format_errors,
         changed_prompts=turns.view.changed_prompts,
@@ -55,7 +76,34 @@ def measure(
         net_energy_j=window.energy.above(block.idle_w),
         counter_j=window.energy.counter_j,
         sampled_j=window.energy.sampled_j,
+        kv_occupancy_s=watch.kv_occupancy_s,
+        preemptions=watch.preemptions,
         patch=patch,
         trajectory=name,
     )
+    if preload:
+        _charge(line, preload, block.idle_w)
     return line, fault
+
+
+def raise_if_disturbed(bench: Bench, watch: Watch, window: Window) -> None:
+    if bench.study.engine.allow_other_traffic and OTHER_CLIENT in watch.problems:
+        watch.problems.remove(OTHER_CLIENT)
+        watch.flags.add(OTHER_CLIENT)
+    if window.energy.gap:
+        watch.problems.add("the GPU's telemetry has a gap")
+    if RESTARTED in watch.problems:  # and so it must be checked again
+        raise EngineFault(RESTARTED)
+    if watch.problems:
+        raise Disturbed("; ".join(sorted(watch.problems)))
+
+
+def _charge(line: Attempt, preload: Preload, idle_w: float | None) -> None:
+    """The search ran once, before the engine started. Every attempt that uses it pays for it."""
+    line.preload, line.preload_s = preload.sha256, preload.query_s
+    net_j = preload.query_net_j
+    if net_j is None or idle_w is None or line.energy_j is None or line.net_energy_j is None:
+        line.energy_j = line.net_energy_j = None
+    else:
+        line.energy_j += net_j + idle_w * preload.query_s
+        line.net_energy_j += net_j

@@ -1,21 +1,28 @@
 """Takes a study from its settings to a finished folder."""
 
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from rig.files import digest, read_text
 from rig.policies.eager import eager
 from rig.policies.spec import load_policy
 from rig.record.claim import claim
-from rig.record.reader import read_lines
-from rig.record.schema import ArmEntry, Attempt, Manifest
+from rig.record.reader import read_attempts
+from rig.record.schema import ArmEntry, Manifest
 from rig.record.writer import Writer
+from rig.runner.attempt import Arm
 from rig.runner.bench import Bench
+from rig.runner.checklist import Checklist
+from rig.runner.deadline import Deadline, TimeUp
 from rig.runner.loop import Loop
-from rig.runner.plan import PlannedBlock, plan_blocks
-from rig.runner.progress import Progress
+from rig.runner.machine import check_disk
+from rig.runner.plan import PlannedBlock, count_shards, plan_blocks
+from rig.runner.progress import Progress, say
 from rig.runner.workload import Workload
-from rig.study import Study
+from rig.study import ArmSettings, Study
 
 
 class Job:
@@ -28,45 +35,103 @@ class Job:
         self.tasks = tasks
         self._policies = {arm.name: load_policy(arm.policy) for arm in study.arms}
 
-    def run(self, folder: Path) -> int:
-        """Do what the folder still lacks, and give the number of attempts left undone."""
-        self.workload.check()
+    def blocks(self, folder: Path | None = None) -> list[PlannedBlock]:
+        """The plan, less what `folder` already holds."""
+        done = {a.key for a in read_attempts(folder) if a.valid} if folder else set()
+        return plan_blocks(self.study, len(self.workload.tasks), self.tasks, done)
+
+    def describe(self) -> dict[str, Any]:
+        blocks = self.blocks()
+        return {
+            "source": self.workload.source,
+            "model": self.study.model,
+            "engine": self.study.engine.kind,
+            "tasks": list(self.tasks),
+            "arms": [arm.name for arm in self.study.arms],
+            "attempts": sum(len(block.tasks) for block in blocks),
+            "blocks": [vars(block) | {"tasks": len(block.tasks)} for block in blocks],
+        }
+
+    def run(self, folder: Path, until_s: float | None = None) -> int:
+        """Do what the folder lacks, and give the number of attempts that faults left undone."""
+        checks, deadline = Checklist(stop_at_failure=True, say=say), Deadline(until_s)
+        self._check(checks, folder)
         with Writer(folder) as writer:
             claim(writer, self._manifest())
-            if blocks := self._blocks_left(folder):
-                arms = (block.arm for block in blocks for _ in block.tasks)
-                with Progress(self.workload.source, arms) as progress:
-                    progress.say(f"Starting {self.study.model}; the record goes to {folder}.")
-                    with Bench(self.study, self.workload, writer) as bench:
-                        Loop(bench, self._policies, progress).run(blocks)
-            self.workload.settle(writer)
-            return sum(len(block.tasks) for block in self._blocks_left(folder))
+            self.workload.take_over(folder)
+            try:
+                with deadline.enforced():
+                    try:
+                        self._measure(writer, checks, deadline)
+                    except TimeUp:
+                        if deadline.allows(0):  # stopped early, to start nothing that would not end
+                            self.workload.settle(writer)
+                        raise
+                    self.workload.settle(writer)
+            except TimeUp:
+                say("Stopped in time for --until. The same command goes on from here.")
+                return 0
+        return sum(len(block.tasks) for block in self.blocks(folder))
 
-    def _blocks_left(self, folder: Path) -> list[PlannedBlock]:
-        done = {attempt.key for attempt in read_lines(folder, Attempt) if attempt.valid}
-        return plan_blocks(self.study, self.tasks, done)
+    def examine(self, checks: Checklist) -> None:
+        """Do all that `run` does before its first block, in a folder that is thrown away."""
+        self._check(checks, Path("runs"))
+        with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+
+            def start() -> str:
+                writer = stack.enter_context(Writer(Path(folder)))
+                bench = stack.enter_context(Bench(self.study, self.workload, writer, checks))
+                return str(bench.start().conditions["engine"])
+
+            checks.do("engine", start)
+
+    def prepare(self, tell: Callable[[str], None]) -> dict[str, Any]:
+        return self.workload.prepare(self.tasks, tell)
+
+    def _check(self, checks: Checklist, folder: Path) -> None:
+        checks.do("disk", lambda: check_disk(folder))
+        self.workload.check(self.tasks, checks)
+
+    def _measure(self, writer: Writer, checks: Checklist, deadline: Deadline) -> None:
+        if not (blocks := self.blocks(writer.folder)):
+            return
+        preloaded = {arm.name for arm in self.study.arms if self.study.preloads(arm)}
+        wanted = {task for block in blocks if block.arm in preloaded for task in block.tasks}
+        preloads = self.workload.preloads(sorted(wanted), writer, say) if wanted else {}
+        arms = {
+            name: Arm(policy, preloads if name in preloaded else {})
+            for name, policy in self._policies.items()
+        }
+        say(f"Starting {self.study.model}; the record goes to {writer.folder}.")
+        with (
+            Progress(self.workload.source, (b.arm for b in blocks for _ in b.tasks)) as progress,
+            Bench(self.study, self.workload, writer, checks) as bench,
+        ):
+            Loop(bench, arms, progress, deadline).run(blocks)
 
     def _manifest(self) -> Manifest:
         study = self.study
         fingerprinted = study.result_settings() | {"tasks": self.workload.fingerprint()}
         if study.chat_template:
             fingerprinted["chat_template"] = digest(read_text(study.chat_template))
-        arms = [
-            ArmEntry(
-                name=arm.name,
-                policy=arm.policy,
-                settings=(policy := self._policies[arm.name]).settings,
-                fingerprint=policy.fingerprint,
-                edits=policy.function is not eager,
-            )
-            for arm in study.arms
-        ]
         return Manifest(
             name=self.name,
             source=self.workload.source,
             study=study.model_dump(mode="json"),
             fingerprint=digest(fingerprinted),
             fingerprinted=fingerprinted,
-            arms=arms,
+            arms=[self._entry(arm) for arm in study.arms],
             tasks=self.workload.tasks,
+            repeats=study.protocol.repeats,
+            shards=count_shards(study, len(self.workload.tasks)),
+        )
+
+    def _entry(self, arm: ArmSettings) -> ArmEntry:
+        policy = self._policies[arm.name]
+        return ArmEntry(
+            name=arm.name,
+            policy=arm.policy,
+            settings=policy.settings,
+            fingerprint=digest([policy.fingerprint, self.study.preloads(arm)]),
+            edits=policy.function is not eager,
         )

@@ -4,26 +4,30 @@ import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from rig.engines.base import EngineFault
-from rig.engines.client import Refused
+from rig.engines.base import EngineFault, Refused
 from rig.meters.calls import new_id
 from rig.meters.clock import now_s
-from rig.policies.spec import Policy
 from rig.record.claim import record_start
-from rig.record.schema import Block, Start
-from rig.runner.attempt import measure
+from rig.record.schema import Attempt, Block, Start
+from rig.runner.attempt import Arm, Disturbed, measure, raise_if_disturbed
 from rig.runner.bench import Bench
-from rig.runner.checks import warm_up
+from rig.runner.deadline import Deadline, TimeUp
 from rig.runner.plan import PlannedBlock
+from rig.runner.probes import warm_up
 from rig.runner.progress import Progress
 
 
 class Loop:
-    def __init__(self, bench: Bench, policies: Mapping[str, Policy], progress: Progress) -> None:
+    def __init__(
+        self, bench: Bench, arms: Mapping[str, Arm], progress: Progress, deadline: Deadline
+    ) -> None:
         self._bench = bench
-        self._policies = policies
+        self._arms = arms
         self._progress = progress
+        self._deadline = deadline
+        self._protocol = bench.study.protocol
         self._start_id = ""
+        self._longest_s = 0.0
 
     def run(self, blocks: Sequence[PlannedBlock]) -> None:
         self._progress.doing("starting the engine")
@@ -47,38 +51,81 @@ class Loop:
         while todo:
             try:
                 self._run_block(planned, todo)
-            except EngineFault as fault:
-                failures[todo[0]] += 1
-                if failures[todo[0]] >= self._bench.study.protocol.max_tries:
-                    self._progress.say(f"Leaving out {todo.pop(0)} under {planned.arm}: {fault}")
-                if not isinstance(fault, Refused):
-                    self._progress.doing("starting the engine again")
+            except (EngineFault, Disturbed) as fault:
+                self._progress.say(f"Invalid, under {planned.arm}: {fault}")
+                unit = self._next_unit(todo)
+                failures[unit[0]] += 1
+                if failures[unit[0]] >= self._protocol.max_tries:
+                    self._progress.say(f"Leaving out {', '.join(unit)} under {planned.arm}.")
+                    del todo[: len(unit)]
+                if not isinstance(fault, Refused | Disturbed):
+                    self._progress.doing("waiting for the engine to start again")
                     self._started(self._bench.restart(fault))
 
-    def _run_block(self, planned: PlannedBlock, todo: list[str]) -> None:
-        """Work through `todo`, taking out each task as it is finished."""
-        block = self._open_block(planned.arm)
-        while todo:
-            self._progress.doing(f"{todo[0]} under {planned.arm}")
-            policy = self._policies[planned.arm]
-            attempt, fault = measure(self._bench, block, policy, todo[0], planned.repeat)
-            self._bench.writer.commit(attempt)
-            if fault is None or isinstance(fault, EngineFault):
-                self._progress.finished(attempt)
-            if fault:
-                raise fault
-            todo.pop(0)
+    def _next_unit(self, todo: list[str]) -> list[str]:
+        """The tasks that share a cache, and so are valid or are run again together."""
+        return list(todo) if self._protocol.cache_scope == "block" else todo[:1]
 
-    def _open_block(self, arm: str) -> Block:
+    def _run_block(self, planned: PlannedBlock, todo: list[str]) -> None:
+        """Work through `todo`, taking out each task as it is committed."""
+        block = None
+        while todo:
+            unit = self._next_unit(todo)
+            if not self._deadline.allows(self._longest_s):
+                raise TimeUp
+            block = block or self._open_block(planned)
+            start_s = now_s()
+            self._run_unit(block, unit)
+            self._longest_s = max(self._longest_s, now_s() - start_s)
+            del todo[: len(unit)]
+
+    def _run_unit(self, block: Block, tasks: list[str]) -> None:
+        bench, salt = self._bench, new_id()
+        if bench.needs_reset and not bench.engine.reset():
+            raise Refused("the engine did not reset its cache.")
+        attempts: list[Attempt] = []
+        try:
+            for task in tasks:
+                self._progress.doing(f"{task} under {block.arm}")
+                attempt, fault = measure(bench, block, self._arms[block.arm], task, salt)
+                attempts.append(attempt)
+                if fault:
+                    raise fault
+                self._progress.finished(attempt)
+        except BaseException:
+            for attempt in (attempt for attempt in attempts if attempt.valid):
+                attempt.valid, attempt.invalid_reason = False, "the rest of its block was invalid"
+                self._progress.again(attempt)
+            raise
+        finally:
+            for attempt in attempts:
+                attempt.together = len(attempts)
+            bench.writer.commit(*attempts)
+
+    def _open_block(self, planned: PlannedBlock) -> Block:
         bench, block_id, start_s = self._bench, new_id(), now_s()
-        self._progress.doing(f"warming up for {arm}")
-        warm_up(bench.caller(block_id, arm), bench.tokenizer, bench.workload.tools)
+        self._progress.doing(f"waiting for quiet, and warming up for {planned.arm}")
+        bench.wait_for_quiet(self._protocol.patience_s)
+        reset = not bench.study.engine.allow_other_traffic and bench.engine.reset()
+        warm_up(bench.caller(block_id, planned.arm), bench.tokenizer, bench.workload.tools)
         idle_w = None
         if bench.cards:
-            self._progress.doing(f"measuring idle power for {arm}")
-            with bench.window() as idle:
-                time.sleep(bench.study.protocol.idle_s)
+            self._progress.doing(f"measuring idle power for {planned.arm}")
+            with bench.watch() as watch, bench.window() as idle:
+                time.sleep(self._protocol.idle_s)
+            watch.settle(0, 0)
+            raise_if_disturbed(bench, watch, idle)
             idle_w = idle.energy.mean_w
-        block = Block(block=block_id, start=self._start_id, arm=arm, start_s=start_s, idle_w=idle_w)
+        block = Block(
+            block=block_id,
+            start=self._start_id,
+            arm=planned.arm,
+            repeat=planned.repeat,
+            shard=planned.shard,
+            start_s=start_s,
+            ready_s=now_s(),
+            reset=reset,
+            idle_w=idle_w,
+        )
         bench.writer.append(block)
         return block

@@ -1,5 +1,6 @@
 """Shows on standard error how far the run is, and how long it has left."""
 
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from datetime import timedelta
@@ -13,6 +14,10 @@ from rig.meters.clock import now_s
 from rig.record.schema import Attempt
 from rig.report.plain import plain
 from rig.report.terminal import plain_console
+
+
+def say(text: str) -> None:
+    print(plain(text), file=sys.stderr, flush=True)
 
 
 class Progress:
@@ -56,9 +61,6 @@ class Progress:
 
     def finished(self, attempt: Attempt) -> None:
         what = f"{attempt.task} under {attempt.arm}"
-        if not attempt.valid:
-            self.say(f"{what} is invalid: {attempt.invalid_reason}")
-            return
         # Counted from the last attempt's end, so that set-up, idling and grading are included.
         self._seconds[attempt.arm].append(now_s() - self._last_s)
         self._last_s = now_s()
@@ -70,6 +72,9 @@ class Progress:
             f"{done}/{self._total} [{self._source}] {what}: {attempt.status} after "
             f"{attempt.calls} calls and {attempt.end_s - attempt.start_s:.1f} s; {left}"
         )
+
+    def again(self, attempt: Attempt) -> None:
+        self._left[attempt.arm] += 1
 
     def _seconds_left(self) -> float:
         typical = {arm: fmean(seconds) for arm, seconds in self._seconds.items()}

@@ -1,62 +1,145 @@
 """The work of `rig run`: an agent attempts tasks, and its patches are graded."""
 
-import shutil
-from collections.abc import Iterator
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 from rig.agent.episode import AgentEpisode
 from rig.agent.prompt import load_prompt
+from rig.agent.script import script_for
 from rig.errors import BadInput
 from rig.files import digest
-from rig.record.reader import read_lines
-from rig.record.schema import Attempt, Grade, Source, TaskEntry
+from rig.hub import download, revision_of
+from rig.preload import check_encoder, find_preloads
+from rig.record.reader import read_attempts, read_lines
+from rig.record.schema import Grade, Preload, Source, TaskEntry
 from rig.record.writer import Writer, patch_file, safe_name
+from rig.runner.checklist import Checklist
 from rig.study import Study
-from rig.tasks.bubblewrap import check_sandbox
-from rig.tasks.grade import grade
+from rig.tasks.grade import PARSERS, grade
+from rig.tasks.harness import check_parser
 from rig.tasks.load import load_tasks
-from rig.tasks.workspace import open_workspace
+from rig.tasks.sites import Sites
 from rig.turns import Turns
+
+NEARBY_RELEASE = (
+    "Some tasks ran on a source release, not in SWE-bench's image: these are not SWE-bench scores."
+)
 
 
 class TaskWorkload:
     def __init__(self, study: Study) -> None:
         self._study = study
         self._tasks = {task.instance_id: task for task in load_tasks(study.tasks)}
+        self._sites = Sites(study)
+        self._needs_encoder = any(map(study.preloads, study.arms))
         self.source: Source = study.source
         self.tasks = [TaskEntry(id=key, repo=task.repo) for key, task in self._tasks.items()]
         self.tools = load_prompt(study.agent).tools
-        sandbox = study.agent.sandbox
-        self._sandboxed = self.source == "measured" if sandbox == "auto" else sandbox != "none"
+        self.details: dict[str, Any] = {}
+        self.notes = [NEARBY_RELEASE] if any(task.sdist for task in self._tasks.values()) else []
 
     def fingerprint(self) -> str:
         return digest({key: task.fingerprint() for key, task in self._tasks.items()})
 
-    def check(self) -> None:
-        for program in ("bash", "git"):
-            if not shutil.which(program):
-                raise BadInput(f"tasks need {program}. Install it.")
-        if self._sandboxed:
-            check_sandbox()
-        for key, task in self._tasks.items():
-            if self.source == "scripted" and not task.walkthrough:
-                raise BadInput(f"{key} has no walkthrough. Write one, or set agent.replies=live.")
+    def check(self, tasks: Sequence[str], checks: Checklist) -> None:
+        chosen = [self._tasks[task] for task in tasks]
+
+        def complete() -> str:
+            for task in chosen:
+                script_for(self._study.agent, task)
+                if self._study.tasks.grade and task.log_parser not in PARSERS:
+                    check_parser(task)
+            if self._needs_encoder:
+                check_encoder()
+            return f"{len(chosen)}, with all that they need installed"
+
+        def runnable() -> str:
+            self.details["images"] = self._sites.check(chosen)
+            return f"ready, with {len(self.details['images'])} images"
+
+        checks.do("tasks", complete)
+        checks.do("sandbox and images", runnable)
+
+    def prepare(self, tasks: Sequence[str], say: Callable[[str], None]) -> dict[str, Any]:
+        """Fetch and build all that a run would, and give the versions of what is now here."""
+        study, chosen = self._study, [self._tasks[task] for task in tasks]
+        if self._needs_encoder:
+            check_encoder()
+        if not study.engine.url and not study.engine.random_weights:
+            download(study.model, study.revision, say)
+        self._sites.prepare(chosen, say)
+        images = self._sites.check(chosen)
+        indexed = find_preloads(
+            study, chosen if self._needs_encoder else [], self._sites.owner, say
+        )
+        return {
+            "model_revision": revision_of(study.model, study.revision),
+            "images": images,
+            "preloads": {preload.task: preload.sha256 for preload in indexed},
+            "index_s": sum(preload.build_s for preload in indexed),
+        }
+
+    def prepare_grading(self, tasks: Sequence[str], say: Callable[[str], None]) -> None:
+        self._sites.prepare([self._tasks[task] for task in tasks], say)
+
+    def take_over(self, folder: Path) -> None:
+        self._sites.take_over(folder, list(self._tasks.values()))
+
+    def preloads(
+        self, tasks: Sequence[str], writer: Writer, say: Callable[[str], None]
+    ) -> dict[str, Preload]:
+        """Those in the record stand, so that every arm gets the same bytes, whenever it runs."""
+        stored = {line.task: line for line in read_lines(writer.folder, Preload)}
+        missing = [self._tasks[task] for task in tasks if task not in stored]
+        found = find_preloads(self._study, missing, self._sites.owner, say)
+        writer.commit(*found)
+        return stored | {line.task: line for line in found}
 
     @contextmanager
     def episode(self, task: str, turns: Turns) -> Iterator[AgentEpisode]:
-        with open_workspace(self._tasks[task], self._sandboxed) as workspace:
+        with self._sites.open(self._tasks[task]) as workspace:
             yield AgentEpisode(self._study.agent, self._tasks[task], workspace, turns)
 
     def settle(self, writer: Writer) -> None:
-        """Grade each patch that has no grade yet."""
+        """Write the predictions, and grade each patch that has no grade yet."""
         graded = {(line.task, line.patch) for line in read_lines(writer.folder, Grade)}
-        for attempt in read_lines(writer.folder, Attempt):
-            if not attempt.valid or not attempt.patch or (attempt.task, attempt.patch) in graded:
-                continue
-            task = self._tasks[attempt.task]
-            patch = (writer.folder / patch_file(attempt.patch)).read_bytes().decode()
-            with open_workspace(task, self._sandboxed) as workspace:
-                verdict, log = grade(task, patch, workspace, self._study.tasks.test_timeout_s)
-            writer.save(f"test-logs/{safe_name(attempt.task)}.{attempt.patch}.log", log)
+        files = defaultdict(list)
+        for attempt in read_attempts(writer.folder):
+            if attempt.valid and attempt.patch:
+                files[attempt.arm, attempt.repeat].append((attempt.task, attempt.patch))
+        for (arm, repeat), patches in files.items():
+            _write_predictions(writer, f"{safe_name(arm)}.{repeat}", patches)
+        ungraded = {pair for patches in files.values() for pair in patches} - graded
+        for task_id, patch in sorted(ungraded) if self._study.tasks.grade else ():
+            task, timeout_s = self._tasks[task_id], self._study.tasks.test_timeout_s
+            site = partial(self._sites.open, task, grading=True)
+            verdict, log = grade(task, _patch_text(writer, patch), site, timeout_s)
+            if verdict.patch != patch:
+                raise BadInput(f"{writer.folder / patch_file(patch)} was changed after the run.")
+            writer.save(f"test-logs/{safe_name(task_id)}.{patch}.log", log)
             writer.commit(verdict)
-            graded.add((attempt.task, attempt.patch))
+
+
+def _patch_text(writer: Writer, patch: str) -> str:
+    return (writer.folder / patch_file(patch)).read_bytes().decode()
+
+
+def _write_predictions(writer: Writer, name: str, patches: list[tuple[str, str]]) -> None:
+    # The official harness reuses verdicts by this name, so the name changes with any patch.
+    model = f"{name}.{digest(sorted(patches))}"
+    rows = (
+        {
+            "instance_id": task,
+            "model_name_or_path": model,
+            "model_patch": _patch_text(writer, patch),
+        }
+        for task, patch in patches
+    )
+    text, path = "".join(json.dumps(row) + "\n" for row in rows), f"predictions/{name}.jsonl"
+    if not (writer.folder / path).exists() or (writer.folder / path).read_text() != text:
+        writer.save(path, text)

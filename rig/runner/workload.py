@@ -1,11 +1,14 @@
 """What the loop needs to know of the work that it measures."""
 
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, Protocol
 
 from rig.policies.history import Tools
-from rig.record.schema import Source, TaskEntry
+from rig.record.schema import Preload, Source, TaskEntry
 from rig.record.writer import Writer
+from rig.runner.checklist import Checklist
 from rig.turns import Turns
 
 
@@ -30,11 +33,22 @@ class Workload(Protocol):
     source: Source
     tasks: list[TaskEntry]
     tools: Tools
+    details: dict[str, Any]
+    notes: list[str]
 
     def fingerprint(self) -> str: ...
 
-    def check(self) -> None:
-        """Refuse, before the engine starts, work that cannot be done here."""
+    def check(self, tasks: Sequence[str], checks: Checklist) -> None:
+        """Before the engine starts, find what cannot be done here."""
+
+    def prepare(self, tasks: Sequence[str], say: Callable[[str], None]) -> dict[str, Any]: ...
+
+    def take_over(self, folder: Path) -> None:
+        """Clear away what a dead run in this folder left behind."""
+
+    def preloads(
+        self, tasks: Sequence[str], writer: Writer, say: Callable[[str], None]
+    ) -> dict[str, Preload]: ...
 
     def episode(self, task: str, turns: Turns) -> AbstractContextManager[Episode]: ...
 

@@ -1,12 +1,15 @@
 """What a reader must know before quoting a run's figures."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 import pandas as pd
 
+from rig.record.merge import MAY_DIFFER
 from rig.record.reader import Record
 from rig.record.schema import ArmEntry
 
+IDLE_DRIFT, IDLE_DRIFT_W = 0.2, 2
 SOURCES = {
     "scripted": (
         "The replies are scripted. The commands, prefill, cache and grading are real, "
@@ -19,14 +22,37 @@ def caveats(record: Record, arms: dict[str, pd.DataFrame]) -> dict[str, list[str
     """`notes` say how the figures came about; `warnings`, why they may not mean what they seem."""
     notes = [SOURCES[record.manifest.source]] if record.manifest.source in SOURCES else []
     used = {block.start for block in record.blocks}
-    notes += [note for start in record.starts if start.start in used for note in start.notes]
-    warnings = [text for arm in record.manifest.arms for text in _about_arm(arm, arms[arm.name])]
+    starts = [start for start in record.starts if start.start in used]
+    notes += [note for start in starts for note in start.notes]
+    if unparsed := sum(preload.unparsed_files for preload in record.preloads):
+        notes.append(f"{unparsed} source files did not parse, and could not be preloaded.")
+    warnings = [warning for start in starts for warning in start.warnings]
+    warnings += [text for arm in record.manifest.arms for text in _about_arm(arm, arms[arm.name])]
+    if len({str([s.conditions.get(key) for key in MAY_DIFFER]) for s in starts}) > 1:
+        warnings.append("The folders were measured on different hardware, which the means mix.")
+    warnings += _idle_drift(record)
     if len({frozenset(zip(f["task"], f["repeat"], strict=True)) for f in arms.values()}) > 1:
         warnings.append(
             "The arms have not all finished the same tasks, so their means are not comparable. "
             "The verdicts use complete pairs only."
         )
-    return {"notes": list(dict.fromkeys(notes)), "warnings": warnings}
+    return {"notes": list(dict.fromkeys(notes)), "warnings": list(dict.fromkeys(warnings))}
+
+
+def _idle_drift(record: Record) -> Iterator[str]:
+    hardware = {
+        s.start: str([s.details.get("host"), *s.details.get("gpus", ())]) for s in record.starts
+    }
+    readings = defaultdict(list)
+    for block in record.blocks:
+        if block.idle_w is not None:
+            readings[hardware.get(block.start)].append(block.idle_w)
+    for watts in readings.values():
+        if max(watts) - min(watts) > max(IDLE_DRIFT * min(watts), IDLE_DRIFT_W):
+            yield (
+                f"The idle baseline drifted between {min(watts):.1f} and {max(watts):.1f} W, so "
+                "energy above idle is less certain than gross energy. Try a longer protocol.idle_s."
+            )
 
 
 def _about_arm(arm: ArmEntry, attempts: pd.DataFrame) -> Iterator[str]:
@@ -43,6 +69,18 @@ def _about_arm(arm: ArmEntry, attempts: pd.DataFrame) -> Iterator[str]:
             "They are charged as failures, and ending early makes the arm look cheaper."
         )
     if ungraded := (attempts["patch"].notna() & attempts["resolved"].isna()).sum():
-        yield f"{ungraded} attempts of {arm.name} are not graded yet."
+        yield f"{ungraded} attempts of {arm.name} are not graded yet. Run: rig grade DIR"
     if 0 < (unknown := attempts["net_energy_j"].isna().sum()) < len(attempts):
         yield f"The energy of {unknown} attempts of {arm.name} is unknown, and so is its mean."
+    if arm.added_later:
+        yield (
+            f"{arm.name} was measured later than the other arms, not in turn with them, so a "
+            "change in the machine would show in its time and energy."
+        )
+    for flag, count in Counter(flag for flags in attempts["flags"] for flag in flags).items():
+        yield f"During {count} of {len(attempts)} attempts of {arm.name}, {flag}."
+    if attempts["preemptions"].any():
+        yield (
+            f"The engine preempted requests of {arm.name}. What it prefilled again is in no count, "
+            "so U is a lower bound."
+        )

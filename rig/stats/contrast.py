@@ -6,24 +6,26 @@ import pandas as pd
 
 from rig.stats.breakeven import token_contrast
 from rig.stats.frames import FIGURES, mean
-from rig.stats.intervals import Interval, Jackknife
+from rig.stats.intervals import METHODS
+from rig.stats.quality import quality
 
 COMPARED = ["prompt_tokens", "cached_tokens", "uncached_tokens", "output_tokens", "wall_s"]
 COMPARED += ["model_s", "energy_j", "net_energy_j"]
 MIN_REPOSITORIES = 8
-GATE_POINTS = 5
-GATE_MIN_PAIRS = 30
-GATE_MIN_SUCCESSES = 5
 
 
-def contrast(name: str, base: pd.DataFrame, arm: pd.DataFrame, live: bool) -> dict[str, Any]:
+def contrast(
+    name: str, base: pd.DataFrame, arm: pd.DataFrame, live: bool, intervals: str = "jackknife"
+) -> dict[str, Any]:
     base, arm = (frame.set_index(["task", "repeat"]) for frame in (base, arm))
     pairs = base.index.intersection(arm.index).sort_values()
     base, arm = base.loc[pairs], arm.loc[pairs]
     delta = arm[FIGURES] - base[FIGURES]
     # Repeats of a task are never independent; tasks of a repository may not be.
     by_repository = base["repo"].nunique() >= MIN_REPOSITORIES
-    method = Jackknife(list(base["repo"] if by_repository else pairs.get_level_values("task")))
+    method = METHODS[intervals](
+        list(base["repo"] if by_repository else pairs.get_level_values("task"))
+    )
 
     result: dict[str, Any] = {"name": name, "pairs": len(pairs)}
     for figure in COMPARED:
@@ -36,10 +38,7 @@ def contrast(name: str, base: pd.DataFrame, arm: pd.DataFrame, live: bool) -> di
         result["rho_star_ci"] = method.ratio(
             delta["prompt_tokens"].to_numpy(), delta["cached_tokens"].to_numpy()
         )
-    points = 100 * delta["resolved"]
-    result["delta_resolved_points"] = mean(points) if live else None
-    result["delta_resolved_points_ci"] = method.mean(points.to_numpy()) if live else None
-    result["gate"] = _gate(base, result["delta_resolved_points_ci"])
+    result |= quality(base["resolved"], arm["resolved"], method, live)
     return result | {
         "clusters": method.clusters,
         "clustered_by": "repository" if by_repository else "task",
@@ -52,9 +51,3 @@ def _token_sums(side: pd.DataFrame) -> tuple[float | None, float | None]:
         for figure in ("prompt_tokens", "cached_tokens")
     )
     return prompt, cached
-
-
-def _gate(base: pd.DataFrame, points: Interval) -> str | None:
-    if points is None or len(base) < GATE_MIN_PAIRS or base["resolved"].sum() < GATE_MIN_SUCCESSES:
-        return None
-    return "pass" if points[0] > -GATE_POINTS else "fail"

@@ -11,7 +11,7 @@ from rig.record.schema import Attempt, Call
 TOKENS = ["prompt_tokens", "cached_tokens", "uncached_tokens", "output_tokens"]
 SECONDS = ["wall_s", "model_s", "tool_s", "other_s"]
 JOULES = ["energy_j", "net_energy_j", "counter_j", "sampled_j"]
-FIGURES = [*TOKENS, "peak_prompt_tokens", *SECONDS, *JOULES, "resolved"]
+FIGURES = [*TOKENS, "peak_prompt_tokens", *SECONDS, *JOULES, "kv_occupancy_s", "resolved"]
 
 
 def call_frame(record: Record) -> pd.DataFrame:
@@ -44,7 +44,7 @@ def attempt_frame(record: Record) -> pd.DataFrame:
 def _totals(attempt: Attempt, calls: Sequence[Call]) -> dict[str, Any]:
     prompt = _sum(call.prompt_tokens for call in calls)
     cached = _sum(call.cached_tokens for call in calls)
-    wall_s = attempt.end_s - attempt.start_s
+    wall_s = attempt.end_s - attempt.start_s + attempt.preload_s
     model_s = sum(call.end_s - call.start_s for call in calls)
     return {
         "prompt_tokens": prompt,

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from scipy.special import stdtrit
 
 MIN_CLUSTERS = 3
+DRAWS = 10_000
 Floats = NDArray[np.float64]
 Interval = list[float] | None
 
@@ -47,3 +48,36 @@ class Jackknife:
         c = above.mean() ** 2 - x @ x
         root = np.sqrt(max(b * b - a * c, 0))
         return [float((b - root) / a), float((b + root) / a)]
+
+
+class Bootstrap:
+    """The paper's: percentiles over resampled clusters. With few clusters it is too narrow."""
+
+    def __init__(self, clusters: Sequence[str]) -> None:
+        _, self._member = np.unique(np.array(clusters, dtype=str), return_inverse=True)
+        self.clusters = n = len(set(clusters))
+        self._draws = np.random.default_rng(0).integers(max(n, 1), size=(DRAWS, n), dtype=np.int32)
+
+    def _sums(self, values: Floats) -> Floats:
+        sums: Floats = np.bincount(self._member, values)[self._draws].sum(axis=1)
+        return sums
+
+    def mean(self, values: Floats) -> Interval:
+        if self.clusters < MIN_CLUSTERS or np.isnan(values).any():
+            return None
+        return _percentiles(self._sums(values) / self._sums(np.ones(len(values))))
+
+    def ratio(self, above: Floats, below: Floats) -> Interval:
+        bounds = self.mean(below)
+        if bounds is None or bounds[0] <= 0 <= bounds[1] or np.isnan(above).any():
+            return None
+        top, bottom = self._sums(above), self._sums(below)
+        return _percentiles(top[bottom != 0] / bottom[bottom != 0])
+
+
+def _percentiles(draws: Floats) -> list[float]:
+    return [float(bound) for bound in np.percentile(draws, [2.5, 97.5])]
+
+
+Method = Jackknife | Bootstrap
+METHODS: dict[str, type[Method]] = {"jackknife": Jackknife, "bootstrap": Bootstrap}

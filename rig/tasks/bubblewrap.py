@@ -18,12 +18,15 @@ ADVICE = (
 )
 
 
-def sandbox_command(hidden: Sequence[Path] = ()) -> list[str]:
+def sandbox_command(python: Path = PYTHON, hidden: Sequence[Path] = ()) -> list[str]:
     """bwrap with everything but the workspace. `hidden` folders never come into view."""
     # Of Python, only the program and its libraries: its prefix may be inside the user's home.
-    python = [PYTHON, Path(sys.base_prefix, "lib"), Path(sys.base_prefix, "lib64")]
+    real = python.resolve()
+    needed = [real, real.parents[1] / "lib", real.parents[1] / "lib64"]
+    if python != real:
+        needed.append(python.parents[1])  # the task's own environment
     shown = [*map(Path, SYSTEM), *(Path("/etc", name) for name in SYSTEM_CONFIG)]
-    shown += [p for p in python if not any(p.is_relative_to(folder) for folder in SYSTEM)]
+    shown += [p for p in needed if not any(p.is_relative_to(folder) for folder in SYSTEM)]
     argv = [shutil.which("bwrap") or "bwrap", "--unshare-all", "--die-with-parent"]
     argv += ["--cap-drop", "ALL", "--hostname", "sandbox", "--proc", "/proc", "--dev", "/dev"]
     for path in shown:
@@ -34,7 +37,7 @@ def sandbox_command(hidden: Sequence[Path] = ()) -> list[str]:
     return argv
 
 
-def check_sandbox() -> None:
+def check_sandbox() -> str:
     if not shutil.which("bwrap"):
         raise BadInput(f"a live model's commands need a sandbox, and there is no bwrap. {ADVICE}")
     trial = run_command([*sandbox_command(), str(PYTHON), "-c", "import ssl"], 30, env={})
@@ -45,3 +48,4 @@ def check_sandbox() -> None:
             "profile bwrap-userns-restrict (package apparmor-profiles); a container must be "
             "started with them allowed. agent.sandbox=none does without, and without protection."
         )
+    return "bubblewrap works"

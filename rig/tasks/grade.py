@@ -3,15 +3,23 @@
 import re
 import shlex
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from rig.errors import BadInput
 from rig.files import digest
+from rig.meters.clock import now_s
 from rig.record.schema import Grade
+from rig.tasks import harness
 from rig.tasks.task import Task
 from rig.tasks.workspace import Workspace
 
-# As forgiving as SWE-bench's harness, which falls back on patch(1).
-APPLY = "git apply {0} || patch --batch --fuzz=5 -p1 -i {0}"
+# The ways of SWE-bench's harness, in its order, each from a clean tree.
+APPLY = """git apply {0} && exit
+for way in 'git apply --3way' 'git apply --reject' 'patch --batch --forward --fuzz=5 -p1 -i'; do
+    git checkout -q -- .; git clean -fdq
+    $way {0} && exit
+done
+git apply --check --reverse {0}"""
 # The test patch goes into the index, which still has the original files, and from there over
 # whatever the model did to them.
 ADD_TESTS = (
@@ -44,33 +52,51 @@ PARSERS: dict[str, Callable[[str], dict[str, str]]] = {
 }
 
 
-def grade(task: Task, patch: str, workspace: Workspace, timeout_s: float) -> tuple[Grade, str]:
+def grade(
+    task: Task,
+    patch: str,
+    open_workspace: Callable[[], AbstractContextManager[Workspace]],
+    timeout_s: float,
+) -> tuple[Grade, str]:
     """The verdict, and the log on which it rests."""
+    start_s = now_s()
+    failed: list[str] = []
+    reason, log = "empty patch", ""
+    if patch.strip():
+        with open_workspace() as workspace:
+            reason, failed, log = _test(task, patch, workspace, timeout_s)
+    verdict = Grade(
+        task=task.instance_id,
+        patch=digest(patch),
+        resolved=reason == "resolved",
+        reason=reason,
+        failed_tests=failed,
+        seconds=now_s() - start_s,
+    )
+    return verdict, log
 
-    def verdict(reason: str, failed: list[str] | None = None) -> Grade:
-        return Grade(
-            task=task.instance_id,
-            patch=digest(patch),
-            resolved=reason == "resolved",
-            reason=reason,
-            failed_tests=failed or [],
-        )
 
-    if not patch.strip():
-        return verdict("empty patch"), ""
+def _test(
+    task: Task, patch: str, workspace: Workspace, timeout_s: float
+) -> tuple[str, list[str], str]:
     applied = workspace.run(APPLY.format(shlex.quote(workspace.put("model.patch", patch))), 60)
     if applied.exit_status:
-        return verdict("patch does not apply"), applied.output
-    if task.test_patch:
+        return "patch does not apply", [], applied.output
+    if task.test_patch and not task.image:  # an image's script brings its own
         text = task.test_patch.removesuffix("\n") + "\n"
         added = workspace.run(ADD_TESTS.format(shlex.quote(workspace.put("test.patch", text))), 60)
         if added.exit_status:
             raise BadInput(f"the test patch of {task.instance_id} does not apply: {added.output}")
-    tests = workspace.run(task.test_command, timeout_s)
+    command = task.test_command
+    if task.log_parser not in PARSERS:
+        command = f"bash {shlex.quote(workspace.put('eval.sh', harness.eval_script(task)))}"
+    tests = workspace.run(command, timeout_s)
     if tests.problem:
-        return verdict(f"tests {tests.problem}"), tests.output
+        return f"tests {tests.problem}", [], tests.output
+    if task.log_parser not in PARSERS:
+        return *harness.judge(task, patch, tests.output), tests.output
     statuses = PARSERS[task.log_parser](tests.output)
     passed = ("PASSED", "XFAIL")
     failed = [test for test in task.FAIL_TO_PASS if statuses.get(test) not in passed]
     failed += [test for test in task.PASS_TO_PASS if statuses.get(test) not in (*passed, "SKIPPED")]
-    return verdict("tests fail" if failed else "resolved", failed), tests.output
+    return "tests fail" if failed else "resolved", failed, tests.output

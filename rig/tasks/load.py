@@ -1,10 +1,13 @@
-"""Reads task folders. docs/tasks.md describes them."""
+"""Finds a study's tasks. docs/tasks.md describes the sources."""
 
+from collections import defaultdict
+from itertools import zip_longest
 from pathlib import Path
 
 from rig.errors import BadInput, unknown
-from rig.files import BUNDLED, parse_yaml, read_mapping, read_text, validate
+from rig.files import BUNDLED, digest, parse_yaml, read_mapping, read_text, validate
 from rig.study import TaskSettings
+from rig.tasks.rows import read_rows
 from rig.tasks.task import Task
 
 # A field may stand in a file of its own, where neither YAML nor an editor disturbs its spaces.
@@ -14,25 +17,39 @@ FIELD_FILES = {"problem_statement": "issue.md", "patch": "gold.patch", "test_pat
 def load_tasks(settings: TaskSettings) -> list[Task]:
     source = BUNDLED / "tasks" if settings.source == "bundled" else Path(settings.source)
     files = sorted(source.glob("task.yaml")) or sorted(source.glob("*/task.yaml"))
-    if not files:
-        raise BadInput(
-            f"no tasks in '{settings.source}': give 'bundled', a folder with a task.yaml, "
-            "or a folder of such folders."
-        )
+    found = [_read_folder(file.parent.resolve()) for file in files] or read_rows(settings.source)
     tasks: dict[str, Task] = {}
-    for task in (_read_folder(file.parent.resolve()) for file in files):
+    for task in found:
         if tasks.setdefault(task.instance_id, task) is not task:
-            raise BadInput(f"two tasks in {source} have the id '{task.instance_id}'.")
+            raise BadInput(f"two tasks in {settings.source} have the id '{task.instance_id}'.")
     for wanted in settings.ids:
         if wanted not in tasks:
             raise BadInput(f"tasks.ids: {unknown('task', wanted, tasks)}")
-    return [tasks[wanted] for wanted in dict.fromkeys(settings.ids) or tasks]
+    listed = [tasks[wanted] for wanted in dict.fromkeys(settings.ids) or tasks]
+    if settings.ids or not settings.select:
+        return listed
+    if settings.select > len(listed):
+        raise BadInput(f"tasks.select is {settings.select}, but there are {len(listed)} tasks.")
+    return balanced(listed, settings.seed)[: settings.select]
+
+
+def balanced(tasks: list[Task], seed: int) -> list[Task]:
+    """One task of each repository in turn, so that every first N are as even as they can be."""
+    by_repo = defaultdict(list)
+    for task in sorted(tasks, key=lambda task: digest([seed, task.instance_id])):
+        by_repo[task.repo].append(task)
+    queues = [by_repo[repo] for repo in sorted(by_repo, key=lambda repo: digest([seed, repo]))]
+    return [task for turn in zip_longest(*queues) for task in turn if task]
 
 
 def _read_folder(folder: Path) -> Task:
     if not (folder / "repo").is_dir():
         raise BadInput(f"the task in {folder} has no repo/ folder.")
-    row = {"instance_id": folder.name, "repo": folder.name, "tree": folder / "repo"}
+    row: dict[str, object] = {
+        "instance_id": folder.name,
+        "repo": folder.name,
+        "tree": folder / "repo",
+    }
     for field, name in FIELD_FILES.items():
         if (folder / name).is_file():
             row[field] = read_text(folder / name)

@@ -2,15 +2,18 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from rig.files import digest
 from rig.study import Section
 
 # Not part of a repository: installers leave bytecode, and history could give the fix away.
 LEFT_OUT = ("__pycache__", ".git", ".DS_Store")
+
+
+Requirement = Annotated[str, Field(pattern=r"^\w")]  # never an option to pip
 
 
 class Step(Section):
@@ -28,10 +31,30 @@ class Task(Section):
     test_patch: str = ""
     FAIL_TO_PASS: Annotated[list[str], Field(min_length=1)]
     PASS_TO_PASS: list[str] = []
-    test_command: str
-    log_parser: Literal["unittest", "pytest"] = "unittest"
+    log_parser: str = "unittest"
     walkthrough: list[Step] = []
-    tree: Path
+    # Without an image, the repository is a folder or a source release on PyPI:
+    tree: Path | None = None
+    sdist: Requirement | None = None
+    python: Annotated[str, Field(pattern=r"^3\.\d+$")] | None = None
+    pip_packages: list[Requirement] = []
+    test_command: str = ""
+    # With one:
+    image: Annotated[str, Field(pattern=r"^\w\S*$")] | None = None
+    eval_script: str = ""
+    eval_type: Literal["pass_and_fail", "fail_only"] = "pass_and_fail"
+    version: str = ""
+
+    @model_validator(mode="after")
+    def _can_be_run(self) -> Self:
+        if (self.tree or self.sdist) and not self.test_command:
+            raise ValueError("'test_command' is missing.")
+        if not (self.tree or self.sdist or (self.image and self.eval_script)):
+            raise ValueError(
+                "it needs 'tree', or 'sdist', or 'image' and 'eval_script'. Older copies of "
+                "SWE-bench lack the last two: use the ones named SWE-bench/... on the hub."
+            )
+        return self
 
     @field_validator("FAIL_TO_PASS", "PASS_TO_PASS", mode="before")
     @classmethod
@@ -40,10 +63,9 @@ class Task(Section):
         return json.loads(tests) if isinstance(tests, str) and tests.startswith("[") else tests
 
     def fingerprint(self) -> str:
-        files = {
-            str(name): digest(path.read_bytes())
-            for path in self.tree.rglob("*")
-            if path.is_file()
-            and not set(LEFT_OUT) & set((name := path.relative_to(self.tree)).parts)
-        }
+        files = {}
+        for path in self.tree.rglob("*") if self.tree else ():
+            name = path.relative_to(self.tree or "")
+            if path.is_file() and not set(LEFT_OUT) & set(name.parts):
+                files[str(name)] = digest(path.read_bytes())
         return digest([self.model_dump(exclude={"tree"}, exclude_defaults=True), files])

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Protocol
 from rig.errors import RigError
 from rig.process import Result, run_command
 from rig.tasks.bubblewrap import PYTHON, sandbox_command
+from rig.tasks.prepared import prepared_python, prepared_tree
 from rig.tasks.task import LEFT_OUT, Task
 
 TESTBED = "/testbed"  # where mini-swe-agent's prompt says the code is
@@ -33,9 +33,9 @@ ENVIRONMENT = {
         ]
     },
 }
-FIRST_COMMIT = "git init -q -b main && git add -Af && git commit -qm 'Initial commit'"
-# No core dumps, and no file above 1 GiB: a runaway command must not fill the record's disk.
-LIMITED_SHELL = 'ulimit -c 0 -f 1048576 2>/dev/null; exec bash -c "$1"'
+FIRST_COMMIT = "git init -q -b main && git add -Af && git -c gc.auto=0 commit -qm 'Initial commit'"
+# No core dumps, and no file above 2 GiB: a runaway command must not fill the record's disk.
+LIMITED_SHELL = 'ulimit -c 0; ulimit -f 2097152 2>/dev/null; exec bash -c "$1"'
 
 
 class Workspace(Protocol):
@@ -47,30 +47,36 @@ class Workspace(Protocol):
     def put(self, name: str, text: str) -> str:
         """Write a file outside the repository, and give its path as commands see it."""
 
+    def files(self) -> Path:
+        """A folder on this machine with the repository's files."""
+
 
 class LocalWorkspace:
     """A folder on this machine, whose commands run under bubblewrap or directly."""
 
     def __init__(self, task: Task, folder: Path, sandboxed: bool) -> None:
         self._folder = folder
+        tree, python = prepared_tree(task), prepared_python(task)
         shutil.copytree(
-            task.tree, folder / "testbed", symlinks=True, ignore=shutil.ignore_patterns(*LEFT_OUT)
+            tree, folder / "testbed", symlinks=True, ignore=shutil.ignore_patterns(*LEFT_OUT)
         )
         for name in ("tmp", "rig"):
             (folder / name).mkdir()
         for name in ("python", "python3"):
-            (folder / "rig" / name).symlink_to(PYTHON)
+            (folder / "rig" / name).symlink_to(python)
         self._base = "" if sandboxed else str(folder)
         self.root = self._base + TESTBED
         path = "/usr/local/bin:/usr/bin:/bin" if sandboxed else os.environ.get("PATH", os.defpath)
+        own = f"{self._base}/rig" if python == PYTHON else python.parent
         self._env = ENVIRONMENT | {
-            "PATH": f"{self._base}/rig:{path}",
+            "PATH": f"{own}:{path}",
+            "PYTHONPATH": self.root + ("/src" if (tree / "src").is_dir() else ""),
             "HOME": f"{self._base}/tmp",
             "TMPDIR": f"{self._base}/tmp",
         }
         self._prefix = []
         if sandboxed:
-            bwrap, *system = sandbox_command(hidden=[task.tree.parent])
+            bwrap, *system = sandbox_command(python, hidden=[tree.parent])
             self._prefix = [
                 # /tmp first, or it would cover a Python that lives under the host's /tmp.
                 *(bwrap, "--bind", f"{folder}/tmp", "/tmp", *system),
@@ -87,13 +93,15 @@ class LocalWorkspace:
         (self._folder / "rig" / name).write_bytes(text.encode(errors="replace"))
         return f"{self._base}/rig/{name}"
 
+    def files(self) -> Path:
+        return self._folder / "testbed"
+
 
 @contextmanager
-def open_workspace(task: Task, sandboxed: bool) -> Iterator[Workspace]:
-    with tempfile.TemporaryDirectory(prefix="rig-", ignore_cleanup_errors=True) as folder:
-        workspace = LocalWorkspace(task, Path(folder).resolve(), sandboxed)
-        # A read-only installation gives read-only copies.
-        made = workspace.run(f"chmod -R u+w . && {FIRST_COMMIT}", 600)
-        if made.exit_status:
-            raise RigError(f"cannot set up {task.instance_id}: {made.output or made.problem}")
-        yield workspace
+def local_workspace(task: Task, folder: Path, sandboxed: bool) -> Iterator[Workspace]:
+    workspace = LocalWorkspace(task, folder, sandboxed)
+    # A read-only installation gives read-only copies.
+    made = workspace.run(f"chmod -R u+w . && {FIRST_COMMIT}", 600)
+    if made.exit_status:
+        raise RigError(f"cannot set up {task.instance_id}: {made.output or made.problem}")
+    yield workspace

@@ -12,7 +12,9 @@ from typing import Any
 
 from rig.errors import BadInput
 from rig.files import cache_folder, digest, write_whole
+from rig.hub import local_folder
 
+VERSION = 1  # of what _convert returns
 PROBE = "def f(x):\n\treturn 12345  # naïve 字\n"
 
 
@@ -27,20 +29,13 @@ def converted(name: str, revision: str | None) -> dict[str, Any]:
 
 
 def _copy_path(name: str, revision: str | None) -> Path | None:
-    folder = Path(name)
-    if not folder.is_dir():
-        from huggingface_hub import try_to_load_from_cache
-
-        try:
-            config = try_to_load_from_cache(name, "config.json", revision=revision)
-        except ValueError:  # not a name on the hub; _convert says so
-            return None
-        if not isinstance(config, str):
-            return None
-        folder = Path(config).parent
+    if (folder := local_folder(name, revision)) is None:
+        return None
     files = [p for p in folder.rglob("*") if p.suffix in (".json", ".jinja", ".txt", ".model")]
     state = sorted((str(p.absolute()), p.stat().st_size, p.stat().st_mtime_ns) for p in files)
-    return cache_folder() / "tokenizers" / f"{digest([state, version('transformers')])}.json"
+    return (
+        cache_folder() / "tokenizers" / f"{digest([state, VERSION, version('transformers')])}.json"
+    )
 
 
 def _convert(name: str, revision: str | None) -> dict[str, Any]:

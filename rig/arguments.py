@@ -1,0 +1,102 @@
+"""The command line's commands and flags."""
+
+import re
+from argparse import ArgumentParser, ArgumentTypeError
+from datetime import datetime, time
+
+
+def make_parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        prog="rig",
+        description="Measure what a context policy costs in prefill, time and energy.",
+        epilog="To begin: rig run demo",
+        allow_abbrev=False,
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> ArgumentParser:
+        # No abbreviations: a later flag could make one ambiguous, and break a user's script.
+        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub.add_argument("--json", action="store_true", help="print one JSON document")
+        return sub
+
+    add = _with_study(command("run", "run a study, or go on with it")).add_argument
+    add("--out", metavar="DIR", help="the run's folder (default: runs/STUDY)")
+    add("--until", metavar="HH:MM", type=_time_of_day, help="stop by this local time")
+    add("--dry-run", action="store_true", help="print the plan, and run nothing")
+
+    _with_study(command("prepare", "fetch a study's weights and images, and build its indexes"))
+    _with_study(command("doctor", "find what would waste the night"), optional=True)
+
+    add = command("report", "print the table and verdicts of a run").add_argument
+    add("folders", metavar="DIR", nargs="+", help="its folder, or those of its shards")
+    add("--baseline", metavar="ARM", help="the arm to compare with (default: the first)")
+    add("--intervals", choices=["jackknife", "bootstrap"], default="jackknife")
+
+    add = command("grade", "grade the patches that a run left ungraded").add_argument
+    add("folder", metavar="DIR")
+    add("--tasks", metavar="SOURCE", help="where the study's tasks are on this machine")
+    add("--set", metavar="KEY=VALUE", action="append", default=[], help="such as tasks.registry")
+
+    add = command("breakeven", "compute the break-even from two pairs of totals").add_argument
+    add("--baseline", metavar="P,C", type=_totals, required=True, help="prompt and cached tokens")
+    add("--policy", metavar="P,C", type=_totals, required=True, help="the same, under the policy")
+    return parser
+
+
+def _with_study(parser: ArgumentParser, optional: bool = False) -> ArgumentParser:
+    add = parser.add_argument
+    where = "a YAML file, or a bundled study such as demo or paper"
+    add("study", metavar="STUDY", nargs="?" if optional else None, help=where)
+    _with_engine(parser)
+    _with_arms(parser)
+    add("--tasks", metavar="SOURCE", help="bundled, verified, lite, or a file or folder of tasks")
+    add("--limit", metavar="N", type=int, help="only the first N tasks")
+    add("--shard", metavar="I/N", type=_shard, default=(1, 1), help="only share I of N, from 1")
+    return parser
+
+
+def _with_engine(parser: ArgumentParser) -> None:
+    parser.add_argument("--engine", metavar="KIND", help="embedded, vllm, sglang or openai")
+    parser.add_argument("--url", help="attach to a server, and do not start one")
+
+
+def _with_arms(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", metavar="NAME", help="a model on the hub, or a folder")
+    add("--chat-template", metavar="FILE", help="a Jinja template to replace the model's")
+    add("--max-calls", metavar="N", type=int, help="the cap on an attempt's model calls")
+    add(
+        "--policy",
+        metavar="P",
+        action="append",
+        default=[],
+        help="eager, mask-K, compact, NAME:key=value or FILE.py:FUNCTION; once for each arm",
+    )
+    add("--set", metavar="KEY=VALUE", action="append", default=[], help="override a setting")
+
+
+def _totals(text: str) -> tuple[float, float]:
+    try:
+        prompt, cached = map(float, text.split(","))
+    except ValueError:
+        raise ArgumentTypeError(
+            f"'{text}' is not PROMPT,CACHED: two numbers without separators, as in 225600,215600"
+        ) from None
+    return prompt, cached
+
+
+def _shard(text: str) -> tuple[int, int]:
+    parts = re.fullmatch(r"([0-9]+)/([0-9]+)", text)
+    if not parts or not 1 <= int(parts[1]) <= int(parts[2]):
+        raise ArgumentTypeError(f"'{text}' is not I/N with I from 1 to N, as in 2/8")
+    return int(parts[1]), int(parts[2])
+
+
+def _time_of_day(text: str) -> time:
+    try:
+        return datetime.strptime(text, "%H:%M").time()
+    except ValueError:
+        raise ArgumentTypeError(
+            f"'{text}' is not a time on the 24-hour clock, as in 08:00"
+        ) from None

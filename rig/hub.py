@@ -1,0 +1,55 @@
+"""A model's files, on the hub or in a folder."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from rig.errors import RigError
+from rig.files import digest
+
+OTHER_FORMATS = ["*.onnx", "*.gguf", "*.h5", "*.msgpack", "*.ot", "*.pth", "onnx/*", "openvino/*"]
+RATE_LIMIT_WAIT_S = 300
+RATE_LIMIT_WAITS = 12
+
+
+def local_folder(name: str, revision: str | None) -> Path | None:
+    """Where the model's files are, if they are here. It asks no server."""
+    if Path(name).is_dir():
+        return Path(name)
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        config = try_to_load_from_cache(name, "config.json", revision=revision)
+    except ValueError:  # not a name that the hub allows
+        return None
+    return Path(config).parent if isinstance(config, str) else None
+
+
+def revision_of(name: str, revision: str | None) -> str | None:
+    """The commit of a model from the hub. Of a folder, a hash of its config and file sizes."""
+    if (folder := local_folder(name, revision)) is None:
+        return None
+    if folder != Path(name):
+        return folder.name
+    files = sorted(path for path in folder.iterdir() if path.is_file())
+    return digest([p.read_bytes() if p.name == "config.json" else p.stat().st_size for p in files])
+
+
+def download(name: str, revision: str | None, say: Callable[[str], None]) -> None:
+    """Fetch what is missing of a model."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import HfHubHTTPError
+
+    if Path(name).is_dir():
+        return
+    say(f"Fetching {name}")
+    for waits_left in reversed(range(RATE_LIMIT_WAITS)):
+        try:
+            snapshot_download(name, revision=revision, ignore_patterns=OTHER_FORMATS)
+            return
+        except (OSError, ValueError, HfHubHTTPError) as error:
+            response = getattr(error, "response", getattr(error.__cause__, "response", None))
+            if not waits_left or getattr(response, "status_code", None) != 429:
+                raise RigError(f"cannot fetch {name}: {error}") from None
+        say(f"The hub limits downloads. Waiting {RATE_LIMIT_WAIT_S // 60} minutes.")
+        time.sleep(RATE_LIMIT_WAIT_S)

@@ -1,0 +1,49 @@
+"""Joins the folders of one study, such as those of its shards."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from rig.errors import BadInput
+from rig.record.claim import differences
+from rig.record.reader import Record, read_record
+from rig.record.schema import ArmEntry
+
+# Each shard holds all arms of its tasks, so pairs stay on one card. The report warns of a mix.
+MAY_DIFFER = ("gpus", "device")
+
+
+def read_merged(folders: Sequence[Path]) -> Record:
+    records = [read_record(folder) for folder in folders]
+    first = next((record for record in records if record.manifest.setup), records[0])
+    origin = folders[records.index(first)]
+    arms: dict[str, ArmEntry] = {}
+    holder: dict[tuple[str, str, int], Path] = {}
+    for folder, record in zip(folders, records, strict=True):
+        changes = differences(first.manifest.fingerprinted, record.manifest.fingerprinted)
+        if record.manifest.setup:
+            changes = changes or differences(_conditions(first), _conditions(record))
+        if changes:
+            raise BadInput(f"{origin} and {folder} hold different studies: {changes}.")
+        for arm in record.manifest.arms:
+            if arms.setdefault(arm.name, arm).fingerprint != arm.fingerprint:
+                raise BadInput(f"the arm '{arm.name}' in {folder} has other code or settings.")
+        for key in (attempt.key for attempt in record.attempts if attempt.valid):
+            if key in holder:
+                raise BadInput(
+                    f"{holder[key]} and {folder} overlap: both hold {key[1]} under {key[0]}."
+                )
+            holder[key] = folder
+    return Record(
+        manifest=first.manifest.model_copy(update={"arms": list(arms.values())}),
+        starts=[start for record in records for start in record.starts],
+        blocks=[block for record in records for block in record.blocks],
+        attempts=[attempt for record in records for attempt in record.attempts],
+        calls={key: calls for record in records for key, calls in record.calls.items() if key},
+        grades={key: grade for record in records for key, grade in record.grades.items()},
+        preloads=[preload for record in records for preload in record.preloads],
+    )
+
+
+def _conditions(record: Record) -> dict[str, object]:
+    setup = record.manifest.setup
+    return {k: v for k, v in setup.conditions.items() if k not in MAY_DIFFER} if setup else {}

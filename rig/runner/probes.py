@@ -1,0 +1,144 @@
+"""Probes that find out, before the night, whether the engine's counts would mean anything."""
+
+import json
+import re
+from collections.abc import Callable
+from itertools import pairwise
+
+import numpy as np
+
+from rig.engines.base import EngineFacts, Refused
+from rig.errors import BadInput
+from rig.meters.calls import Caller, new_id
+from rig.policies.history import Message, Tools
+from rig.runner.checklist import Caution
+from rig.study import Study
+from rig.tokens.tokenizer import Ids, Tokenizer
+
+FILLER = "The quick brown fox jumps over the lazy dog. "
+OTHER_FILLER = "Pack my box with five dozen liquor jugs. "
+UNPARSED_CALL = re.compile(r"<tool_call>|<function=|\[TOOL_CALLS\]|<\|python_tag\|>")
+
+
+def check_template(render: Callable[[list[Message], Tools], str], tools: Tools) -> str:
+    """A history that only grows should give a prompt that only grows, with nothing left out."""
+    history: list[Message] = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "Go on."},
+    ]
+    prompts = [render(history, tools)]
+    for turn in (1, 2):
+        reply: Message = {"role": "assistant", "content": f"said_{turn}", "reasoning": "Hm."}
+        result: Message = {"role": "user", "content": f"seen_{turn}"}
+        if tools:
+            function = {"name": "bash", "arguments": json.dumps({"command": f"said_{turn}"})}
+            call = {"id": f"call0000{turn}", "type": "function", "function": function}
+            reply |= {"content": "", "tool_calls": [call]}
+            result |= {"role": "tool", "tool_call_id": call["id"]}
+        history += [reply, result]
+        prompts.append(render(history, tools))
+    if not all(word in prompts[-1] for word in ("said_1", "seen_1")):
+        raise BadInput(
+            "the model's chat template drops tool calls or their results from the prompt. Use "
+            "--set agent.actions=text, or another template, such as --chat-template chatml.jinja."
+        )
+    if not all(later.startswith(earlier) for earlier, later in pairwise(prompts)):
+        return Caution(
+            "The chat template rewrites earlier turns as the history grows, so every arm prefills "
+            "some text again. Its arguments (chat_template_kwargs) may have a way to keep them, "
+            "such as preserve_thinking."
+        )
+    return "a history that only grows gives a prompt that only grows"
+
+
+def check_attention(tokenizer: Tokenizer, facts: EngineFacts) -> str | None:
+    if (
+        not (others := set(tokenizer.layer_types or ()) - {"full_attention"})
+        or facts.block_size == 1
+    ):
+        return None
+    retention = facts.conditions.get("prefix_cache_retention_interval", "unknown")
+    return Caution(
+        f"The model has {', '.join(sorted(others))} layers, whose cache can resume only at a "
+        f"checkpoint (block size {facts.block_size}, retention interval {retention}). An edit "
+        "falls back to the checkpoint before it, which exaggerates the cost of masking. In vLLM, "
+        "--prefix-cache-retention-interval None keeps a checkpoint for every block."
+    )
+
+
+class CacheProbe:
+    def __init__(
+        self, study: Study, caller: Caller, tokenizer: Tokenizer, facts: EngineFacts
+    ) -> None:
+        self._study = study
+        self._caller = caller
+        size = min(2 * max(facts.block_size or 256, 32) + 1, facts.max_context - 2)
+        self._prompts = [np.resize(tokenizer.encode(t), size) for t in (FILLER, OTHER_FILLER)]
+        self._salt = new_id()
+        self.needs_reset = False
+        """Whether only a reset, and no salt, gives an attempt a cold cache."""
+
+    def _cached(self, prompt: Ids, salt: str) -> int | None:
+        return self._caller.extend(prompt, prompt[:2], salt).cached_tokens
+
+    def reports(self) -> str:
+        if self._cached(self._prompts[0], self._salt) is None:
+            raise BadInput(
+                "the engine reports no cached tokens, so uncached prefill cannot be measured. "
+                "vLLM needs --enable-prompt-tokens-details, and SGLang --enable-cache-report."
+            )
+        return "the engine reports them"
+
+    def repeats(self) -> str:
+        cached = self._cached(self._prompts[0], self._salt)
+        if cached and not self._study.engine.prefix_caching:
+            raise BadInput("the study has engine.prefix_caching off, and the server has it on.")
+        if not cached and self._study.engine.prefix_caching:
+            raise BadInput(
+                "a repeated prompt missed the cache, so prefix caching is off. Start vLLM with "
+                "--enable-prefix-caching, and with one data-parallel rank."
+            )
+        return f"{cached} of {len(self._prompts[0])} tokens hit"
+
+    def isolates(self) -> str:
+        if not self._cached(self._prompts[0], new_id()):
+            return "a new salt starts cold"
+        # Two prompts, since a server may set one aside in a second cache that a reset spares.
+        self._cached(self._prompts[1], self._salt)
+        if self._study.engine.allow_other_traffic or not self._caller.engine.reset():
+            raise BadInput(
+                "the engine ignores cache_salt and cannot be reset, so attempts would not start "
+                "cold. Start llama-server with --parallel 1 --cache-ram 0 --slot-save-path DIR."
+            )
+        if any(self._cached(prompt, new_id()) for prompt in self._prompts):
+            raise BadInput(
+                "a reset did not empty the cache. Start llama-server with --cache-ram 0."
+            )
+        self.needs_reset = True
+        return "salts are ignored, but a reset starts cold"
+
+
+def check_tool_calls(study: Study, caller: Caller, tools: Tools) -> str | None:
+    if not tools or caller.source != "measured":
+        return None
+    fix = "Start vLLM with --enable-auto-tool-choice and the --tool-call-parser for this model."
+    ask = [{"role": "user", "content": "Use the bash tool to run: ls"}]
+    try:
+        reply = caller.chat(ask, tools, min(study.agent.max_output_tokens, 1024), new_id())
+    except Refused as refusal:
+        raise BadInput(f"{refusal}\n{fix}") from None
+    if reply.message.get("tool_calls"):
+        return "a tool call came back parsed"
+    if UNPARSED_CALL.search(reply.message["content"]) and reply.finish_reason != "length":
+        raise BadInput(f"a tool call came back as text: {reply.message['content']:.200}\n{fix}")
+    return Caution(f"Asked to call a tool, the model did not. It may be too weak. Or: {fix}")
+
+
+def warm_up(caller: Caller, tokenizer: Tokenizer, tools: Tools) -> None:
+    """A small request of the kind that the attempts will send, under a salt of its own."""
+    messages = [{"role": "user", "content": FILLER * 4}]
+    if caller.source == "measured":
+        caller.chat(messages, tools, 8, new_id())
+    else:
+        prompt = tokenizer.prompt_ids(messages, None)
+        caller.extend(prompt, prompt[:8], new_id())

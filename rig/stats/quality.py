@@ -1,0 +1,38 @@
+"""Whether a policy is shown to resolve about as many tasks as the baseline."""
+
+import math
+from typing import Any
+
+import pandas as pd
+
+from rig.stats.frames import mean
+from rig.stats.intervals import Jackknife, Method
+
+GATE_POINTS = 5
+GATE_MIN_PAIRS = 30
+GATE_MIN_SUCCESSES = 5
+Z_GATE, Z_POWER = 1.96, 0.84  # a 95% interval that clears the gate 80% of the time
+KEYS: tuple[str, ...] = ("delta_resolved_points", "delta_resolved_points_ci", "gate")
+KEYS += ("only_baseline_resolved", "only_arm_resolved", "tasks_to_settle")
+
+
+def quality(
+    base: "pd.Series[Any]", arm: "pd.Series[Any]", method: Method, live: bool
+) -> dict[str, Any]:
+    """From both sides' outcomes, pair by pair."""
+    points = 100 * (arm - base)
+    if not live or (delta := mean(points)) is None:
+        return dict.fromkeys(KEYS)
+    pairs, lost, won = len(points), int((points < 0).sum()), int((points > 0).sum())
+    bounds = method.mean(points.to_numpy())
+    if bounds and isinstance(method, Jackknife):
+        # Few disagreements give a spread near zero. Seeing none in n pairs allows this many points.
+        least = 100 * (1 - 0.025 ** (1 / pairs))
+        bounds = [min(bounds[0], delta - least), max(bounds[1], delta + least)]
+    gate = None
+    if bounds and pairs >= GATE_MIN_PAIRS and base.sum() >= GATE_MIN_SUCCESSES:
+        gate = "pass" if bounds[0] > -GATE_POINTS else "fail"
+    # If both were equally good, and went on disagreeing this often. Never taken to be never.
+    disagreeing = (lost + won + 1) / (pairs + 2)
+    needed = math.ceil(disagreeing * ((Z_GATE + Z_POWER) * 100 / GATE_POINTS) ** 2)
+    return dict(zip(KEYS, (delta, bounds, gate, lost, won, needed if gate else None), strict=True))

@@ -1,0 +1,61 @@
+"""Writes a run folder of made-up figures, for benchmarks and tests of the report."""
+
+from collections.abc import Callable, Sequence
+from itertools import product
+from pathlib import Path
+from random import Random
+
+from rig.record import schema
+from rig.record.writer import Writer
+
+CALLS = 26
+
+
+def write_made_up_run(
+    folder: Path,
+    tasks: int,
+    arms: Sequence[str] = ("eager", "mini", "compact", "mask-5"),
+    resolves: Callable[[str, int], bool] = lambda arm, task: task % 3 == 0,
+    repos: int = 12,
+) -> Path:
+    random, clock = Random(0), 0.0
+    start = schema.Start(start="s", start_s=0, conditions={"engine": "none: made-up figures"})
+    manifest = schema.Manifest(
+        name="made-up",
+        source="measured",
+        study={"model": "none"},
+        fingerprint="",
+        fingerprinted={},
+        arms=[
+            schema.ArmEntry(name=arm, policy=arm, settings={}, fingerprint=arm, edits=False)
+            for arm in arms
+        ],
+        tasks=[schema.TaskEntry(id=f"t{i}", repo=f"r{i % repos}") for i in range(tasks)],
+        setup=start,
+    )
+    with Writer(folder) as writer:
+        writer.save(schema.MANIFEST, manifest.model_dump_json())
+        writer.append(start)
+        for arm, task in product(arms, range(tasks)):
+            name = f"{arm}-{task}"
+            labels = {"attempt_id": name, "block": arm, "arm": arm, "task": f"t{task}"}
+            labels |= {"source": "measured"}
+            began, prompt = clock, 2000
+            for call in range(1, CALLS + 1):
+                masked = "mask" in arm and call > 6
+                cached = prompt // 2 if masked else prompt * (call > 1)
+                prompt += random.randrange(200 if masked else 1000)
+                counts = {"prompt_tokens": prompt, "cached_tokens": cached, "output_tokens": 130}
+                times = {"start_s": clock, "end_s": (clock := clock + 3 + (prompt - cached) / 2000)}
+                line = labels | counts | times | {"call": call, "kind": "agent"}
+                writer.append(schema.Call.model_validate(line))
+            seconds = (clock := clock + 9) - began
+            ending = {"repeat": 1, "status": "Submitted", "valid": True, "calls": CALLS}
+            meters = {"start_s": began, "end_s": clock, "tool_s": 8, "energy_j": 30 * seconds}
+            more = {"net_energy_j": 18 * seconds, "patch": name}
+            writer.append(schema.Attempt.model_validate(labels | ending | meters | more))
+            resolved = resolves(arm, task)
+            writer.append(
+                schema.Grade(task=f"t{task}", patch=name, resolved=resolved, reason="", seconds=1)
+            )
+    return folder

@@ -1,0 +1,78 @@
+import runpy
+import sys
+
+import numpy as np
+import pytest
+from helpers import ROOT
+from interval_coverage import coverage
+from made_up_run import write_made_up_run
+from scipy import stats
+
+import rig
+from rig.report.sentences import sentence
+from rig.stats.intervals import Jackknife
+
+
+def test_the_default_intervals_hold_the_truth_95_times_in_100():
+    assert all(0.92 <= share <= 0.98 for share in coverage("jackknife", 1500).values())
+
+
+def test_with_one_task_a_cluster_it_is_the_paired_t_interval():
+    values = np.random.default_rng(0).normal(3, 2, 9)
+    expected = stats.ttest_1samp(values, 0).confidence_interval()
+    assert Jackknife(list("abcdefghi")).mean(values) == pytest.approx(list(expected))
+
+
+def test_a_ratio_has_no_interval_when_its_denominator_may_be_zero():
+    method, above = Jackknife(list("abcd")), np.array([5.0, 6, 7, 9])
+    assert method.ratio(above, np.array([9.0, -8, 7, 2])) is None
+    below = np.array([10.0, 11, 15, 16])
+    for bound, end in zip(method.ratio(above, below), (0, 1), strict=True):
+        assert method.mean(above - bound * below)[end] == pytest.approx(0, abs=1e-9)
+
+
+def compared(folder, tasks, base, arm, repos=12, **options):
+    outcomes = {"eager": base, "mask-5": arm}
+    write_made_up_run(folder, tasks, list(outcomes), lambda a, t: t in outcomes[a], repos)
+    return rig.load(folder, **options).summary
+
+
+@pytest.mark.parametrize(
+    ("tasks", "base", "arm", "gate"),
+    [
+        (100, range(30), range(30), "pass"),
+        (100, range(30), range(40), "pass"),
+        (100, range(30), range(7, 34), "fail"),
+        (30, range(10), range(10), "fail"),  # agreeing on 30 tasks does not show 5 points
+        (29, range(10), range(10), None),
+        (100, range(4), range(4), None),
+    ],
+)
+def test_the_gate(tmp_path, tasks, base, arm, gate):
+    assert compared(tmp_path, tasks, base, arm)["contrasts"][0]["gate"] == gate
+
+
+def test_a_failed_gate_is_not_called_worse(tmp_path, monkeypatch, capsys):
+    summary = compared(tmp_path, 100, range(30), range(7, 34))
+    (contrast,), (eager, _) = summary["contrasts"], summary["arms"]
+    assert (contrast["only_baseline_resolved"], contrast["only_arm_resolved"]) == (7, 4)
+    assert (contrast["clustered_by"], contrast["clusters"]) == ("repository", 12)
+    assert "is not shown to be within 5 points" in sentence(contrast)
+    assert f"about {contrast['tasks_to_settle']} independent tasks" in sentence(contrast)
+    assert eager["per_resolved"]["wall_s"] == pytest.approx(eager["wall_s"] * 100 / 30)
+    # At that many tasks, equally good policies that disagree as often pass four times in five.
+    shape = (2000, contrast["tasks_to_settle"])
+    points = np.random.default_rng(0).choice([-100, 0, 100], shape, p=[0.055, 0.89, 0.055])
+    lower = points.mean(axis=1) - 1.96 * stats.sem(points, axis=1)
+    assert 0.75 < (lower > -5).mean() < 0.88
+    monkeypatch.setattr(sys, "argv", ["", str(tmp_path)])
+    runpy.run_path(str(ROOT / "analysis/beside_the_paper.py"))
+    assert "4.41" in capsys.readouterr().out
+
+
+def test_few_repositories_fall_back_on_tasks_and_the_papers_interval_is_offered(tmp_path):
+    ours = compared(tmp_path, 40, range(9), range(9), repos=3)["contrasts"][0]
+    theirs = rig.load(tmp_path, intervals="bootstrap").summary["contrasts"][0]
+    assert (ours["clustered_by"], ours["clusters"]) == ("task", 40)
+    assert theirs["rho_star_ci"] != ours["rho_star_ci"]
+    assert theirs["rho_star_ci"] == pytest.approx(ours["rho_star_ci"], abs=0.01)

@@ -1,0 +1,240 @@
+"""SWE-bench's rows, images and grading."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from helpers import contents, eventually, lines
+
+from rig.errors import BadInput
+from rig.study import Study, TaskSettings
+from rig.tasks import harness, images
+from rig.tasks.grade import grade
+from rig.tasks.load import load_tasks
+from rig.tasks.sites import Sites
+
+PATCH = "--- a/answer\n+++ b/answer\n@@ -1 +1 @@\n-41\n+42\n"
+ROW = {
+    "instance_id": "made__up-1",
+    "repo": "made/up",
+    "problem_statement": "The answer is wrong.",
+    "patch": PATCH,
+    "FAIL_TO_PASS": '["test_answer"]',
+    "PASS_TO_PASS": "[]",
+    "image": "localhost/made-up:latest",
+    "log_parser": "parse_log_pytest",
+    "eval_script": """#!/bin/bash
+cd /testbed
+: '>>>>> Start Test Output'
+if [[ $(cat answer) == 42 ]]; then echo PASSED test_answer; else echo FAILED test_answer; fi
+: '>>>>> End Test Output'""",
+    "hints_text": "A column that the rig has no use for.",
+}
+
+
+def test_a_balanced_selection_of_verified(shared):
+    source = str(shared / "data/swebench/verified.parquet")
+
+    def chosen(**settings):
+        return [task.instance_id for task in load_tasks(TaskSettings(source=source, **settings))]
+
+    def per_repo(ids):
+        return Counter(name.rpartition("-")[0] for name in ids)
+
+    available, hundred = per_repo(chosen()), chosen(select=100)
+    most = max(per_repo(hundred).values())
+    assert (available.total(), len(set(hundred)), len(available)) == (500, 100, 12)
+    assert all(per_repo(hundred)[repo] >= min(n, most - 1) for repo, n in available.items())
+    assert hundred[:12] == chosen(select=12) != chosen(select=12, seed=1)
+
+
+def test_the_papers_plan(cli, shared):
+    source = shared / "data/swebench/verified.parquet"
+    for name in ("paper", "paper-24gb", "paper-48gb", "paper-cache-off"):
+        plan = cli("run", name, "--tasks", source, "--dry-run", "--json").json
+        assert (plan["attempts"], len(plan["blocks"])) == (400, 32)
+    places = Counter((block["arm"], i % 4) for i, block in enumerate(plan["blocks"]))
+    assert set(places.values()) == {2}
+    assert [block["shard"] for block in plan["blocks"]] == [i // 4 + 1 for i in range(32)]
+
+
+def test_the_hub_is_asked_by_name(monkeypatch):
+    asked = []
+    monkeypatch.setattr("datasets.load_dataset", lambda *a, **k: asked.append((a, k)) or [ROW])
+    assert load_tasks(TaskSettings(source="verified"))[0].FAIL_TO_PASS == ["test_answer"]
+    assert asked == [(("SWE-bench/SWE-bench_Verified",), {"split": "test"})]
+
+
+def test_every_official_row_makes_a_script(shared):
+    for task in load_tasks(TaskSettings(source=str(shared / "data/swebench/verified.parquet"))):
+        harness.check_parser(task)
+        assert "Start Test Output" in harness.eval_script(task)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("t.jsonl", json.dumps(ROW) + "\n\n" + json.dumps(ROW)[:50], "line 3 is not JSON"),
+        ("t.json", json.dumps([ROW, ROW]), "two tasks"),
+        ("t.json", json.dumps([ROW | {"eval_script": None}]), "row 1: it needs .* Older copies"),
+        ("t.json", json.dumps([ROW | {"FAIL_TO_PASS": "[]"}]), "FAIL_TO_PASS"),
+        ("t.parquet", "text", "cannot read"),
+        ("t.csv", "a,b", "no tasks in"),
+    ],
+)
+def test_wrong_rows(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text, encoding="utf-8-sig", newline="\r\n")
+    with pytest.raises(BadInput, match=message):
+        load_tasks(TaskSettings(source=str(tmp_path / name)))
+
+
+@pytest.mark.slow
+def test_real_instances_resolve_with_the_gold_patch_only(cli, study, shared, minutes, bubblewrap):
+    source = shared / "data/swebench/runnable.jsonl"
+    for script, resolved in (("gold", 18), ("empty", 0)):
+        agent = f"agent={{replies: scripted, script: {script}, sandbox: bubblewrap, prompt: short}}"
+        options = ("--tasks", source, "--policy", "eager", "--set", agent, "--out", script)
+        ran = cli("run", study, *options, "--json")
+        assert (ran.arms["eager"]["attempts"], ran.arms["eager"]["resolved"]) == (18, resolved)
+        assert any("not SWE-bench scores" in note for note in ran.json["notes"])
+    # An empty patch is judged without a test run. One that changes nothing of use must fail them.
+    useless = "--- /dev/null\n+++ b/note\n@@ -0,0 +1 @@\n+x\n"
+    sites = Sites(Study(model="m"))
+    for task in load_tasks(TaskSettings(source=str(source))):
+        verdict, _ = grade(task, useless, lambda task=task: sites.open(task), 300)
+        assert set(verdict.failed_tests) >= set(task.FAIL_TO_PASS), task.instance_id
+
+
+@pytest.fixture(scope="module")
+def podman(tmp_path_factory):
+    """Podman with a store of its own, and an image made of this machine's shell and git."""
+    if not (shutil.which("podman") and shutil.which("runc")):
+        pytest.skip("podman and runc are not installed")
+    home = tmp_path_factory.mktemp("podman")
+    root = home / "root"
+    for name in ("bash", "sh", "git", "cat", "sleep", "timeout", "yes"):
+        program = shutil.which(name)
+        linked = subprocess.run(["ldd", program], capture_output=True, text=True).stdout
+        copies = {path: path for path in re.findall(r"/\S+", linked)} | {program: f"/bin/{name}"}
+        for source, target in copies.items():
+            (root / target[1:]).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(source, root / target[1:])
+    build = """mkdir tmp root testbed; echo 'export ACTIVATED=yes' > root/.bashrc
+    cd testbed; echo 41 > answer; git init -q; git add .; cd ..
+    tar c . | podman import - localhost/made-up:latest"""
+    (home / "containers.conf").write_text(
+        '[containers]\ndefault_ulimits = ["nofile=1024:1024", "nproc=1024:1024"]\n'
+        '[engine]\nruntime = "runc"\nevents_logger = "none"\n'
+    )
+    (home / "storage.conf").write_text(
+        f'[storage]\ndriver = "vfs"\ngraphroot = "{home}/store"\nrunroot = "/tmp/{home.name}-run"\n'
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CONTAINERS_CONF", str(home / "containers.conf"))
+        patch.setenv("CONTAINERS_STORAGE_CONF", str(home / "storage.conf"))
+        trial = f"{build} && podman run --rm --network=none localhost/made-up:latest sleep 0"
+        made = subprocess.run(["bash", "-c", trial], cwd=root, capture_output=True, text=True)
+        if made.returncode:
+            pytest.skip(f"podman cannot run a container here: {made.stderr[-300:]}")
+        yield
+
+
+def containers():
+    return subprocess.check_output(["podman", "ps", "--all", "--quiet"], text=True).split()
+
+
+def in_containers(row, *more):
+    Path("rows.json").write_text(json.dumps([row]))
+    return "--tasks", "rows.json", "--set", "tasks.containers=podman", "--policy", "eager", *more
+
+
+def test_a_task_in_its_image_is_graded_later(cli, study, podman):
+    from swebench.harness.utils import get_predictions_from_file
+
+    options = in_containers(ROW, "--set", "agent.script=gold", "--set", "tasks.grade=false")
+    ungraded = cli("run", study, *options, "--out", "run", "--json")
+    assert ungraded.arms["eager"]["resolved"] is None
+    assert "rig grade" in ungraded.err
+    manifest = json.loads(Path("run/manifest.json").read_text())
+    assert manifest["setup"]["details"]["images"][ROW["image"]]["Id"]
+    (prediction,) = get_predictions_from_file("run/predictions/eager.1.jsonl", "", "")
+    assert (prediction["instance_id"], prediction["model_patch"]) == ("made__up-1", PATCH)
+
+    Path("run").rename("moved")
+    Path("rows.json").rename("moved.json")
+    Path("other.json").write_text(json.dumps([ROW | {"FAIL_TO_PASS": ["x"]}]))
+    assert "not the tasks" in cli("grade", "moved", "--tasks", "other.json").err
+    assert cli("grade", "moved", "--tasks", "moved.json", "--json").arms["eager"]["resolved"] == 1
+    stored = contents("moved")
+    cli("grade", "moved", "--tasks", "moved.json")
+    assert (contents("moved"), containers()) == (stored, [])
+
+
+def test_a_containers_shell(tmp_path, podman):
+    (tmp_path / "rows.json").write_text(json.dumps(ROW))
+    settings = {"source": str(tmp_path / "rows.json"), "containers": "podman"}
+    (task,) = load_tasks(TaskSettings(**settings))
+    sites = Sites(Study(model="m", tasks=settings))
+    with sites.open(task) as workspace:
+        assert workspace.run("echo $PWD $ACTIVATED /sys/class/net/*", 30).output.split() == [
+            *("/testbed", "yes", "/sys/class/net/lo")
+        ]
+        assert workspace.run("sleep 77", 0.5).problem == "timed out after 0.5 seconds"
+        assert "77" not in workspace.run("cat /proc/[0-9]*/cmdline", 30).output
+        assert "printed more than" in workspace.run("yes", 5).problem
+        assert (workspace.files() / "answer").read_text() == "41\n"
+    verdict, _ = grade(task, PATCH.replace("42", "43"), lambda: sites.open(task), 30)
+    assert (verdict.resolved, verdict.failed_tests, containers()) == (False, ["test_answer"], [])
+
+
+def test_the_container_of_a_killed_run_is_removed_by_the_next(cli, study, podman):
+    walkthrough = [{"say": "Wait.", "run": "sleep 2"}]
+    run = ["run", str(study), *in_containers(ROW | {"walkthrough": walkthrough}), "--out", "run"]
+    with subprocess.Popen([sys.executable, "-m", "rig", *run]) as process:
+        try:
+            eventually(lambda: Path("run/blocks.jsonl").exists() and containers(), 90)
+        finally:
+            process.kill()
+    assert containers()
+    assert cli(*run).status == 0
+    assert (containers(), len(lines("run/attempts.jsonl"))) == ([], 1)
+
+
+def test_a_missing_image_is_found_before_the_night(cli, study, podman):
+    row = ROW | {"image": "localhost/absent"}
+    assert "rig prepare" in cli("run", study, *in_containers(row, "--set", "agent.script=gold")).err
+
+
+def test_pulls_wait_out_a_rate_limit_and_use_the_named_registry(cli, study, tmp_path, monkeypatch):
+    (tmp_path / "docker").write_text("""#!/bin/bash
+case $1 in
+pull) echo "$3" >> pulls; [[ $(wc -l < pulls) == 3 ]] || { echo toomanyrequests; exit 1; };;
+image) [[ -f pulls && $(wc -l < pulls) == 3 ]] || exit 1
+       echo '{"Id": "sha256:1", "RepoDigests": ["r@sha256:2"], "Architecture": "'$ARCH'"}';;
+esac""")
+    (tmp_path / "docker").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    monkeypatch.setenv("ARCH", "amd64")
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    monkeypatch.setattr(images, "RATE_LIMIT_WAIT_S", 0)
+    Path("rows.json").write_text(json.dumps([ROW | {"image": "swebench/x:latest"}]))
+    prepare = ("prepare", study, "--tasks", "rows.json", "--set", "tasks.registry=mirror.example")
+    for _ in range(2):
+        facts = cli(*prepare, "--json").json["images"]["swebench/x:latest"]
+        assert facts["RepoDigests"] == ["r@sha256:2"]
+    assert Path("pulls").read_text().split() == ["mirror.example/swebench/x:latest"] * 3
+    monkeypatch.setenv("ARCH", "arm64")
+    assert "built for arm64" in cli(*prepare).err
+
+
+def test_a_rootless_engine_needs_enough_ids(tmp_path):
+
+    (tmp_path / "subuid").write_text(f"other:1:999999\n{os.getuid()}:100000:65536\n")
+    with pytest.raises(BadInput, match="has 65536 ids"):
+        images._check_id_range(tmp_path / "subuid")
