@@ -10,10 +10,11 @@ if TYPE_CHECKING:
     from rig.api import run
     from rig.errors import RigError
     from rig.policies.history import History
+    from rig.recorded import predict, replay
     from rig.results import Results, load
     from rig.stats.breakeven import breakeven
 
-__all__ = ["History", "Results", "RigError", "breakeven", "load", "run"]
+__all__ = ["History", "Results", "RigError", "breakeven", "load", "predict", "replay", "run"]
 
 # Imported on first use, so that the command line starts without pandas.
 _HOMES = {
@@ -22,6 +23,8 @@ _HOMES = {
     "RigError": "errors",
     "breakeven": "stats.breakeven",
     "load": "results",
+    "predict": "recorded",
+    "replay": "recorded",
     "run": "api",
 }
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rig.errors import BadInput, RigError
+from rig.errors import BadInput
 from rig.record.claim import differences
 from rig.record.reader import read_attempts, read_manifest
 from rig.record.writer import Writer
@@ -17,14 +17,6 @@ from rig.study import PreloadSettings
 from rig.study_file import find_study, load_study, override
 
 
-class Incomplete(RigError):
-    """The run ended, but faults left some attempts unmeasured."""
-
-    def __init__(self, missing: int, results: Results) -> None:
-        super().__init__(f"faults left {missing} attempts unmeasured. Run again to try them again.")
-        self.results = results
-
-
 def make_job(
     study: str | Path,
     policies: Sequence[str] = (),
@@ -35,20 +27,13 @@ def make_job(
     if limit is not None and limit < 1:
         raise BadInput(f"the limit must be at least 1, not {limit}.")
     loaded = load_study(study, settings, policies)
+    if loaded.engine.kind == "simulated":
+        raise BadInput("a run needs a real engine. For the simulated one, use rig predict.")
     workload = TaskWorkload(loaded)
     tasks = [task.id for task in workload.tasks][:limit][shard[0] - 1 :: shard[1]]
     if not tasks:
         raise BadInput(f"shard {shard[0]} of {shard[1]} is empty: there are too few tasks.")
     return Job(find_study(study).stem, loaded, workload, tasks)
-
-
-def finish(job: Job, out: str | Path | None, until_s: float | None = None) -> Results:
-    folder = Path(out) if out else Path("runs", job.name)
-    missing = job.run(folder, until_s)
-    results = load(folder, baseline=job.study.arms[0].name)
-    if missing:
-        raise Incomplete(missing, results)
-    return results
 
 
 def run(
@@ -60,7 +45,12 @@ def run(
     limit: int | None = None,
 ) -> Results:
     """Do what `rig run` does. `settings` override the study's by dotted key, as `--set` does."""
-    return finish(make_job(study, policies, settings, limit), out)
+    return make_job(study, policies, settings, limit).finish(out)
+
+
+def prepare(job: Job) -> dict[str, Any]:
+    assert isinstance(job.workload, TaskWorkload)
+    return job.workload.prepare(job.tasks, say)
 
 
 def grade(folder: Path, settings: Mapping[str, Any]) -> Results:

@@ -2,6 +2,7 @@
 
 import re
 from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Callable
 from datetime import datetime, time
 
 
@@ -20,10 +21,29 @@ def make_parser() -> ArgumentParser:
         sub.add_argument("--json", action="store_true", help="print one JSON document")
         return sub
 
+    add: Callable[..., object]
     add = _with_study(command("run", "run a study, or go on with it")).add_argument
     add("--out", metavar="DIR", help="the run's folder (default: runs/STUDY)")
     add("--until", metavar="HH:MM", type=_time_of_day, help="stop by this local time")
     add("--dry-run", action="store_true", help="print the plan, and run nothing")
+
+    replay = _with_recordings(command("replay", "measure policies on recorded turns"))
+    _with_engine(replay)
+    replay.add_argument("--out", metavar="DIR", help="the run's folder (default: runs/replay)")
+
+    add = _with_cache(command("predict", "predict policies on recorded turns, without a GPU"))
+    add("--out", metavar="DIR", help="keep the record here (default: nothing is written)")
+    add("--against", metavar="FILE", help="exit 3 if worse than this saved --json output")
+    add(
+        "--max-increase",
+        metavar="FIGURE=LIMIT",
+        action="append",
+        default=[],
+        help="what counts as worse, as in uncached_tokens=2%% (default: any rise in that figure)",
+    )
+
+    add = _with_cache(command("explain", "show where and why the prefix broke"))
+    add("--top", metavar="N", type=int, default=5, help="how many breaks to print for each arm")
 
     _with_study(command("prepare", "fetch a study's weights and images, and build its indexes"))
     _with_study(command("doctor", "find what would waste the night"), optional=True)
@@ -54,6 +74,21 @@ def _with_study(parser: ArgumentParser, optional: bool = False) -> ArgumentParse
     add("--limit", metavar="N", type=int, help="only the first N tasks")
     add("--shard", metavar="I/N", type=_shard, default=(1, 1), help="only share I of N, from 1")
     return parser
+
+
+def _with_recordings(parser: ArgumentParser) -> ArgumentParser:
+    what = "trajectories, request logs or runs: files, or folders of them"
+    parser.add_argument("paths", metavar="PATH", nargs="+", help=what)
+    _with_arms(parser)
+    return parser
+
+
+def _with_cache(parser: ArgumentParser) -> Callable[..., object]:
+    add = _with_recordings(parser).add_argument
+    add("--block-size", metavar="B", type=int, help="tokens in a block of the cache (default: 16)")
+    add("--blocks", metavar="N", type=int, help="vLLM's num_gpu_blocks (default: unlimited)")
+    add("--max-context", metavar="N", type=int, help="the context limit (default: none)")
+    return add
 
 
 def _with_engine(parser: ArgumentParser) -> None:

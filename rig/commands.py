@@ -20,31 +20,56 @@ FLAG_SETTINGS = {
     "model": "model",
     "chat_template": "chat_template",
     "tasks": "tasks.source",
+    "block_size": "engine.block_size",
+    "blocks": "engine.blocks",
+    "max_context": "engine.max_context",
     "max_calls": "agent.max_calls",
 }
 
 
 def run(args: Namespace) -> None:
-    from rig.api import Incomplete, finish
-    from rig.runner.deadline import next_time
-
     job = _job(args)
     if args.dry_run:
         _print(args, job.describe())
-        return
-    try:
-        with redirect_stdout(sys.stderr):  # a user's policy may print
-            results = finish(job, args.out, args.until and next_time(args.until, datetime.now()))
-    except Incomplete as incomplete:
-        _show(args, incomplete.results.summary)
-        raise
-    _show(args, results.summary)
+    else:
+        _finish(args, job)
+
+
+def replay(args: Namespace) -> None:
+    from rig.recorded import make_job
+
+    with redirect_stdout(sys.stderr):
+        job = make_job(args.paths, args.policy, _settings(args), predicting=False)
+    _finish(args, job)
+
+
+def predict(args: Namespace) -> None:
+    from rig.recorded import make_job
+    from rig.stats.regression import Check
+
+    if args.max_increase and not args.against:
+        raise BadInput("--max-increase needs --against, with a prediction saved by --json.")
+    check = args.against and Check(Path(args.against), args.max_increase)
+    with redirect_stdout(sys.stderr):
+        job = make_job(args.paths, args.policy, _settings(args), predicting=True)
+    summary = _finish(args, job)
+    if check:
+        check.enforce(summary)
+
+
+def explain(args: Namespace) -> None:
+    from rig.explain import explain_paths
+    from rig.explain.text import explanation_text
+
+    with redirect_stdout(sys.stderr):
+        document = explain_paths(args.paths, args.policy, _settings(args))
+    print(_json(document) if args.json else plain("\n".join(explanation_text(document, args.top))))
 
 
 def prepare(args: Namespace) -> None:
-    from rig.runner.progress import say
+    from rig.api import prepare
 
-    _print(args, _job(args).prepare(say))
+    _print(args, prepare(_job(args)))
 
 
 def doctor(args: Namespace) -> int:
@@ -101,6 +126,21 @@ def _job(args: Namespace) -> "Job":
 
     with redirect_stdout(sys.stderr):
         return make_job(args.study, args.policy, _settings(args), args.limit, args.shard)
+
+
+def _finish(args: Namespace, job: "Job") -> dict[str, Any]:
+    from rig.runner.deadline import next_time
+    from rig.runner.job import Incomplete
+
+    until = getattr(args, "until", None)
+    try:
+        with redirect_stdout(sys.stderr):  # a user's policy may print
+            results = job.finish(args.out, until and next_time(until, datetime.now()))
+    except Incomplete as incomplete:
+        _show(args, incomplete.results.summary)
+        raise
+    _show(args, results.summary)
+    return results.summary
 
 
 def _settings(args: Namespace) -> dict[str, Any]:

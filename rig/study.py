@@ -11,6 +11,7 @@ from rig.errors import unknown
 
 Count = Annotated[int, Field(ge=1, strict=True)]
 Seconds = Annotated[float, Field(gt=0, le=1e6)]
+NO_MODEL = "token ids"  # stands for the model where a log needs none
 
 # Arguments that the rig must know the value of, or must not record, and what to use instead.
 RESERVED_ARGS = {
@@ -41,7 +42,7 @@ class Section(BaseModel):
 
 
 class EngineSettings(Section):
-    kind: Literal["embedded", "vllm", "sglang", "openai"] = "embedded"
+    kind: Literal["embedded", "vllm", "sglang", "openai", "simulated"] = "embedded"
     url: str | None = None
     max_context: Count | None = None
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
@@ -58,6 +59,9 @@ class EngineSettings(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     random_weights: bool = False
     one_pass_replies: bool = False
+    # The simulated one:
+    block_size: Count = 16
+    blocks: Annotated[int, Field(ge=2, le=10_000_000)] | None = None
 
     @field_validator("args", mode="before")
     @classmethod
@@ -87,6 +91,8 @@ class EngineSettings(Section):
     def _fits_kind(self) -> Self:
         if self.kind == "embedded" and self.url:
             raise ValueError("the embedded engine has no URL. Add --engine vllm.")
+        if self.kind != "simulated" and (self.blocks or self.block_size != 16):
+            raise ValueError("blocks and block_size are for rig predict. vLLM takes engine.args.")
         if self.kind in ("sglang", "openai") and not self.url:
             raise ValueError(f"the rig does not start {self.kind}. Give its address with --url.")
         if self.kind != "embedded" and self.random_weights:

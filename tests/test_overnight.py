@@ -17,7 +17,7 @@ from fakes import FakeCard, install_cards
 from helpers import counts, eventually, lines
 
 import rig
-from rig.api import finish, make_job
+from rig.api import make_job
 from rig.errors import BadInput
 from rig.files import digest
 from rig.meters.nvml import Card, find_cards
@@ -195,7 +195,7 @@ def test_until_cuts_off_an_attempt_that_would_run_over(cli, study, monkeypatch):
     Path("p.py").write_text("import time\ndef slow(history): time.sleep(600)")
     monkeypatch.setattr(deadline, "SHUTDOWN_S", 0)
     job = make_job(study, ["p.py:slow"], {"agent.max_calls": 2})
-    summary = finish(job, "run", time.time() + 3).summary
+    summary = job.finish("run", time.time() + 3).summary
     assert [arm["attempts"] for arm in summary["arms"]] == [1, 0]
     assert [attempt["reason"] for attempt in summary["invalid"]] == ["stopped by --until"]
 

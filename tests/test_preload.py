@@ -36,7 +36,7 @@ def test_preloaded_arms_start_with_the_same_nearest_code(cli, study, minutes):
     assert (preload["encoded_blocks"], preload["indexed_blocks"]) == (0, 11)
     assert prepared["preloads"] == {preload["task"]: preload["sha256"]}
     assert preload["text"].count("\n# roombook/") == 3
-    assert "def book(" in preload["text"]
+    assert preload["text"].split("\n")[4].startswith("def free_slots(")  # the issue names it
 
     assert cli("run", study, *options, "--out", "run", "--policy", "mask-5").status == 0
     eager, mini, compact, masked = attempts = lines("run/attempts.jsonl")

@@ -216,7 +216,7 @@ def test_pulls_wait_out_a_rate_limit_and_use_the_named_registry(cli, study, tmp_
 case $1 in
 pull) echo "$3" >> pulls; [[ $(wc -l < pulls) == 3 ]] || { echo toomanyrequests; exit 1; };;
 image) [[ -f pulls && $(wc -l < pulls) == 3 ]] || exit 1
-       echo '{"Id": "sha256:1", "RepoDigests": ["r@sha256:2"], "Architecture": "'$ARCH'"}';;
+       echo '[{"Id": "sha256:1", "RepoDigests": ["r@sha256:2"], "Architecture": "'$ARCH'"}]';;
 esac""")
     (tmp_path / "docker").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")

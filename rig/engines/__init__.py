@@ -10,6 +10,10 @@ from rig.tokens.tokenizer import Tokenizer
 
 def make_engine(study: Study, tokenizer: Tokenizer, log: Path) -> Engine:
     """The study's engine, not yet started. One that the rig launches writes its output to `log`."""
+    if study.engine.kind == "simulated":
+        from rig.engines.simulated import SimulatedEngine
+
+        return SimulatedEngine(study.engine)
     if study.engine.kind == "vllm":
         from rig.engines.vllm import VllmEngine
 

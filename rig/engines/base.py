@@ -63,6 +63,9 @@ class Traffic:
 class Engine(Protocol):
     """Requests under different salts should share no cache entry. No method retries."""
 
+    writes_the_reply: bool
+    """Whether `extend` leaves the given reply in the cache, and not tokens of its own."""
+
     def start(self) -> EngineFacts:
         """Get ready for requests, for the first time or after `stop`."""
 

@@ -24,6 +24,8 @@ TOOL_CALL = re.compile(r"\s*<tool_call>(.*?)</tool_call>", re.DOTALL)
 
 
 class EmbeddedEngine:
+    writes_the_reply = True
+
     def __init__(self, study: Study, tokenizer: Tokenizer) -> None:
         self._study = study
         self._tokenizer = tokenizer
@@ -36,7 +38,7 @@ class EmbeddedEngine:
 
     def start(self) -> EngineFacts:
         settings = self._study.engine
-        layers = set(self._tokenizer.layer_types or ())
+        layers = set(self._tokenizer.layer_types)
         if others := layers - {"full_attention", "sliding_attention"}:
             raise BadInput(
                 f"the embedded engine cannot cut back the cache of {', '.join(sorted(others))} "
@@ -105,6 +107,8 @@ class EmbeddedEngine:
         return Reply(len(prompt), cached, len(ids), first_token_s, reason, message, ids)
 
     def extend(self, prompt: Ids, reply: Ids, salt: str) -> Reply:
+        if max(prompt.max(), reply.max()) >= self._model.get_input_embeddings().num_embeddings:
+            raise BadInput(f"these token ids are not those of '{self._study.model}'.")
         ids: list[int] = reply.tolist()
         step = len(ids) if self._study.engine.one_pass_replies else 1
 

@@ -15,6 +15,8 @@ from rig.tokens.tokenizer import Ids, Tokenizer
 
 
 class ServedEngine:
+    writes_the_reply = False
+
     def __init__(self, study: Study, tokenizer: Tokenizer) -> None:
         self._study = study
         self._tokenizer = tokenizer

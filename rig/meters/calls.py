@@ -27,6 +27,8 @@ class Caller:
     arm: str | None = None
     task: str | None = None
     attempt_id: str | None = None
+    output_is_known: bool = True
+    """False while a log's requests lack their replies, and one token stands in for each."""
     calls: int = 0
     prompt_tokens: int = 0
     output_tokens: int = 0
@@ -51,6 +53,8 @@ class Caller:
             error = type(other).__name__
             raise
         finally:
+            timed = self.source != "predicted"
+            output = reply.output_tokens if reply else tokens
             self.keep(
                 Call(
                     attempt_id=self.attempt_id,
@@ -60,11 +64,11 @@ class Caller:
                     call=self.calls,
                     kind=kind,
                     source=self.source,
-                    start_s=start_s,
-                    end_s=now_s(),
+                    start_s=start_s if timed else None,
+                    end_s=now_s() if timed else None,
                     prompt_tokens=reply.prompt_tokens if reply else tokens,
                     cached_tokens=reply.cached_tokens if reply else tokens,
-                    output_tokens=reply.output_tokens if reply else tokens,
+                    output_tokens=output if timed or self.output_is_known else None,
                     first_token_s=reply.first_token_s if reply else None,
                     finish_reason=reply.finish_reason if reply else None,
                     error=error,

@@ -11,8 +11,8 @@ from rig.meters.nvml import Card, find_cards
 class Placement:
     """Made before the engine starts, so that it can tell what the engine added."""
 
-    def __init__(self, named: Sequence[str]) -> None:
-        self._cards, self._why_none = find_cards()
+    def __init__(self, named: Sequence[str], wanted: bool = True) -> None:
+        self._cards, self._why_none = find_cards() if wanted else ([], "")
         by_uuid = {card.uuid: card for card in self._cards}
         for uuid in named:
             if uuid not in by_uuid:

@@ -46,7 +46,8 @@ def _shortened(message: Message, chars: int) -> Message:
 
 def is_source_read(action: Action) -> bool:
     """Whether a command printed a source file, and not a search or count of it, or a write."""
-    if action.exit_status != 0 or not action.output.strip():
+    # A log may lack the exit status. Output is then the only evidence of success.
+    if action.exit_status or not action.output.strip():
         return False
     command = re.sub(r"2>\s*(&1|/dev/null)|\\\n", " ", action.command).partition("<<")[0]
     lexer = shlex.shlex(command.replace("\n", "\n;"), posix=True, punctuation_chars=True)

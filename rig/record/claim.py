@@ -49,6 +49,8 @@ def claim(writer: Writer, wanted: Manifest) -> None:
 
 def record_start(writer: Writer, start: Start) -> None:
     """Store this invocation's set-up, unless it differs from the one measured on so far."""
+    if not writer.keeps_files:
+        return writer.commit(start)
     manifest = read_manifest(writer.folder)
     if manifest.setup is None:
         manifest.setup = start

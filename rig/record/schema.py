@@ -28,8 +28,8 @@ class Call(Line):
     call: int
     kind: Literal["agent", "policy", "setup"]
     source: Source
-    start_s: float
-    end_s: float
+    start_s: float | None
+    end_s: float | None
     prompt_tokens: int | None
     cached_tokens: int | None
     output_tokens: int | None
@@ -55,9 +55,9 @@ class Attempt(Line):
     calls: int
     format_errors: int = 0
     changed_prompts: int = 0
-    start_s: float
-    end_s: float
-    tool_s: float
+    start_s: float | None
+    end_s: float | None
+    tool_s: float | None
     energy_j: float | None = None
     net_energy_j: float | None = None
     counter_j: float | None = None
@@ -66,6 +66,7 @@ class Attempt(Line):
     preemptions: int | None = None
     preload: str | None = None
     preload_s: float = 0
+    lost_facts: list[dict[str, Any]] = []
     patch: str | None = None
     trajectory: str | None = None
 

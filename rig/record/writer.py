@@ -30,6 +30,8 @@ def patch_file(patch_digest: str) -> str:
 class Writer:
     """Holds a folder for one process, until the `with` block or the process ends."""
 
+    keeps_files = True
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._files: dict[str, IO[bytes]] = {}

@@ -41,10 +41,15 @@ ROWS = {
     "Seconds per resolved": _per_resolved("wall_s"),
     "J above idle per resolved": _per_resolved("net_energy_j"),
 }
+ALWAYS = ("Attempts", "Cached tokens C")
+METERED = ("Resolved", "GPU energy, J")
 
 
 def table_rows(summary: dict[str, Any]) -> list[list[str]]:
     """A header, then a row for each figure with a cell for each arm."""
     arms = summary["arms"]
     header = [summary["source"], *(arm["name"] for arm in arms)]
-    return [header, *([label, *map(cell, arms)] for label, cell in ROWS.items())]
+    rows = [[label, *map(cell, arms)] for label, cell in ROWS.items()]
+    # A row that nothing fills is left out, but a run that was metered says what it lacks.
+    always = ALWAYS + (METERED if summary["source"] != "predicted" else ())
+    return [header, *(row for row in rows if row[0] in always or set(row[1:]) - {"n/a", "0"})]

@@ -10,6 +10,7 @@ from rig.meters.watch import OTHER_CLIENT, RESTARTED, Watch
 from rig.meters.window import Window
 from rig.policies.spec import Policy
 from rig.record.schema import Attempt, Block, Preload
+from rig.record.views import pack
 from rig.record.writer import patch_file, safe_name
 from rig.runner.bench import Bench
 from rig.turns import Turns
@@ -36,22 +37,30 @@ def measure(
     caller = bench.caller(block.block, block.arm, task)
     assert caller.attempt_id
     preload = arm.preloads.get(task)
+    bench.turn_to(task)
     turns = Turns(arm.policy, caller, bench.tokenizer, salt, preload.text if preload else "")
     status, fault = None, None
     with bench.workload.episode(task, turns) as episode:
         watch, window = bench.watch(), bench.window()
         try:
-            with watch, window:
+            if bench.simulated:
                 status = episode.play()
-            watch.settle(caller.prompt_tokens, caller.output_tokens)
-            raise_if_disturbed(bench, watch, window)
+            else:
+                with watch, window:
+                    status = episode.play()
+                watch.settle(caller.prompt_tokens, caller.output_tokens)
+                raise_if_disturbed(bench, watch, window)
         except BaseException as error:
             fault = error
 
-    name = f"trajectories/{safe_name(block.arm)}/{safe_name(task)}.{caller.attempt_id}.traj.json"
-    labels = {"instance_id": task, "attempt_id": caller.attempt_id, "arm": block.arm}
-    trajectory = episode.trajectory() | labels | {"source": caller.source}
-    bench.writer.save(name, json.dumps(trajectory, indent=1))
+    name = None
+    if bench.writer.keeps_files:
+        name = (
+            f"trajectories/{safe_name(block.arm)}/{safe_name(task)}.{caller.attempt_id}.traj.json"
+        )
+        labels = {"instance_id": task, "attempt_id": caller.attempt_id, "arm": block.arm}
+        more = {"source": caller.source, "valid": fault is None, "views": pack(turns.seen)}
+        bench.writer.save(name, json.dumps(episode.trajectory() | labels | more))
     patch = None if fault or episode.patch is None else digest(episode.patch)
     if patch:
         bench.writer.save(patch_file(patch), episode.patch or "")
@@ -81,6 +90,8 @@ def measure(
         patch=patch,
         trajectory=name,
     )
+    if bench.simulated:
+        line.start_s = line.end_s = line.tool_s = None
     if preload:
         _charge(line, preload, block.idle_w)
     return line, fault

@@ -1,7 +1,6 @@
 """An engine that is up and checked, with its meters."""
 
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Self
 
@@ -35,13 +34,16 @@ class Bench:
         self.workload = workload
         self.writer = writer
         self._checks = checks
-        self._placement = Placement(study.meters.gpus)
+        self.simulated = study.engine.kind == "simulated"
+        self._placement = Placement(study.meters.gpus, wanted=not self.simulated)
         checks.do("GPU memory", lambda: check_memory(study, self._placement.candidates))
         self.tokenizer = Tokenizer(study)
+        self.tokenizer.load()
+        self._in_tokenizer = ""
         # An attached server renders a live model's prompts, with a template that may not be ours.
         self._their_template = bool(study.engine.url) and workload.source == "measured"
         if not self._their_template:
-            self._check_template(self.tokenizer.template.render)
+            workload.check_template(self.tokenizer, checks)
         self.engine = make_engine(study, self.tokenizer, writer.folder / "engine.log")
         self.cards: list[Card] = []
         self.why_no_energy = ""
@@ -60,9 +62,14 @@ class Bench:
         self.cards, self.why_no_energy = self._placement.cards(facts.gpu_uuids, facts.pids)
         self._tenants = {card: self._placement.tenants(card, facts.pids) for card in self.cards}
         patience_s = self.study.protocol.patience_s if self._restarts else 0
-        if self._checks.do("other work", lambda: self.wait_for_quiet(patience_s, LISTEN_S)):
+        self._checks.do("attention", lambda: check_attention(self.tokenizer, facts, self.simulated))
+        if not self.simulated and self._checks.do(
+            "other work", lambda: self.wait_for_quiet(patience_s, LISTEN_S)
+        ):
             self._probe(facts)
-        notes = [] if self.cards else [f"Energy was not measured: {self.why_no_energy}."]
+        notes = (
+            [] if not self.why_no_energy else [f"Energy was not measured: {self.why_no_energy}."]
+        )
         if self.study.engine.url and self.engine.traffic() is None:
             notes.append("The server gives no counters, so other clients could not be detected.")
         conditions = {
@@ -75,9 +82,13 @@ class Bench:
             start=new_id(),
             start_s=now_s(),
             conditions=facts.conditions | conditions,
-            details=describe_host() | facts.details | self.workload.details | {"gpus": gpus},
+            details=(describe_host() if self.writer.keeps_files else {})
+            | facts.details
+            | self.workload.details
+            | {"gpus": gpus},
             notes=facts.notes + self.workload.notes + notes,
-            warnings=[found.detail for found in self._checks.findings if found.status == "warning"],
+            warnings=self.workload.warnings
+            + [found.detail for found in self._checks.findings if found.status == "warning"],
         )
 
     def _probe(self, facts: EngineFacts) -> None:
@@ -86,14 +97,20 @@ class Bench:
         if check("cached tokens", cache.reports) and check("a repeat", cache.repeats):
             check("isolation", cache.isolates)
         self.needs_reset = cache.needs_reset
-        check("attention", lambda: check_attention(self.tokenizer, facts))
         check("tool calls", lambda: check_tool_calls(self.study, caller, self.workload.tools))
         if self._their_template:
-            ours = self.tokenizer.template.render
-            self._check_template(lambda *prompt: self.engine.prompt_text(*prompt) or ours(*prompt))
+            check("chat template", lambda: check_template(self._as_served, self.workload.tools))
 
-    def _check_template(self, render: Callable[[list[Message], Tools], str]) -> None:
-        self._checks.do("chat template", lambda: check_template(render, self.workload.tools))
+    def _as_served(self, messages: list[Message], tools: Tools) -> str:
+        theirs = self.engine.prompt_text(messages, tools)
+        return theirs or self.tokenizer.template.render(messages, tools)
+
+    def turn_to(self, task: str) -> None:
+        """Where time counts, no arm may profit from text that was tokenized for another."""
+        if not self.simulated or task != self._in_tokenizer:
+            self.tokenizer.forget()
+            self.workload.warm(task, self.tokenizer)
+            self._in_tokenizer = task
 
     def restart(self, fault: EngineFault) -> Start:
         """Start a launched engine anew, or wait for an attached one, unless it keeps failing."""

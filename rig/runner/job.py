@@ -1,18 +1,21 @@
 """Takes a study from its settings to a finished folder."""
 
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from rig.errors import RigError
 from rig.files import digest, read_text
 from rig.policies.eager import eager
 from rig.policies.spec import load_policy
 from rig.record.claim import claim
+from rig.record.memory import MemoryWriter
 from rig.record.reader import read_attempts
 from rig.record.schema import ArmEntry, Manifest
 from rig.record.writer import Writer
+from rig.results import Results, load
 from rig.runner.attempt import Arm
 from rig.runner.bench import Bench
 from rig.runner.checklist import Checklist
@@ -23,6 +26,14 @@ from rig.runner.plan import PlannedBlock, count_shards, plan_blocks
 from rig.runner.progress import Progress, say
 from rig.runner.workload import Workload
 from rig.study import ArmSettings, Study
+
+
+class Incomplete(RigError):
+    """The run ended, but faults left some attempts unmeasured."""
+
+    def __init__(self, missing: int, results: Results) -> None:
+        super().__init__(f"faults left {missing} attempts unmeasured. Run again to try them again.")
+        self.results = results
 
 
 class Job:
@@ -52,7 +63,20 @@ class Job:
             "blocks": [vars(block) | {"tasks": len(block.tasks)} for block in blocks],
         }
 
-    def run(self, folder: Path, until_s: float | None = None) -> int:
+    def finish(self, out: str | Path | None, until_s: float | None = None) -> Results:
+        baseline = self.study.arms[0].name
+        if self.workload.source == "predicted" and not out:
+            memory = MemoryWriter(self._manifest())
+            self._measure(memory, Checklist(stop_at_failure=True, say=say), Deadline(None))
+            return Results(memory.record(), baseline)
+        folder = Path(out) if out else Path("runs", self.name)
+        missing = self._run(folder, until_s)
+        results = load(folder, baseline=baseline)
+        if missing:
+            raise Incomplete(missing, results)
+        return results
+
+    def _run(self, folder: Path, until_s: float | None = None) -> int:
         """Do what the folder lacks, and give the number of attempts that faults left undone."""
         checks, deadline = Checklist(stop_at_failure=True, say=say), Deadline(until_s)
         self._check(checks, folder)
@@ -85,15 +109,12 @@ class Job:
 
             checks.do("engine", start)
 
-    def prepare(self, tell: Callable[[str], None]) -> dict[str, Any]:
-        return self.workload.prepare(self.tasks, tell)
-
     def _check(self, checks: Checklist, folder: Path) -> None:
         checks.do("disk", lambda: check_disk(folder))
         self.workload.check(self.tasks, checks)
 
     def _measure(self, writer: Writer, checks: Checklist, deadline: Deadline) -> None:
-        if not (blocks := self.blocks(writer.folder)):
+        if not (blocks := self.blocks(writer.folder if writer.keeps_files else None)):
             return
         preloaded = {arm.name for arm in self.study.arms if self.study.preloads(arm)}
         wanted = {task for block in blocks if block.arm in preloaded for task in block.tasks}
@@ -102,7 +123,8 @@ class Job:
             name: Arm(policy, preloads if name in preloaded else {})
             for name, policy in self._policies.items()
         }
-        say(f"Starting {self.study.model}; the record goes to {writer.folder}.")
+        if writer.keeps_files:
+            say(f"Starting {self.study.model}; the record goes to {writer.folder}.")
         with (
             Progress(self.workload.source, (b.arm for b in blocks for _ in b.tasks)) as progress,
             Bench(self.study, self.workload, writer, checks) as bench,

@@ -107,7 +107,8 @@ class Loop:
         self._progress.doing(f"waiting for quiet, and warming up for {planned.arm}")
         bench.wait_for_quiet(self._protocol.patience_s)
         reset = not bench.study.engine.allow_other_traffic and bench.engine.reset()
-        warm_up(bench.caller(block_id, planned.arm), bench.tokenizer, bench.workload.tools)
+        if not bench.simulated:
+            warm_up(bench.caller(block_id, planned.arm), bench.tokenizer, bench.workload.tools)
         idle_w = None
         if bench.cards:
             self._progress.doing(f"measuring idle power for {planned.arm}")

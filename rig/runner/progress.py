@@ -68,6 +68,8 @@ class Progress:
         left = f"about {timedelta(seconds=round(self._seconds_left()))} left"
         done = self._total - self._left.total()
         self._bar.update(self._row, completed=done, left=left)
+        if attempt.start_s is None or attempt.end_s is None:  # a prediction, over in moments
+            return
         self.say(
             f"{done}/{self._total} [{self._source}] {what}: {attempt.status} after "
             f"{attempt.calls} calls and {attempt.end_s - attempt.start_s:.1f} s; {left}"

@@ -19,11 +19,13 @@ from rig.record.reader import read_attempts, read_lines
 from rig.record.schema import Grade, Preload, Source, TaskEntry
 from rig.record.writer import Writer, patch_file, safe_name
 from rig.runner.checklist import Checklist
+from rig.runner.probes import check_template
 from rig.study import Study
 from rig.tasks.grade import PARSERS, grade
 from rig.tasks.harness import check_parser
 from rig.tasks.load import load_tasks
 from rig.tasks.sites import Sites
+from rig.tokens.tokenizer import Tokenizer
 from rig.turns import Turns
 
 NEARBY_RELEASE = (
@@ -41,6 +43,7 @@ class TaskWorkload:
         self.tasks = [TaskEntry(id=key, repo=task.repo) for key, task in self._tasks.items()]
         self.tools = load_prompt(study.agent).tools
         self.details: dict[str, Any] = {}
+        self.warnings: list[str] = []
         self.notes = [NEARBY_RELEASE] if any(task.sdist for task in self._tasks.values()) else []
 
     def fingerprint(self) -> str:
@@ -64,6 +67,12 @@ class TaskWorkload:
 
         checks.do("tasks", complete)
         checks.do("sandbox and images", runnable)
+
+    def check_template(self, tokenizer: Tokenizer, checks: Checklist) -> None:
+        checks.do("chat template", lambda: check_template(tokenizer.template.render, self.tools))
+
+    def warm(self, task: str, tokenizer: Tokenizer) -> None:
+        pass
 
     def prepare(self, tasks: Sequence[str], say: Callable[[str], None]) -> dict[str, Any]:
         """Fetch and build all that a run would, and give the versions of what is now here."""

@@ -9,6 +9,7 @@ from rig.policies.history import Tools
 from rig.record.schema import Preload, Source, TaskEntry
 from rig.record.writer import Writer
 from rig.runner.checklist import Checklist
+from rig.tokens.tokenizer import Tokenizer
 from rig.turns import Turns
 
 
@@ -32,16 +33,22 @@ class Episode(Protocol):
 class Workload(Protocol):
     source: Source
     tasks: list[TaskEntry]
-    tools: Tools
     details: dict[str, Any]
     notes: list[str]
+    warnings: list[str]
+
+    @property
+    def tools(self) -> Tools: ...
 
     def fingerprint(self) -> str: ...
 
     def check(self, tasks: Sequence[str], checks: Checklist) -> None:
         """Before the engine starts, find what cannot be done here."""
 
-    def prepare(self, tasks: Sequence[str], say: Callable[[str], None]) -> dict[str, Any]: ...
+    def check_template(self, tokenizer: Tokenizer, checks: Checklist) -> None: ...
+
+    def warm(self, task: str, tokenizer: Tokenizer) -> None:
+        """Before an attempt's time starts, tokenize what is known of it."""
 
     def take_over(self, folder: Path) -> None:
         """Clear away what a dead run in this folder left behind."""

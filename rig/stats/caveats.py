@@ -15,6 +15,14 @@ SOURCES = {
         "The replies are scripted. The commands, prefill, cache and grading are real, "
         "but these figures say nothing about a model's or a policy's quality."
     ),
+    "replayed": (
+        "The turns are recorded ones, held fixed. The figures are measured, but cannot show what "
+        "an agent would do differently under a policy."
+    ),
+    "predicted": (
+        "These figures are predicted by a model of vLLM's cache, not measured. The turns are held "
+        "fixed, so they cannot show what an agent would do differently under a policy."
+    ),
 }
 
 
@@ -64,9 +72,11 @@ def _about_arm(arm: ArmEntry, attempts: pd.DataFrame) -> Iterator[str]:
             "Check its settings, or let the attempts run longer."
         )
     if overflows := (attempts["status"] == "ContextOverflow").sum():
+        live = attempts["source"].iloc[0] == "measured"
         yield (
             f"{overflows} of {len(attempts)} attempts of {arm.name} ended at the context limit. "
-            "They are charged as failures, and ending early makes the arm look cheaper."
+            f"They are {'charged as failures' if live else 'left out of the verdicts'}. In the "
+            "table, ending early makes the arm look cheaper."
         )
     if ungraded := (attempts["patch"].notna() & attempts["resolved"].isna()).sum():
         yield f"{ungraded} attempts of {arm.name} are not graded yet. Run: rig grade DIR"

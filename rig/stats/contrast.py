@@ -19,6 +19,9 @@ def contrast(
 ) -> dict[str, Any]:
     base, arm = (frame.set_index(["task", "repeat"]) for frame in (base, arm))
     pairs = base.index.intersection(arm.index).sort_values()
+    if not live:  # with fixed turns, an attempt that overflowed lacks calls that the other made
+        cut = [side.loc[pairs, "status"].to_numpy() == "ContextOverflow" for side in (base, arm)]
+        pairs = pairs[~(cut[0] | cut[1])]
     base, arm = base.loc[pairs], arm.loc[pairs]
     delta = arm[FIGURES] - base[FIGURES]
     # Repeats of a task are never independent; tasks of a repository may not be.

@@ -19,6 +19,7 @@ def call_frame(record: Record) -> pd.DataFrame:
     valid = (attempt for attempt in record.attempts if attempt.valid)
     calls = (call for attempt in valid for call in record.calls.get(attempt.attempt_id, []))
     frame = pd.DataFrame([vars(call) for call in calls], columns=list(Call.model_fields))
+    frame = frame.astype(dict.fromkeys(["start_s", "end_s", "first_token_s"], float))
     frame["uncached_tokens"] = frame["prompt_tokens"] - frame["cached_tokens"]
     frame["latency_s"] = frame["end_s"] - frame["start_s"]
     return frame
@@ -44,8 +45,8 @@ def attempt_frame(record: Record) -> pd.DataFrame:
 def _totals(attempt: Attempt, calls: Sequence[Call]) -> dict[str, Any]:
     prompt = _sum(call.prompt_tokens for call in calls)
     cached = _sum(call.cached_tokens for call in calls)
-    wall_s = attempt.end_s - attempt.start_s + attempt.preload_s
-    model_s = sum(call.end_s - call.start_s for call in calls)
+    wall_s = _seconds(attempt) + attempt.preload_s
+    model_s = sum(map(_seconds, calls))
     return {
         "prompt_tokens": prompt,
         "cached_tokens": cached,
@@ -54,8 +55,12 @@ def _totals(attempt: Attempt, calls: Sequence[Call]) -> dict[str, Any]:
         "peak_prompt_tokens": max((call.prompt_tokens or 0 for call in calls), default=0),
         "wall_s": wall_s,
         "model_s": model_s,
-        "other_s": wall_s - model_s - attempt.tool_s,
+        "other_s": wall_s - model_s - (attempt.tool_s or 0),
     }
+
+
+def _seconds(line: Attempt | Call) -> float:
+    return float("nan") if line.start_s is None or line.end_s is None else line.end_s - line.start_s
 
 
 def _sum(counts: Iterable[int | None]) -> float:

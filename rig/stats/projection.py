@@ -12,6 +12,8 @@ def study_hours(record: Record) -> float | None:
     last_end = {block.block: block.ready_s for block in record.blocks}
     seconds = defaultdict(list)
     for attempt in record.attempts:
+        if attempt.start_s is None or attempt.end_s is None:
+            return None
         if attempt.valid:
             grade = record.grades.get((attempt.task, attempt.patch or ""))
             since = attempt.end_s - last_end.get(attempt.block, attempt.start_s)

@@ -41,6 +41,9 @@ def summarize(
         "model": manifest.study["model"],
         "engine": manifest.setup.conditions["engine"] if manifest.setup else None,
         "source": manifest.source,
+        "fingerprint": manifest.fingerprint,
+        "prices": None,
+        "recordings": manifest.setup.details.get("recordings") if manifest.setup else None,
         "baseline": baseline,
         "arms": [_arm(name, frame) for name, frame in arms.items()],
         "contrasts": [

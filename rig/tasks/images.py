@@ -49,10 +49,11 @@ class Images:
         return f"{(self._registry or host).rstrip('/')}/{rest}"
 
     def inspect(self, image: str) -> dict[str, Any] | None:
-        found = self.run("image", "inspect", "--format", "{{json .}}", self.name(image))
+        found = self.run("image", "inspect", self.name(image))
         if found.exit_status:
             return None
-        facts = json.loads(found.output.splitlines()[-1])  # warnings may come before it
+        start = ("\n" + found.output).index("\n[")  # warnings may come before it
+        (facts,), _ = json.JSONDecoder().raw_decode(found.output, start)
         return {key: facts.get(key) for key in ("Id", "RepoDigests", "Architecture")}
 
     def pull(self, image: str, say: Callable[[str], None]) -> None:

@@ -14,7 +14,7 @@ from rig.errors import BadInput
 from rig.files import cache_folder, digest, write_whole
 from rig.hub import local_folder
 
-VERSION = 1  # of what _convert returns
+VERSION = 2  # of what _convert returns
 PROBE = "def f(x):\n\treturn 12345  # naïve 字\n"
 
 
@@ -64,6 +64,7 @@ def _convert(name: str, revision: str | None) -> dict[str, Any]:
         layers = None
     return {
         "tokenizer": backend.to_str(),
+        "vocabulary": digest(auto.get_vocab()),
         "chat_template": auto.chat_template,
         "special_tokens": auto.special_tokens_map,
         "end_id": auto.eos_token_id,

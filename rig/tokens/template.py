@@ -41,6 +41,7 @@ class ChatTemplate:
             x, ensure_ascii=ensure_ascii, indent=indent, **options
         )
         jinja.globals |= {"raise_exception": _refuse, "strftime_now": datetime.now().strftime}
+        self.source = source
         self._variables = {"documents": None, **variables}
         try:
             self._whole = jinja.from_string(source)

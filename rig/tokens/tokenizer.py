@@ -1,8 +1,7 @@
 """Tokenizes prompts that repeat most of their text, with work only for the text that is new."""
 
 from functools import cached_property
-from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import tokenizers
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 from rig.errors import BadInput
 from rig.files import digest, read_text
 from rig.policies.history import Message, Tools, copy_message
-from rig.study import Study
+from rig.study import NO_MODEL, Study
 from rig.tokens.convert import converted
 from rig.tokens.template import ChatTemplate
 
@@ -27,37 +26,77 @@ class Tokenizer:
     """
 
     def __init__(self, study: Study) -> None:
-        name = study.tokenizer or study.model
-        own = read_text(Path(study.chat_template)) if study.chat_template else None
-        self._data = converted(name, None if study.tokenizer else study.revision)
-        self._backend = tokenizers.Tokenizer.from_str(self._data["tokenizer"])
-        self._source = own or self._data["chat_template"]
-        if not isinstance(self._source, str):
-            lack = "several chat templates" if self._source else "no chat template"
-            raise BadInput(f"'{name}' has {lack}. Give one with --chat-template.")
-        variables = self._data["special_tokens"] | study.chat_template_kwargs
-        self.template = ChatTemplate(self._source, variables)
-        self.end_id: int | None = self._data["end_id"]
-        self.layer_types: list[str] | None = self._data["layer_types"]
-        self._marker = self._find_marker()
+        self._study = study
         self.forget()
 
+    def load(self) -> None:
+        """Nothing is read until it is needed, since a log of token ids needs no model."""
+        if self._study.model != NO_MODEL:
+            self.prompt_ids([QUESTION], None)
+
     @cached_property
-    def fingerprint(self) -> str:
-        return digest([self._source, self._backend.get_vocab()])
+    def _data(self) -> dict[str, Any]:
+        study = self._study
+        return converted(
+            study.tokenizer or study.model, None if study.tokenizer else study.revision
+        )
+
+    @cached_property
+    def _backend(self) -> Any:
+        return tokenizers.Tokenizer.from_str(self._data["tokenizer"])
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        study = self._study
+        source = (
+            read_text(study.chat_template) if study.chat_template else self._data["chat_template"]
+        )
+        if not isinstance(source, str):
+            lack = "several chat templates" if source else "no chat template"
+            raise BadInput(f"'{study.model}' has {lack}. Give one with --chat-template.")
+        return ChatTemplate(source, self._data["special_tokens"] | study.chat_template_kwargs)
+
+    @property
+    def end_id(self) -> int | None:
+        return cast(int | None, self._data["end_id"])
+
+    @property
+    def layer_types(self) -> list[str]:
+        return [] if self._study.model == NO_MODEL else self._data["layer_types"] or []
+
+    @property
+    def fingerprint(self) -> str | None:
+        if self._study.model == NO_MODEL:
+            return None
+        return digest([self.template.source, self._data["vocabulary"]])
 
     def forget(self) -> None:
         """Drop the remembered text, which bounds memory and gives each attempt the same start."""
         self._stretches: dict[str, Ids] = {}
         self._opening: _Opening | None = None
+        self._replies: dict[int, tuple[Message, Tools, Ids]] = {}
 
     def encode(self, text: str) -> Ids:
-        if (ids := self._stretches.get(text)) is None:
-            # A lone surrogate, which JSON can hold, is no character to a tokenizer.
-            whole = text.encode(errors="replace").decode()
-            (encoding,) = self._backend.encode_batch_fast([whole], add_special_tokens=False)
-            ids = self._stretches[text] = np.array(encoding.ids, np.int32)
-        return ids
+        if text not in self._stretches:
+            self._encode_all([text])
+        return self._stretches[text]
+
+    def learn(self, messages: list[Message], replies: list[Message], tools: Tools) -> None:
+        """Tokenize a whole recording in one batch, which the tokenizer spreads over all cores."""
+        reply_texts = [self._reply_text(reply, tools) for reply in replies]
+        stretches = self._cut(self.template.render(messages, tools))
+        self._encode_all(
+            [text for text in {*stretches, *reply_texts} if text not in self._stretches]
+        )
+        for reply, text in zip(replies, reply_texts, strict=True):
+            self._replies[id(reply)] = (reply, tools, self._stretches[text])
+
+    def _encode_all(self, texts: list[str]) -> None:
+        # A lone surrogate, which JSON can hold, is no character to a tokenizer.
+        whole = [text.encode(errors="replace").decode() for text in texts]
+        encodings = self._backend.encode_batch_fast(whole, add_special_tokens=False)
+        for text, encoding in zip(texts, encodings, strict=True):
+            self._stretches[text] = np.array(encoding.ids, np.int32)
 
     def decode(self, ids: list[int]) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=False))
@@ -76,17 +115,25 @@ class Tokenizer:
 
     def reply_ids(self, reply: Message, tools: Tools) -> Ids:
         """The tokens that a model would write to give this reply, its end token included."""
+        if (learnt := self._replies.get(id(reply))) and learnt[1] is tools:
+            return learnt[2]
+        return self.encode(self._reply_text(reply, tools))
+
+    def _reply_text(self, reply: Message, tools: Tools) -> str:
         before = self.template.render([QUESTION], tools)
         after = self.template.render([QUESTION, reply], tools, open_reply=False)
         while not after.startswith(before):  # the prompt may open a thought that `after` lacks
             before = before[:-1]
-        return self.encode(after[len(before) :].rstrip())
+        return after[len(before) :].rstrip()
+
+    def _cut(self, text: str) -> list[str]:
+        if not self.marker:
+            return [text]
+        first, *rest = text.split(self.marker)
+        return [first, *(self.marker + stretch for stretch in rest)]
 
     def _by_stretch(self, text: str) -> Ids:
-        if not self._marker:
-            return self.encode(text)
-        first, *rest = text.split(self._marker)
-        return np.concatenate([self.encode(first), *(self.encode(self._marker + s) for s in rest)])
+        return np.concatenate([self.encode(stretch) for stretch in self._cut(text)])
 
     def _by_message(self, messages: list[Message], tools: Tools) -> list[Ids] | None:
         """The prompt in parts, or None if one of them does not start where text can be cut."""
@@ -111,10 +158,11 @@ class Tokenizer:
         return None if opening.tail is None else [*parts, opening.tail]
 
     def _from_cut(self, text: str) -> Ids | None:
-        at_cut = not text or (self._marker and text.startswith(self._marker))
+        at_cut = not text or (self.marker and text.startswith(self.marker))
         return self._by_stretch(text) if at_cut else None
 
-    def _find_marker(self) -> str | None:
+    @cached_property
+    def marker(self) -> str | None:
         """A special token of the template before which text can be cut without changing any id.
 
         It must take in no text before it, and no other added token may be able to overlap it.

@@ -1,0 +1,1 @@
+"""Recorded trajectories and request logs, from any agent."""

@@ -1,0 +1,177 @@
+"""The logs that Claude Code and Codex write, one event a line."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from rig.policies.history import Message
+from rig.traces.builder import Builder, text_of, tool_call
+from rig.traces.trace import Trace, Usage
+
+Event = dict[str, Any]
+RESTARTED = "continuations after a summary, each taken as a trajectory of its own"
+
+
+class ClaudeCode:
+    """`feed` it each line, then take its `traces`."""
+
+    def __init__(self) -> None:
+        self._parts: list[list[Event]] = [[]]
+
+    def feed(self, event: Event) -> None:
+        if event.get("subtype") == "compact_boundary":
+            self._parts.append([])
+        elif event.get("type") in ("user", "assistant"):
+            content = event["message"]["content"]
+            parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
+            event["parts"] = [{**part, "type": part["type"]} for part in parts]
+        if "uuid" in event:
+            self._parts[-1].append(event)
+
+    def traces(self) -> Iterator[Trace]:
+        for number, events in enumerate(self._parts):
+            log = Builder()
+            log.gaps[RESTARTED] += number > 0
+            reply_id = None
+            for event in _main_line(events, log.gaps):
+                message = event["message"]
+                if event["type"] == "user":
+                    _claude_user(log, event["parts"])
+                elif message.get("model") == "<synthetic>":
+                    log.gaps["messages that the client wrote in the model's name, left out"] += 1
+                elif message.get("id") == reply_id and reply_id and log.trace.turns:
+                    log.add_to_reply(_claude_reply(event["parts"], log.gaps))
+                    log.trace.turns[-1].usage = _claude_usage(message)
+                else:
+                    reply_id = message.get("id")
+                    log.reply(_claude_reply(event["parts"], log.gaps), _claude_usage(message))
+            yield log.finish()
+
+
+def _main_line(events: list[Event], gaps: Counter[str]) -> list[Event]:
+    """The messages that led to the last one, each reply's lines together and before its results."""
+    if own := [event for event in events if not event.get("isSidechain")]:
+        gaps["lines of sub-agents, left out"] += len(events) - len(own)
+        events = own
+    place = {event["uuid"]: i for i, event in enumerate(events)}
+    i = max((i for i, event in enumerate(events) if "parts" in event), default=-1)
+    ancestors = set()
+    while i >= 0:
+        ancestors.add(i)
+        i = min(i - 1, place.get(events[i].get("parentUuid"), i - 1))
+    # Parallel calls branch the chain, so their lines are found by reply and by call.
+    replies = {
+        events[i]["message"].get("id") for i in ancestors if events[i]["type"] == "assistant"
+    }
+    calls: set[str] = set()
+    kept: dict[object, list[Event]] = {}
+    for i, event in enumerate(events):
+        if "parts" not in event:
+            gaps["attachments, left out"] += event.get("type") == "attachment"
+        elif event["type"] == "assistant" and event["message"].get("id") in replies:
+            kept.setdefault(event["message"].get("id") or i, []).append(event)
+            calls |= {part["id"] for part in event["parts"] if part["type"] == "tool_use"}
+        elif i in ancestors or any(part.get("tool_use_id") in calls for part in event["parts"]):
+            kept[i] = [event]
+        else:
+            gaps["lines of branches that were rewound, left out"] += 1
+    return [event for group in kept.values() for event in group]
+
+
+def _claude_user(log: Builder, parts: list[Event]) -> None:
+    for part in parts:
+        if part["type"] == "tool_result":
+            text = text_of(part.get("content"), log.gaps)
+            log.result(part["tool_use_id"], text, int(bool(part.get("is_error"))))
+    if said := [part for part in parts if part["type"] != "tool_result"]:
+        log.say("user", text_of(said, log.gaps))
+
+
+def _claude_reply(parts: list[Event], gaps: Counter[str]) -> Message:
+    spoken = [part for part in parts if part["type"] not in ("thinking", "tool_use")]
+    return _reply(
+        text_of(spoken, gaps),
+        "\n".join(part["thinking"] for part in parts if part["type"] == "thinking"),
+        (tool_call(p["id"], p["name"], p["input"]) for p in parts if p["type"] == "tool_use"),
+    )
+
+
+def _claude_usage(message: Event) -> Usage | None:
+    if not (usage := message.get("usage")):
+        return None
+    read = usage.get("cache_read_input_tokens")
+    prompt = usage["input_tokens"] + (usage.get("cache_creation_input_tokens") or 0) + (read or 0)
+    return Usage(prompt, read, usage.get("output_tokens"))
+
+
+def _reply(text: str = "", reasoning: str = "", calls: Iterable[Event] = ()) -> Message:
+    optional = {"reasoning": reasoning, "tool_calls": list(calls)}
+    return {"role": "assistant", "content": text} | {k: v for k, v in optional.items() if v}
+
+
+class Codex:
+    """`feed` it each line, then take its `traces`."""
+
+    def __init__(self) -> None:
+        self._logs = [Builder()]
+        self._total: object = None
+        self._instructions = ""
+
+    def feed(self, event: Event) -> None:
+        log, payload = self._logs[-1], event["payload"]
+        if event["type"] == "session_meta" and not log.trace.messages:
+            stated = (payload.get("base_instructions") or {}).get("text")
+            self._instructions = stated or payload.get("instructions") or ""
+            self._open(log)
+        elif event["type"] == "compacted":
+            self._logs.append(log := Builder())
+            log.gaps[RESTARTED] += 1
+            self._open(log)
+            for item in payload.get("replacement_history") or ():
+                self._item(log, item)
+            log.trace.turns.clear()
+            if not payload.get("replacement_history"):
+                log.say("user", payload.get("message") or "")
+        elif event["type"] == "response_item":
+            self._item(log, payload)
+        elif payload.get("type") == "token_count" and (info := payload.get("info")):
+            repeated, self._total = info == self._total, info
+            if log.trace.turns and not log.trace.turns[-1].usage and not repeated:
+                last = info["last_token_usage"]
+                usage = last["input_tokens"], last.get("cached_input_tokens")
+                log.trace.turns[-1].usage = Usage(*usage, last.get("output_tokens"))
+
+    def traces(self) -> Iterator[Trace]:
+        return (log.finish() for log in self._logs)
+
+    def _open(self, log: Builder) -> None:
+        if self._instructions:
+            log.say("system", self._instructions)
+
+    def _item(self, log: Builder, item: Event) -> None:
+        kind = item["type"]
+        if kind == "message" and item["role"] != "assistant":
+            log.say(
+                "user" if item["role"] == "user" else "system", text_of(item["content"], log.gaps)
+            )
+            return
+        if kind.endswith("_output"):
+            log.result(item["call_id"], text_of(item["output"], log.gaps))
+            return
+        if kind == "message":
+            piece = _reply(text_of(item["content"], log.gaps))
+        elif kind == "reasoning":
+            log.gaps["encrypted pieces of reasoning, left out"] += bool(
+                item.get("encrypted_content")
+            )
+            piece = _reply(reasoning=text_of(item.get("content") or item.get("summary"), log.gaps))
+        elif kind in ("function_call", "custom_tool_call"):
+            arguments = item["arguments"] if kind == "function_call" else {"input": item["input"]}
+            piece = _reply(calls=[tool_call(item["call_id"], item["name"], arguments)])
+        else:
+            log.gaps[f"items of type '{kind}', left out"] += 1
+            return
+        if log.last_reply:
+            log.add_to_reply(piece)
+        else:
+            log.reply(piece)
