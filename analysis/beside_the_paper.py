@@ -28,7 +28,7 @@ PUBLISHED = pd.DataFrame(
 def as_published(results: rig.Results) -> pd.DataFrame:
     arms = results.arms
     capped = arms["statuses"].map(lambda statuses: statuses.get("LimitsExceeded", 0))
-    figures = arms.drop(columns=["statuses", "per_resolved", "source"]).astype(float)
+    figures = arms.drop(columns=["statuses", "per_resolved", "cost_parts", "source"]).astype(float)
     columns = [
         100 * figures["resolved"] / figures["attempts"],
         100 * capped / figures["attempts"],

@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from rig.agent.wrapper import wrap
     from rig.api import run
     from rig.errors import RigError
     from rig.policies.history import History
@@ -14,7 +15,17 @@ if TYPE_CHECKING:
     from rig.results import Results, load
     from rig.stats.breakeven import breakeven
 
-__all__ = ["History", "Results", "RigError", "breakeven", "load", "predict", "replay", "run"]
+__all__ = [
+    "History",
+    "Results",
+    "RigError",
+    "breakeven",
+    "load",
+    "predict",
+    "replay",
+    "run",
+    "wrap",
+]
 
 # Imported on first use, so that the command line starts without pandas.
 _HOMES = {
@@ -26,6 +37,7 @@ _HOMES = {
     "predict": "recorded",
     "replay": "recorded",
     "run": "api",
+    "wrap": "agent.wrapper",
 }
 
 

@@ -5,6 +5,8 @@ from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
 from datetime import datetime, time
 
+PRICES = "flat, cached, write-premium, or a YAML file of your own"
+
 
 def make_parser() -> ArgumentParser:
     parser = ArgumentParser(
@@ -48,9 +50,12 @@ def make_parser() -> ArgumentParser:
     _with_study(command("prepare", "fetch a study's weights and images, and build its indexes"))
     _with_study(command("doctor", "find what would waste the night"), optional=True)
 
+    command("policies", "list the built-in policies and their settings")
+
     add = command("report", "print the table and verdicts of a run").add_argument
     add("folders", metavar="DIR", nargs="+", help="its folder, or those of its shards")
     add("--baseline", metavar="ARM", help="the arm to compare with (default: the first)")
+    add("--prices", metavar="NAME", help=PRICES)
     add("--intervals", choices=["jackknife", "bootstrap"], default="jackknife")
 
     add = command("grade", "grade the patches that a run left ungraded").add_argument
@@ -79,6 +84,7 @@ def _with_study(parser: ArgumentParser, optional: bool = False) -> ArgumentParse
 def _with_recordings(parser: ArgumentParser) -> ArgumentParser:
     what = "trajectories, request logs or runs: files, or folders of them"
     parser.add_argument("paths", metavar="PATH", nargs="+", help=what)
+    parser.add_argument("--study", help="take the arms and prices of this study")
     _with_arms(parser)
     return parser
 
@@ -106,8 +112,9 @@ def _with_arms(parser: ArgumentParser) -> None:
         metavar="P",
         action="append",
         default=[],
-        help="eager, mask-K, compact, NAME:key=value or FILE.py:FUNCTION; once for each arm",
+        help="mask-K, NAME:key=value or FILE.py:FUNCTION, once for each arm. See: rig policies",
     )
+    add("--prices", metavar="NAME", help=PRICES)
     add("--set", metavar="KEY=VALUE", action="append", default=[], help="override a setting")
 
 

@@ -24,6 +24,7 @@ FLAG_SETTINGS = {
     "blocks": "engine.blocks",
     "max_context": "engine.max_context",
     "max_calls": "agent.max_calls",
+    "prices": "prices",
 }
 
 
@@ -94,7 +95,20 @@ def doctor(args: Namespace) -> int:
 def report(args: Namespace) -> None:
     from rig.results import load
 
-    _show(args, load(*args.folders, baseline=args.baseline, intervals=args.intervals).summary)
+    options = {key: getattr(args, key) for key in ("baseline", "intervals", "prices")}
+    _show(args, load(*args.folders, **options).summary)
+
+
+def policies(args: Namespace) -> None:
+    from rig.policies.spec import describe_built_in
+
+    if args.json:
+        print(_json({"policies": describe_built_in()}))
+        return
+    for policy in describe_built_in():
+        settings = ",".join(f"{key}={value}".lower() for key, value in policy["settings"].items())
+        print(f"{policy['name']}:{settings}".removesuffix(":") + f"\n    {policy['summary']}")
+    print("\nmask-K is mask:keep=K. keep=3/5/10 makes three arms, and trim+mask-5 chains.")
 
 
 def grade(args: Namespace) -> None:
@@ -150,6 +164,11 @@ def _settings(args: Namespace) -> dict[str, Any]:
     settings = {key: value for key, value in given.items() if value is not None}
     if "tasks.source" in settings:
         settings["tasks.ids"] = []  # the study's ids name tasks of its own source
+    if "paths" in args and args.study:
+        from rig.study_file import read_study
+
+        study = read_study(args.study)
+        settings = {key: study[key] for key in ("arms", "prices") if key in study} | settings
     for item in args.set:
         key, equals, value = item.partition("=")
         if not equals:

@@ -16,13 +16,13 @@ def local_folder(name: str, revision: str | None) -> Path | None:
     """Where the model's files are, if they are here. It asks no server."""
     if Path(name).is_dir():
         return Path(name)
-    from huggingface_hub import try_to_load_from_cache
+    # The cache's documented layout. The library's own look-up takes a third of a second to import.
+    from huggingface_hub.constants import HF_HUB_CACHE
 
-    try:
-        config = try_to_load_from_cache(name, "config.json", revision=revision)
-    except ValueError:  # not a name that the hub allows
-        return None
-    return Path(config).parent if isinstance(config, str) else None
+    repository = Path(HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+    ref = repository / "refs" / (revision or "main")
+    folder = repository / "snapshots" / (ref.read_text() if ref.is_file() else revision or "main")
+    return folder if (folder / "config.json").is_file() else None
 
 
 def revision_of(name: str, revision: str | None) -> str | None:

@@ -176,6 +176,7 @@ class Study(Section):
         ArmSettings(name=name, policy=name) for name in ("eager", "mask-5", "compact")
     ]
     preload: PreloadSettings = PreloadSettings()
+    prices: str | None = None
     protocol: ProtocolSettings = ProtocolSettings()
     meters: MeterSettings = MeterSettings()
 
@@ -210,6 +211,7 @@ class Study(Section):
             exclude_defaults=True,
             exclude={
                 "arms": True,
+                "prices": True,
                 "chat_template": True,
                 "tasks": {"source", "ids", "select", "seed", "containers", "registry", "grade"},
                 "engine": {"url", "port", "program", "timeout_s", "start_timeout_s", "reconnect_s"},

@@ -6,6 +6,7 @@ from typing import Any
 
 from rig.errors import BadInput, unknown
 from rig.files import BUNDLED, read_mapping, validate
+from rig.policies.sweep import expand, links
 from rig.study import Study
 
 CONFIGS = BUNDLED / "configs"
@@ -16,6 +17,7 @@ PATH_KEYS = (
     "engine.program",
     "tasks.source",
     "preload.encoder",
+    "prices",
 )
 
 
@@ -36,8 +38,11 @@ def load_study(
 
     A relative path in the file starts at the file's folder; one in an override, at the current one.
     """
-    data = _read(find_study(name).resolve(), seen=())
-    return override(data, settings or {}, policies, f"study {name}")
+    return override(read_study(name), settings or {}, policies, f"study {name}")
+
+
+def read_study(name: str | Path) -> dict[str, Any]:
+    return _read(find_study(name).resolve(), seen=())
 
 
 def override(
@@ -50,9 +55,34 @@ def override(
         data["arms"] = list(policies) if "eager" in policies else ["eager", *policies]
     _anchor(data, Path.cwd())
     _anchor(data, CONFIGS, only="chat_template")
+    if isinstance(data.get("arms"), list):
+        data["arms"] = [each for arm in data["arms"] for each in _swept(arm)]
     if _section(data, "engine.url")[0].get("url"):
         data["engine"].setdefault("kind", "vllm")
     return validate(Study, data, origin)
+
+
+def _swept(arm: Any) -> list[Any]:
+    """The arms that one entry stands for. A list under `settings` is a sweep too."""
+    if not isinstance(arm, dict) or not isinstance(policy := arm.get("policy"), str):
+        return [arm]
+    arm, name = dict(arm), arm.get("name") or policy
+    if isinstance(arm.get("settings"), dict):
+        text = ",".join(
+            f"{key}={'/'.join(map(_as_text, value if isinstance(value, list) else [value]))}"
+            for key, value in arm.pop("settings").items()
+        )
+        text = ("," if "=" in links(policy)[-1] else ":") + text
+        name, policy = name + text if name == policy else name, policy + text
+    arms = expand(policy)
+    names = [text for text, _ in expand(str(name))]
+    if len(names) != len(arms):
+        names = [f"{name}:{label}" for _, label in arms]
+    return [arm | {"name": n, "policy": text} for n, (text, _) in zip(names, arms, strict=True)]
+
+
+def _as_text(value: object) -> str:
+    return f"'{value}'" if isinstance(value, str) and set(value) & set(",/+") else str(value)
 
 
 def _read(path: Path, seen: tuple[Path, ...]) -> dict[str, Any]:
@@ -104,5 +134,8 @@ def _anchor(data: dict[str, Any], folder: Path, only: str | None = None) -> None
     for arm in data["arms"]:
         if isinstance(arm, dict) and ".py:" in str(arm.get("policy")):
             arm.setdefault("name", arm["policy"])
-            stem, _, rest = str(arm["policy"]).partition(".py:")
-            arm["policy"] = f"{anchored(stem + '.py')}:{rest}"
+            parts = (link.partition(".py:") for link in links(str(arm["policy"])))
+            arm["policy"] = "+".join(
+                f"{anchored(stem + '.py')}:{rest}" if is_file else stem
+                for stem, is_file, rest in parts
+            )

@@ -37,7 +37,7 @@ def coverage(method: str, studies: int, seed: int = 0) -> dict[str, float]:
         lean = random.uniform(-0.05, 0.05, len(SIZES))[repo]
         draw = random.random(len(repo))
         lost, won, both = draw < 0.09 + lean, draw > 0.94 + lean, (draw > 0.4) & (draw < 0.6)
-        outcomes = (pd.Series(both | side, dtype=float) for side in (lost, won))
+        outcomes = ((both | side).astype(float) for side in (lost, won))
         points = quality(next(outcomes), next(outcomes), intervals, live=True)
         hits.append(
             [

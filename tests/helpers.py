@@ -41,12 +41,29 @@ def conversation(turns):
     return messages, actions
 
 
-def count_words(message):
-    return len(message["content"].split())
+class Words:
+    """A policy's services, in which a token is a word."""
+
+    def __init__(self):
+        self.asked, self.files = [], {}
+
+    def tokens(self, message):
+        return len(message["content"].split())
+
+    def shorten(self, text, share):
+        return " ".join(text.split()[: round(len(text.split()) * share)])
+
+    def ask(self, messages, max_tokens):
+        self.asked.append(messages)
+        return f"notes {len(self.asked)}"
+
+    def save(self, name, text):
+        self.files[name] = text
+        return f"/files/{name}"
 
 
 def history(turns):
-    return History(*conversation(turns), count_words)
+    return History(*conversation(turns), Words(), {})
 
 
 def eventually(condition, timeout_s=30):

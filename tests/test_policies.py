@@ -1,7 +1,7 @@
 import copy
 
 import pytest
-from helpers import conversation, count_words, history
+from helpers import Words, conversation, history
 
 from rig.errors import BadInput
 from rig.policies.compact import compact, is_source_read
@@ -86,7 +86,7 @@ def test_compact_keeps_a_text_action_whole():
 
 def view_of(tmp_path, source, settings=""):
     (tmp_path / "mine.py").write_text(source)
-    return View(load_policy(f"{tmp_path}/mine.py:mine{settings}"), count_words)
+    return View(load_policy(f"{tmp_path}/mine.py:mine{settings}"), Words())
 
 
 def test_a_policy_cannot_damage_the_stored_history(tmp_path):

@@ -15,7 +15,7 @@ from rig.tasks.grade import grade, parse_pytest, parse_unittest
 from rig.tasks.load import load_tasks
 from rig.tasks.sites import Sites
 
-TASKS = load_tasks(TaskSettings())
+TASKS = load_tasks(TaskSettings()) + load_tasks(TaskSettings(source=str(ROOT / "tasks/long")))
 each_task = pytest.mark.parametrize("task", TASKS, ids=lambda task: task.instance_id)
 
 

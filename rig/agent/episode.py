@@ -25,6 +25,8 @@ class AgentEpisode:
         self._environment = Environment(workspace, settings.command_timeout_s)
         # A script never uses the path, and a temporary one would make its counts vary.
         place = workspace.root if settings.replies == "live" else TESTBED
+        if settings.replies == "live":
+            turns.put = workspace.put
         self._agent = DefaultAgent(
             self._model,
             self._environment,

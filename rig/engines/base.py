@@ -72,8 +72,10 @@ class Engine(Protocol):
     def stop(self) -> None:
         """Release all that `start` took, even if it failed halfway."""
 
-    def chat(self, messages: list[Message], tools: Tools, max_tokens: int, salt: str) -> Reply:
-        """Let the model answer."""
+    def chat(
+        self, messages: list[Message], tools: Tools, max_tokens: int, salt: str, prose: bool = False
+    ) -> Reply:
+        """Let the model answer. For `prose`, the tools stay in the prompt and none is called."""
 
     def extend(self, prompt: Ids, reply: Ids, salt: str) -> Reply:
         """Continue `prompt` by as many tokens as `reply` has, with those or with any others."""

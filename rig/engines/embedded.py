@@ -87,7 +87,9 @@ class EmbeddedEngine:
     def prompt_text(self, messages: list[Message], tools: Tools) -> None:
         return None
 
-    def chat(self, messages: list[Message], tools: Tools, max_tokens: int, salt: str) -> Reply:
+    def chat(
+        self, messages: list[Message], tools: Tools, max_tokens: int, salt: str, prose: bool = False
+    ) -> Reply:
         prompt = self._tokenizer.prompt_ids(messages, tools)
         ends = {self._tokenizer.end_id, *np.ravel(self._model.generation_config.eos_token_id)}
         limit = min(max_tokens, self._max_context - len(prompt))
@@ -101,7 +103,9 @@ class EmbeddedEngine:
         cached, first_token_s, ids = self._request(prompt, 1, salt, decode)
         ended = ids[-1] in ends
         message = parse_reply(
-            self._tokenizer.decode(ids[:-1] if ended else ids), tools, len(prompt)
+            self._tokenizer.decode(ids[:-1] if ended else ids),
+            None if prose else tools,
+            len(prompt),
         )
         reason = "stop" if ended else "length"
         return Reply(len(prompt), cached, len(ids), first_token_s, reason, message, ids)

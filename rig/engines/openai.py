@@ -14,8 +14,10 @@ class OpenAIEngine(ServedEngine):
         conditions = {"engine": "an OpenAI-compatible server", "max_context": self._max_context}
         return EngineFacts(self._max_context, None, conditions)
 
-    def chat(self, messages: list[Message], tools: Tools, max_tokens: int, salt: str) -> Reply:
-        return super().chat([_with_both_names(m) for m in messages], tools, max_tokens, salt)
+    def chat(
+        self, messages: list[Message], tools: Tools, max_tokens: int, salt: str, prose: bool = False
+    ) -> Reply:
+        return super().chat([_with_both_names(m) for m in messages], tools, max_tokens, salt, prose)
 
     def reset(self) -> bool:
         """The API has no way. This is llama-server's, which it offers with --slot-save-path."""

@@ -27,7 +27,9 @@ class ServedEngine:
     def stop(self) -> None:
         self._client.close()
 
-    def chat(self, messages: list[Message], tools: Tools, max_tokens: int, salt: str) -> Reply:
+    def chat(
+        self, messages: list[Message], tools: Tools, max_tokens: int, salt: str, prose: bool = False
+    ) -> Reply:
         agent = self._study.agent
         body: dict[str, Any] = {
             "messages": messages,
@@ -44,6 +46,8 @@ class ServedEngine:
             body |= {"tools": strict, "tool_choice": choice}
         elif tools:
             body["tools"] = tools
+        if tools and prose:
+            body["tool_choice"] = "none"
         return self._generate("/v1/chat/completions", body, salt)
 
     def extend(self, prompt: Ids, reply: Ids, salt: str) -> Reply:

@@ -23,10 +23,12 @@ class SglangEngine(ServedEngine):
             },
         )
 
-    def chat(self, messages: list[Message], tools: Tools, max_tokens: int, salt: str) -> Reply:
+    def chat(
+        self, messages: list[Message], tools: Tools, max_tokens: int, salt: str, prose: bool = False
+    ) -> Reply:
         # It refuses a prompt that fits if the output's cap does not, where vLLM lowers the cap.
         room = self._max_context - len(self._tokenizer.prompt_ids(messages, tools)) - MARGIN_TOKENS
-        return super().chat(messages, tools, max(1, min(max_tokens, room)), salt)
+        return super().chat(messages, tools, max(1, min(max_tokens, room)), salt, prose)
 
     def reset(self) -> bool:
         self._client.post("/flush_cache")  # answers 400 if it cannot

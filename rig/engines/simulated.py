@@ -39,7 +39,9 @@ class SimulatedEngine:
         cached = self._cache.request(prompt, reply, salt) if settings.prefix_caching else 0
         return Reply(len(prompt), cached, len(reply), None, None)
 
-    def chat(self, messages: list[Message], tools: Tools, max_tokens: int, salt: str) -> Reply:
+    def chat(
+        self, messages: list[Message], tools: Tools, max_tokens: int, salt: str, prose: bool = False
+    ) -> Reply:
         raise BadInput("the simulated engine has no model. It is for rig predict.")
 
     def traffic(self) -> None:

@@ -33,7 +33,7 @@ def explain_paths(
     """A run is explained as it was measured. Anything else is predicted first."""
     if len(paths) == 1 and Path(paths[0], MANIFEST).is_file() and not policies:
         return _explain_run(Path(paths[0]), settings) | {"provider_spikes": []}
-    job = make_job(paths, policies or ["eager"], settings, predicting=True)
+    job = make_job(paths, policies, {"arms": ["eager"], **settings}, predicting=True)
     assert isinstance(job.workload, TraceWorkload)
     spikes = [spike for trace in job.workload.recordings.traces for spike in _spikes(trace)]
     with tempfile.TemporaryDirectory() as folder:

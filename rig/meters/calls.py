@@ -29,19 +29,24 @@ class Caller:
     attempt_id: str | None = None
     output_is_known: bool = True
     """False while a log's requests lack their replies, and one token stands in for each."""
+    for_policy: bool = False
+    """True during a policy's own call, which is answered in prose."""
     calls: int = 0
     prompt_tokens: int = 0
     output_tokens: int = 0
 
     def chat(self, messages: list[Message], tools: Tools, max_tokens: int, salt: str) -> Reply:
-        return self._recorded(lambda: self.engine.chat(messages, tools, max_tokens, salt))
+        return self._recorded(
+            lambda: self.engine.chat(messages, tools, max_tokens, salt, self.for_policy)
+        )
 
     def extend(self, prompt: Ids, reply: Ids, salt: str) -> Reply:
         return self._recorded(lambda: self.engine.extend(prompt, reply, salt))
 
     def _recorded(self, request: Callable[[], Reply]) -> Reply:
         self.calls += 1
-        kind: Literal["agent", "setup"] = "agent" if self.attempt_id else "setup"
+        kind: Literal["agent", "policy", "setup"] = "policy" if self.for_policy else "agent"
+        kind = kind if self.attempt_id else "setup"
         start_s = now_s()
         reply, error, tokens = None, None, None
         try:
@@ -76,6 +81,6 @@ class Caller:
             )
         self.prompt_tokens += reply.prompt_tokens
         self.output_tokens += reply.output_tokens
-        if kind == "agent" and reply.cached_tokens is None:
+        if kind != "setup" and reply.cached_tokens is None:
             raise EngineFault("the engine stopped reporting cached tokens.")
         return reply

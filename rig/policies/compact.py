@@ -1,20 +1,19 @@
 import re
 import shlex
 
+from rig.policies.edits import at_least, prose_and_command
 from rig.policies.history import Action, History, Message
 
 SOURCE_FILE = re.compile(
     r"\.(py[ix]?|[ch](pp|xx)?|cc|cs|cu|go|java|[cm]?[jt]sx?|kt|lua|php|pl|rb|rs|scala|sh|swift)$"
 )
-COMMAND_BLOCK = re.compile(r"\n*```(mswea_bash_command|bash)\s*\n.*?\n```", re.DOTALL)
 
 
 def compact(history: History, chars: int = 600) -> list[Message]:
     """After the first source read, keep the task without its preload, and all from that turn."""
-    if chars < 0:
-        raise ValueError("chars must not be negative")
+    at_least(0, chars=chars)
     read = _first_read(history)
-    if read is None:
+    if read is None or min(history.turns, default=read) >= read:
         return history
     turn = max(i for i in range(read) if history[i]["role"] == "assistant")
     task = next(i for i, message in enumerate(history) if message["role"] == "user")
@@ -24,11 +23,11 @@ def compact(history: History, chars: int = 600) -> list[Message]:
 
 def _first_read(history: History) -> int | None:
     # Each command is parsed once an attempt, not once a call.
-    verdicts = history.state.setdefault("compact", {})
+    verdicts = history.state
     for i in history.observations:
-        if i not in verdicts:
-            verdicts[i] = is_source_read(history.actions[i])
-        if verdicts[i]:
+        if (key := history.origin(i)) not in verdicts:
+            verdicts[key] = is_source_read(history.actions[i])
+        if verdicts[key]:
             return i
     return None
 
@@ -36,9 +35,7 @@ def _first_read(history: History) -> int | None:
 def _shortened(message: Message, chars: int) -> Message:
     text = message["content"]
     if len(text) > chars:
-        # A text action lives in the text: the prose gives way, and the command stays whole.
-        block = None if message.get("tool_calls") else COMMAND_BLOCK.search(text)
-        prose, command = (text[: block.start()], block[0]) if block else (text, "")
+        prose, command = prose_and_command(message)
         text = prose[: max(0, chars - len(command))] + command
     reasoning = {"reasoning": message["reasoning"][:chars]} if message.get("reasoning") else {}
     return {**message, "content": text, **reasoning}

@@ -1,8 +1,8 @@
 """What a policy is given."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
@@ -16,6 +16,18 @@ class Action:
     exit_status: int | None
     output: str
     """What it printed, before the agent's template wrapped or shortened it."""
+
+
+class Services(Protocol):
+    """What stands behind a history's methods, in the rig or in someone else's agent."""
+
+    def tokens(self, message: Message) -> int: ...
+
+    def shorten(self, text: str, share: float) -> str: ...
+
+    def ask(self, messages: list[Message], max_tokens: int) -> str: ...
+
+    def save(self, name: str, text: str) -> str: ...
 
 
 class History(list[Message]):
@@ -32,25 +44,48 @@ class History(list[Message]):
         self,
         messages: Iterable[Message],
         actions: Mapping[int, Action],
-        count_tokens: Callable[[Message], int],
-        state: dict[str, Any] | None = None,
+        services: Services,
+        state: dict[Any, Any],
         preload: str = "",
+        origins: list[int] | None = None,
     ) -> None:
-        super().__init__(copy_message(message) for message in messages)
+        super().__init__(messages)
         self.observations = sorted(actions)
         self.actions = dict(actions)
-        self.state = {} if state is None else state
+        self.state = state
         self.preload = preload
-        self._count_tokens = count_tokens
+        self._services = services
+        self._origins = origins
+
+    @property
+    def turns(self) -> list[int]:
+        """The indexes of the assistant's messages, each of which begins a turn."""
+        return [i for i, message in enumerate(self) if message["role"] == "assistant"]
+
+    def origin(self, index: int) -> int:
+        """A message's index in the whole history. It differs only later in a chain of policies."""
+        return self._origins[index] if self._origins else index
 
     def tokens(self, message: Message) -> int:
         """The tokens of a message's text, reasoning and tool calls, without the template's own."""
-        return self._count_tokens(message)
+        return self._services.tokens(message)
+
+    def shorten(self, text: str, share: float) -> str:
+        """The first `share` of a text's tokens."""
+        return self._services.shorten(text, share)
+
+    def ask(self, messages: list[Message], max_tokens: int) -> str:
+        """A model call, charged to the policy. With fixed turns, `max_tokens` tokens of filler."""
+        return self._services.ask(messages, max_tokens)
+
+    def save(self, name: str, text: str) -> str:
+        """Write a file that the agent can read and no patch can hold, and give its path."""
+        return self._services.save(name, text)
 
 
 def copy_message(message: Message) -> Message:
     # As deep as a message goes. copy.deepcopy would take milliseconds on a long history.
     copy = dict(message)
-    if "tool_calls" in copy:
+    if copy.get("tool_calls"):
         copy["tool_calls"] = [{**c, "function": dict(c["function"])} for c in copy["tool_calls"]]
     return copy

@@ -7,22 +7,35 @@ import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 from rig.errors import BadInput, unknown
 from rig.files import digest, parse_yaml, read_text
+from rig.policies import edits
+from rig.policies.clear import clear
 from rig.policies.compact import compact
 from rig.policies.eager import eager
-from rig.policies.history import History
+from rig.policies.forget import forget
+from rig.policies.hindsight import hindsight
+from rig.policies.history import History, Services
 from rig.policies.mask import mask
+from rig.policies.offload import offload
+from rig.policies.summary import reset, summary
+from rig.policies.sweep import links, split
+from rig.policies.thrifty import thrifty
+from rig.policies.trim import trim
+from rig.policies.truncate import truncate
 
-BUILT_IN: dict[str, Callable[..., Any]] = {f.__name__: f for f in (eager, mask, compact)}
+FUNCTIONS: list[Callable[..., Any]] = [eager, mask, compact, clear, truncate, trim, offload]
+FUNCTIONS += [summary, reset, forget, thrifty, hindsight]
+BUILT_IN = {function.__name__: function for function in FUNCTIONS}
 
 
 @dataclass(frozen=True)
-class Policy:
+class Link:
     function: Callable[..., Any]
     settings: dict[str, Any]
     file: Path
@@ -34,30 +47,70 @@ class Policy:
         return f"{self.file}, line {inspect.unwrap(self.function).__code__.co_firstlineno}"
 
 
-def load_policy(spec: str) -> Policy:
+@dataclass(frozen=True)
+class Policy:
+    """One function, or a chain in which each is given what the one before it returned."""
+
+    links: list[Link]
+
+    @property
+    def fingerprint(self) -> str:
+        return digest([link.fingerprint for link in self.links])
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        if not self.links[1:]:
+            return self.links[0].settings
+        return {f"{i}:{link.function.__name__}": link.settings for i, link in enumerate(self.links)}
+
+
+def load_policy(spec: str, ratio: float | None = None) -> Policy:
+    """`ratio` is the read price over the write price, for built-in policies that are given none."""
+    return Policy([_link(part, ratio) for part in links(spec)])
+
+
+def describe_built_in() -> list[dict[str, Any]]:
+    return [
+        {
+            "name": name,
+            "settings": _settings(name, function, ""),
+            "summary": (inspect.getdoc(function) or "").partition("\n")[0],
+        }
+        for name, function in BUILT_IN.items()
+    ]
+
+
+def _link(spec: str, ratio: float | None) -> Link:
     if ".py:" in spec or spec.endswith(".py"):
         stem, _, rest = (spec + ":").partition(".py:")
         name, _, text = rest.removesuffix(":").partition(":")
         file = Path(stem + ".py").expanduser()
         function = _user_function(file, name)
         settings = _settings(spec, function, text)
-    else:
-        name, _, text = spec.partition(":")
-        if keep := re.fullmatch(r"mask-([0-9]+)", name):
-            name, text = "mask", f"keep={keep[1]},{text}"
-        if name not in BUILT_IN:
-            window = re.search(r"[0-9]+$", name)
-            names = [*BUILT_IN, f"mask-{window[0] if window else 5}"]
-            raise BadInput(f"{unknown('policy', name, names)} Your own: FILE.py:FUNCTION.")
-        function = BUILT_IN[name]
-        file = Path(inspect.getfile(function))
-        settings = _settings(spec, function, text)
-        try:  # built-in policies check their own settings, which should not wait for the engine
-            function(History([], {}, len), **settings)
-        except ValueError as error:
-            raise BadInput(f"policy '{spec}': {error}.") from None
-    code = ast.unparse(ast.parse(read_text(file)))
-    return Policy(function, settings, file, digest([name, settings, code]))
+        return Link(function, settings, file, digest([name, settings, _code(read_text(file))]))
+    name, _, text = spec.partition(":")
+    if keep := re.fullmatch(r"mask-([0-9]+)", name):
+        name, text = "mask", f"keep={keep[1]},{text}"
+    if name not in BUILT_IN:
+        window = re.search(r"[0-9]+$", name)
+        names = [*BUILT_IN, f"mask-{window[0] if window else 5}"]
+        raise BadInput(f"{unknown('policy', name, names)} Your own: FILE.py:FUNCTION.")
+    function = BUILT_IN[name]
+    settings = _settings(spec, function, text)
+    if ratio is not None and "ratio" in settings and "ratio" not in text:
+        settings["ratio"] = ratio
+    try:  # built-in policies check their own settings, which should not wait for the engine
+        function(History([], {}, cast(Services, None), {}), **settings)
+    except ValueError as error:
+        raise BadInput(f"policy '{spec}': {error}.") from None
+    file = Path(inspect.getfile(function))
+    code = [_code(read_text(path)) for path in (file, Path(edits.__file__))]
+    return Link(function, settings, file, digest([name, settings, code]))
+
+
+@cache
+def _code(source: str) -> str:
+    return ast.unparse(ast.parse(source))
 
 
 def failure(file: Path, error: BaseException) -> str:
@@ -95,7 +148,7 @@ def _settings(spec: str, function: Callable[..., Any], text: str) -> dict[str, A
     named = {p.name: p for p in parameters[1:] if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
     given: dict[str, Any] = {}
-    for item in filter(str.strip, text.split(",")):
+    for item in filter(str.strip, split(text, ",")):
         key, _, value = (part.strip() for part in item.partition("="))
         if not value or key in given:
             raise BadInput(f"policy '{spec}': write each setting once, as key=value.")
@@ -112,7 +165,7 @@ def _settings(spec: str, function: Callable[..., Any], text: str) -> dict[str, A
 def _value(spec: str, key: str, text: str, default: object) -> Any:
     """Read a setting as the type of its default."""
     if isinstance(default, str):
-        return text
+        return text[1:-1] if text[0] == text[-1] and text[0] in "'\"" else text
     value = parse_yaml(text, f"policy '{spec}'")
     try:
         if isinstance(default, float):

@@ -1,74 +1,74 @@
 """Applies a policy call after call, and checks what it returns."""
 
-import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from rig.errors import BadInput
-from rig.policies.history import Action, History, Message
-from rig.policies.spec import Policy, failure
+from rig.errors import BadInput, RigError
+from rig.policies.check import find_problem, only_text_differs
+from rig.policies.history import Action, History, Message, Services, copy_message
+from rig.policies.spec import Link, Policy, failure
 
-ROLES = ("system", "user", "assistant", "tool")
+ORIGIN = "_origin"  # follows a message down a chain, and never reaches the model
 
 
 class View:
-    """What the model sees during one attempt."""
+    """What the model sees during one attempt, whose history only grows."""
 
-    def __init__(
-        self, policy: Policy, count_tokens: Callable[[Message], int], preload: str = ""
-    ) -> None:
+    def __init__(self, policy: Policy, services: Services, preload: str = "") -> None:
         self.preload = preload
-        self._policy = policy
-        self._count_tokens = count_tokens
-        self._state: dict[str, Any] = {}
+        self.states: list[dict[Any, Any]] = [{} for _ in policy.links]
         self.changed_prompts = 0
+        self.links = policy.links
+        self._services = services
+        self._copies: list[Message] = []
 
     def of(self, messages: list[Message], actions: Mapping[int, Action]) -> list[Message]:
-        policy = self._policy
-        history = History(messages, actions, self._count_tokens, self._state, self.preload)
-        try:
-            shown: list[Message] = policy.function(history, **policy.settings)
-        except (Exception, SystemExit) as error:
-            raise BadInput(f"the policy failed: {failure(policy.file, error)}") from None
-        if problem := find_problem(shown):
-            raise BadInput(f"the policy at {policy.place} returned {problem}.")
+        shown = (self._chained if self.links[1:] else self._single)(messages, actions)
         self.changed_prompts += shown != messages
         return shown
 
+    def _single(self, messages: list[Message], actions: Mapping[int, Action]) -> list[Message]:
+        # The copies serve from call to call, until a policy changes one in place.
+        copies = self._copies
+        copies += map(copy_message, messages[len(copies) :])
+        history = History(copies, actions, self._services, self.states[0], self.preload)
+        shown = self._call(self.links[0], history)
+        if copies != messages:
+            self._copies = []
+        elif type(shown) in (list, History):
+            originals = dict(zip(map(id, copies), messages, strict=True))
+            shown = [originals.get(id(message), message) for message in shown]
+            if only_text_differs(shown, messages):
+                return shown
+        return self._checked(self.links[0], shown)
 
-def find_problem(messages: object) -> str | None:
-    """What keeps `messages` from being a prompt, if anything does."""
-    if not isinstance(messages, list) or not messages:
-        return f"{messages!r:.60}, not a list of messages"
-    open_calls: list[str] = []
-    for i, message in enumerate(messages):
-        if not isinstance(message, dict) or message.get("role") not in ROLES:
-            return f"an item ({i}) that is not a message with a role of {', '.join(ROLES)}"
-        if not isinstance(message.get("content"), str):
-            return f"a message ({i}) whose content is not a string"
-        if extra := message.keys() - {"role", "content", "tool_calls", "tool_call_id"}:
-            try:
-                json.dumps({key: message[key] for key in extra if type(message[key]) is not str})
-            except (TypeError, ValueError):
-                return f"a message ({i}) with a value that JSON cannot hold"
-        if message["role"] == "tool":
-            if message.get("tool_call_id") not in open_calls:
-                return (
-                    f"a tool result (message {i}) without its call: keep or drop "
-                    "an assistant message and its results together"
-                )
-            open_calls.remove(message["tool_call_id"])
-            continue
-        calls = message.get("tool_calls") or []
-        if not isinstance(calls, list) or not all(map(_is_call, calls)):
-            return f"a message ({i}) whose tool_calls lack an id, a name or a string of arguments"
-        open_calls = [call["id"] for call in calls]
-    return None
+    def _chained(self, messages: list[Message], actions: Mapping[int, Action]) -> list[Message]:
+        shown = [{**message, ORIGIN: i} for i, message in enumerate(messages)]
+        for link, state in zip(self.links, self.states, strict=True):
+            origins: list[int] = []
+            for message in shown:  # one that a policy wrote counts with the one before it
+                origins.append(message.get(ORIGIN, origins[-1] if origins else 0))
+            theirs = {
+                i: actions[m[ORIGIN]] for i, m in enumerate(shown) if m.get(ORIGIN) in actions
+            }
+            copies = map(copy_message, shown)
+            history = History(copies, theirs, self._services, state, self.preload, origins)
+            shown = self._checked(link, self._call(link, history))
+        return [without_origin(message) for message in shown]
+
+    def _call(self, link: Link, history: History) -> Any:
+        try:
+            return link.function(history, **link.settings)
+        except RigError:  # from the engine, in a policy's own call
+            raise
+        except (Exception, SystemExit) as error:
+            raise BadInput(f"the policy failed: {failure(link.file, error)}") from None
+
+    def _checked(self, link: Link, shown: Any) -> list[Message]:
+        if problem := find_problem(shown):
+            raise BadInput(f"the policy at {link.place} returned {problem}.")
+        return [copy_message(message) for message in shown]
 
 
-def _is_call(call: Any) -> bool:
-    try:
-        parts = call["id"], call["function"]["name"], call["function"]["arguments"]
-    except (KeyError, TypeError):
-        return False
-    return all(isinstance(part, str) for part in parts)
+def without_origin(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key != ORIGIN}

@@ -66,6 +66,12 @@ class Attempt(Line):
     preemptions: int | None = None
     preload: str | None = None
     preload_s: float = 0
+    history_tokens: int | None = None
+    """Of the last call's prompt, had no policy changed it."""
+    saved_files: int = 0
+    repeated_commands: int | None = None
+    refetches: int | None = None
+    used_facts: int | None = None
     lost_facts: list[dict[str, Any]] = []
     patch: str | None = None
     trajectory: str | None = None
@@ -170,4 +176,5 @@ class Manifest(BaseModel):
     tasks: list[TaskEntry]
     repeats: int = 1
     shards: int = 1
+    prices: dict[str, Any] | None = None
     setup: Start | None = None

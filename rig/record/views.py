@@ -20,6 +20,8 @@ class Seen:
     salt: str = ""
     prompt_ids: list[int] | None = None
     output_ids: list[int] | None = None
+    history: int | None = None
+    """How many messages the whole history had. None in a policy's own call, and in a log."""
 
 
 def pack(calls: Sequence[Seen]) -> dict[str, Any]:

@@ -10,6 +10,13 @@ COSTS = {
     "uncached_tokens": ("uncached tokens", "+,.0f"),
     "wall_s": ("s", "+,.2f"),
     "net_energy_j": ("J above idle", "+,.1f"),
+    "cost": ("in cost", "+,.6g"),
+}
+COST_VERDICTS = {
+    "saves_below": "It is cheaper only where ρ is under {:.2f}.",
+    "saves_above": "It is cheaper only where ρ is over {:.2f}.",
+    "always_saves": "It is cheaper at any ρ.",
+    "always_costs": "It is cheaper at no ρ.",
 }
 
 
@@ -108,7 +115,10 @@ def costs(contrast: dict[str, Any]) -> str:
             bounds = contrast[f"delta_{figure}_ci"]
             interval = f" ({bounds[0]:{form}} to {bounds[1]:{form}})" if bounds else ""
             parts.append(f"{delta:{form}} {label}{interval}")
-    return f"An attempt: {', '.join(parts)}." if parts else ""
+    text = f"An attempt: {', '.join(parts)}." if parts else ""
+    if contrast["cost_verdict"] in COST_VERDICTS:
+        text += " " + COST_VERDICTS[contrast["cost_verdict"]].format(contrast["cost_rho_star"])
+    return text
 
 
 def about_the_run(summary: dict[str, Any]) -> Iterator[str]:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from rig.stats.prices import PARTS
+
 Arm = dict[str, Any]
 
 
@@ -12,6 +14,21 @@ def _figure(key: str, form: str, scale: float = 1) -> Callable[[Arm], str]:
 
 def _per_resolved(key: str) -> Callable[[Arm], str]:
     return lambda arm: _figure(key, ",.1f")(arm["per_resolved"])
+
+
+def _nonzero(key: str, form: str) -> Callable[[Arm], str]:
+    return lambda arm: "0" if arm[key] == 0 else _figure(key, form)(arm)
+
+
+def _cost_part(part: str) -> Callable[[Arm], str]:
+    return lambda arm: money(arm["cost_parts"][part])
+
+
+def money(amount: float | None) -> str:
+    """Relative tables give thousands, and dollars fractions of one."""
+    if amount is None:
+        return "n/a"
+    return f"{amount:,.0f}" if abs(amount) >= 1000 else f"{amount:.4g}"
 
 
 def _ended(status: str) -> Callable[[Arm], str]:
@@ -25,6 +42,7 @@ ROWS = {
     "Hit the time cap": _ended("TimeExceeded"),
     "Format errors": _figure("format_errors", "d"),
     "Calls": _figure("calls", ".2f"),
+    "  the policy's own": _nonzero("policy_calls", ".2f"),
     "Prompt tokens P": _figure("prompt_tokens", ",.0f"),
     "Cached tokens C": _figure("cached_tokens", ",.0f"),
     "Uncached tokens U": _figure("uncached_tokens", ",.0f"),
@@ -32,6 +50,12 @@ ROWS = {
     "Output tokens": _figure("output_tokens", ",.0f"),
     "Peak prompt": _figure("peak_prompt_tokens", ",.0f"),
     "KV occupancy, fraction x s": _figure("kv_occupancy_s", ",.2f"),
+    "Write amplification": _figure("write_amplification", ".2f"),
+    "Later-used facts kept": _figure("facts_kept", ".1%"),
+    "Repeated commands": _figure("repeated_commands", ".2f"),
+    "Re-fetches": _figure("refetches", ".2f"),
+    "Cost": lambda arm: money(arm["cost"]),
+    **{f"  {part.replace('_', ' ')}": _cost_part(part) for part in PARTS},
     "Wall time, s": _figure("wall_s", ",.2f"),
     "  model": _figure("model_s", ",.2f"),
     "  tool": _figure("tool_s", ",.2f"),
@@ -53,3 +77,27 @@ def table_rows(summary: dict[str, Any]) -> list[list[str]]:
     # A row that nothing fills is left out, but a run that was metered says what it lacks.
     always = ALWAYS + (METERED if summary["source"] != "predicted" else ())
     return [header, *(row for row in rows if row[0] in always or set(row[1:]) - {"n/a", "0"})]
+
+
+def ranking_rows(summary: dict[str, Any]) -> list[list[str]]:
+    """The arms from cheapest to dearest. A star marks those unbeaten on cost and peak prompt."""
+    figure = summary["ranked_by"]
+    base = next(arm[figure] for arm in summary["arms"] if arm["name"] == summary["baseline"])
+    live = summary["source"] == "measured"
+    kept = "Resolved" if live else "Later-used facts kept"
+    rows = [["", "Arm", figure.replace("_", " ").capitalize(), "x baseline", "Peak prompt"]]
+    rows[0].append("Resolved" if live else "Facts kept")
+    for arm in sorted(summary["arms"], key=lambda arm: arm["rank"] or float("inf")):
+        place = f"{arm['rank'] or '-'}{'*' if arm['unbeaten'] else ''}"
+        ratio = f"{arm[figure] / base:.2f}" if base and arm["rank"] else "n/a"
+        rows.append(
+            [
+                place,
+                arm["name"],
+                money(arm[figure]),
+                ratio,
+                ROWS["Peak prompt"](arm),
+                ROWS[kept](arm),
+            ]
+        )
+    return rows

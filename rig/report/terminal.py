@@ -8,7 +8,7 @@ from rich.table import Table
 
 from rig.report.plain import plain
 from rig.report.sentences import about_the_run, costs, sentence
-from rig.report.table import table_rows
+from rig.report.table import ranking_rows, table_rows
 
 ARMS_PER_TABLE = 5
 
@@ -39,6 +39,15 @@ def print_report(summary: dict[str, Any]) -> None:
         say(f"Against {summary['baseline']}, with 95% intervals ({summary['intervals']}):")
     for contrast in summary["contrasts"]:
         say(f"{sentence(contrast, summary['source'])}\n  {costs(contrast)}\n")
+    if len(summary["arms"]) > 3 or (summary["prices"] and summary["contrasts"]):
+        titles, *ranked = ranking_rows(summary)
+        table = Table(box=box.SIMPLE_HEAD)
+        for title in titles:
+            table.add_column(title, justify="left" if title == "Arm" else "right", overflow="fold")
+        for row in ranked:
+            table.add_row(*map(plain, row))
+        console.print(table)
+        say(f"* No other arm is both cheaper and smaller at its peak. [{summary['source']}]")
     for text in about_the_run(summary):
         say(text)
     for attempt in summary["invalid"]:

@@ -1,11 +1,13 @@
 """Measures one attempt."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 
 from rig.engines.base import EngineFault
-from rig.errors import RigError
+from rig.errors import BadInput, RigError
 from rig.files import digest
+from rig.meters.forgetting import facts, refetches, repeated_commands
 from rig.meters.watch import OTHER_CLIENT, RESTARTED, Watch
 from rig.meters.window import Window
 from rig.policies.spec import Policy
@@ -13,6 +15,7 @@ from rig.record.schema import Attempt, Block, Preload
 from rig.record.views import pack
 from rig.record.writer import patch_file, safe_name
 from rig.runner.bench import Bench
+from rig.tokens.tokenizer import Tokenizer
 from rig.turns import Turns
 
 
@@ -37,8 +40,8 @@ def measure(
     caller = bench.caller(block.block, block.arm, task)
     assert caller.attempt_id
     preload = arm.preloads.get(task)
-    bench.turn_to(task)
-    turns = Turns(arm.policy, caller, bench.tokenizer, salt, preload.text if preload else "")
+    tokenizer = bench.tokenizer_for(task)
+    turns = Turns(arm.policy, caller, tokenizer, salt, preload.text if preload else "")
     status, fault = None, None
     with bench.workload.episode(task, turns) as episode:
         watch, window = bench.watch(), bench.window()
@@ -92,6 +95,8 @@ def measure(
     )
     if bench.simulated:
         line.start_s = line.end_s = line.tool_s = None
+    if line.valid and turns.history:
+        _count_forgetting(line, turns, tokenizer)
     if preload:
         _charge(line, preload, block.idle_w)
     return line, fault
@@ -107,6 +112,17 @@ def raise_if_disturbed(bench: Bench, watch: Watch, window: Window) -> None:
         raise EngineFault(RESTARTED)
     if watch.problems:
         raise Disturbed("; ".join(sorted(watch.problems)))
+
+
+def _count_forgetting(line: Attempt, turns: Turns, tokenizer: Tokenizer) -> None:
+    line.saved_files = turns.saved_files
+    with suppress(BadInput):  # an attached server may have a template that the rig lacks
+        line.history_tokens = len(tokenizer.prompt_ids(turns.history, turns.seen[-1].tools))
+    if line.source == "measured":
+        line.repeated_commands = repeated_commands(turns.actions)
+        line.refetches = refetches(turns.actions, turns.seen)
+    else:
+        line.used_facts, line.lost_facts = facts(turns.history, turns.actions, turns.seen)
 
 
 def _charge(line: Attempt, preload: Preload, idle_w: float | None) -> None:

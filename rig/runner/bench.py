@@ -39,7 +39,7 @@ class Bench:
         checks.do("GPU memory", lambda: check_memory(study, self._placement.candidates))
         self.tokenizer = Tokenizer(study)
         self.tokenizer.load()
-        self._in_tokenizer = ""
+        self._warm: dict[str, Tokenizer] = {}
         # An attached server renders a live model's prompts, with a template that may not be ours.
         self._their_template = bool(study.engine.url) and workload.source == "measured"
         if not self._their_template:
@@ -105,12 +105,13 @@ class Bench:
         theirs = self.engine.prompt_text(messages, tools)
         return theirs or self.tokenizer.template.render(messages, tools)
 
-    def turn_to(self, task: str) -> None:
+    def tokenizer_for(self, task: str) -> Tokenizer:
         """Where time counts, no arm may profit from text that was tokenized for another."""
-        if not self.simulated or task != self._in_tokenizer:
-            self.tokenizer.forget()
-            self.workload.warm(task, self.tokenizer)
-            self._in_tokenizer = task
+        if (tokenizer := self._warm.get(task)) is None:
+            self.workload.warm(task, tokenizer := self.tokenizer.fresh())
+            if self.simulated:
+                self._warm = {task: tokenizer}
+        return tokenizer
 
     def restart(self, fault: EngineFault) -> Start:
         """Start a launched engine anew, or wait for an attached one, unless it keeps failing."""

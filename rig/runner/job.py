@@ -25,6 +25,7 @@ from rig.runner.machine import check_disk
 from rig.runner.plan import PlannedBlock, count_shards, plan_blocks
 from rig.runner.progress import Progress, say
 from rig.runner.workload import Workload
+from rig.stats.prices import load_prices
 from rig.study import ArmSettings, Study
 
 
@@ -44,7 +45,9 @@ class Job:
         self.study = study
         self.workload = workload
         self.tasks = tasks
-        self._policies = {arm.name: load_policy(arm.policy) for arm in study.arms}
+        self._prices = load_prices(study.prices) if study.prices else None
+        ratio = self._prices.ratio if self._prices else None
+        self._policies = {arm.name: load_policy(arm.policy, ratio) for arm in study.arms}
 
     def blocks(self, folder: Path | None = None) -> list[PlannedBlock]:
         """The plan, less what `folder` already holds."""
@@ -146,6 +149,7 @@ class Job:
             tasks=self.workload.tasks,
             repeats=study.protocol.repeats,
             shards=count_shards(study, len(self.workload.tasks)),
+            prices=self._prices.model_dump() if self._prices else None,
         )
 
     def _entry(self, arm: ArmSettings) -> ArmEntry:
@@ -155,5 +159,5 @@ class Job:
             policy=arm.policy,
             settings=policy.settings,
             fingerprint=digest([policy.fingerprint, self.study.preloads(arm)]),
-            edits=policy.function is not eager,
+            edits=any(link.function is not eager for link in policy.links),
         )

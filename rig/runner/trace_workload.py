@@ -8,6 +8,8 @@ from typing import Any
 from rig.engines.base import ContextOverflow
 from rig.errors import BadInput
 from rig.files import digest
+from rig.policies.hindsight import hindsight
+from rig.policies.history import History
 from rig.record.schema import Preload, Source, TaskEntry
 from rig.record.writer import Writer
 from rig.runner.checklist import Checklist
@@ -27,6 +29,9 @@ class TraceEpisode:
         self._turns = turns
         self.format_errors = 0
         turns.view.preload = trace.preload
+        if [link.function for link in turns.view.links] == [hindsight]:
+            whole = History(trace.messages, trace.actions, turns, {})
+            turns.view.states[0]["recording"] = whole, [turn.history for turn in trace.turns]
 
     def play(self) -> str:
         trace, actions = self._trace, {}

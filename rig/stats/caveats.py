@@ -3,11 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-import pandas as pd
-
 from rig.record.merge import MAY_DIFFER
 from rig.record.reader import Record
 from rig.record.schema import ArmEntry
+from rig.stats.rows import Row
 
 IDLE_DRIFT, IDLE_DRIFT_W = 0.2, 2
 SOURCES = {
@@ -26,7 +25,7 @@ SOURCES = {
 }
 
 
-def caveats(record: Record, arms: dict[str, pd.DataFrame]) -> dict[str, list[str]]:
+def caveats(record: Record, arms: dict[str, list[Row]]) -> dict[str, list[str]]:
     """`notes` say how the figures came about; `warnings`, why they may not mean what they seem."""
     notes = [SOURCES[record.manifest.source]] if record.manifest.source in SOURCES else []
     used = {block.start for block in record.blocks}
@@ -34,12 +33,13 @@ def caveats(record: Record, arms: dict[str, pd.DataFrame]) -> dict[str, list[str
     notes += [note for start in starts for note in start.notes]
     if unparsed := sum(preload.unparsed_files for preload in record.preloads):
         notes.append(f"{unparsed} source files did not parse, and could not be preloaded.")
+    notes += [text for name, rows in arms.items() for text in _about_methods(name, rows)]
     warnings = [warning for start in starts for warning in start.warnings]
     warnings += [text for arm in record.manifest.arms for text in _about_arm(arm, arms[arm.name])]
     if len({str([s.conditions.get(key) for key in MAY_DIFFER]) for s in starts}) > 1:
         warnings.append("The folders were measured on different hardware, which the means mix.")
     warnings += _idle_drift(record)
-    if len({frozenset(zip(f["task"], f["repeat"], strict=True)) for f in arms.values()}) > 1:
+    if len({frozenset((row["task"], row["repeat"]) for row in rows) for rows in arms.values()}) > 1:
         warnings.append(
             "The arms have not all finished the same tasks, so their means are not comparable. "
             "The verdicts use complete pairs only."
@@ -63,34 +63,46 @@ def _idle_drift(record: Record) -> Iterator[str]:
             )
 
 
-def _about_arm(arm: ArmEntry, attempts: pd.DataFrame) -> Iterator[str]:
-    if attempts.empty:
-        return
-    if arm.edits and not attempts["changed_prompts"].any():
+def _about_methods(name: str, rows: list[Row]) -> Iterator[str]:
+    if any(row["policy_calls"] and row["source"] != "measured" for row in rows):
         yield (
-            f"{arm.name} never changed a prompt, so its figures are those of the whole history. "
+            f"With fixed turns, each model call of {name} is charged at its stated length and "
+            "answered with filler. A real answer could keep facts that count as lost here."
+        )
+    if any(row["saved_files"] and row["lost_facts"] for row in rows):
+        yield f"{name} moves text to files, so an agent could read back the facts that it hides."
+
+
+def _about_arm(arm: ArmEntry, rows: list[Row]) -> Iterator[str]:
+    if not rows:
+        return
+    name, of = arm.name, f"of {len(rows)} attempts of {arm.name}"
+    if arm.edits and not any(row["changed_prompts"] for row in rows):
+        yield (
+            f"{name} never changed a prompt, so its figures are those of the whole history. "
             "Check its settings, or let the attempts run longer."
         )
-    if overflows := (attempts["status"] == "ContextOverflow").sum():
-        live = attempts["source"].iloc[0] == "measured"
-        yield (
-            f"{overflows} of {len(attempts)} attempts of {arm.name} ended at the context limit. "
-            f"They are {'charged as failures' if live else 'left out of the verdicts'}. In the "
-            "table, ending early makes the arm look cheaper."
+    if overflows := sum(row["status"] == "ContextOverflow" for row in rows):
+        fate = (
+            "charged as failures" if rows[0]["source"] == "measured" else "left out of the verdicts"
         )
-    if ungraded := (attempts["patch"].notna() & attempts["resolved"].isna()).sum():
-        yield f"{ungraded} attempts of {arm.name} are not graded yet. Run: rig grade DIR"
-    if 0 < (unknown := attempts["net_energy_j"].isna().sum()) < len(attempts):
-        yield f"The energy of {unknown} attempts of {arm.name} is unknown, and so is its mean."
-    if arm.added_later:
         yield (
-            f"{arm.name} was measured later than the other arms, not in turn with them, so a "
-            "change in the machine would show in its time and energy."
+            f"{overflows} {of} ended at the context limit. They are {fate}. In the table, ending "
+            "early makes the arm look cheaper."
         )
-    for flag, count in Counter(flag for flags in attempts["flags"] for flag in flags).items():
-        yield f"During {count} of {len(attempts)} attempts of {arm.name}, {flag}."
-    if attempts["preemptions"].any():
+    if ungraded := sum(bool(row["patch"]) and row["resolved"] is None for row in rows):
+        yield f"{ungraded} {of} are not graded yet. Run: rig grade DIR"
+    if 0 < (unknown := sum(row["net_energy_j"] is None for row in rows)) < len(rows):
+        yield f"The energy of {unknown} {of} is unknown, and so is its mean."
+    if arm.added_later and rows[0]["source"] != "predicted":
         yield (
-            f"The engine preempted requests of {arm.name}. What it prefilled again is in no count, "
+            f"{name} was measured later than the other arms, not in turn with them, so a change in "
+            "the machine would show in its time and energy."
+        )
+    for flag, count in Counter(flag for row in rows for flag in row["flags"]).items():
+        yield f"During {count} {of}, {flag}."
+    if any(row["preemptions"] for row in rows):
+        yield (
+            f"The engine preempted requests of {name}. What it prefilled again is in no count, "
             "so U is a lower bound."
         )

@@ -2,55 +2,63 @@
 
 from typing import Any
 
-import pandas as pd
-
-from rig.stats.breakeven import token_contrast
-from rig.stats.frames import FIGURES, mean
-from rig.stats.intervals import METHODS
+from rig.stats.breakeven import judge, token_contrast
+from rig.stats.intervals import METHODS, Floats, Method
 from rig.stats.quality import quality
+from rig.stats.rows import TOKENS, Row, column, mean, total
 
-COMPARED = ["prompt_tokens", "cached_tokens", "uncached_tokens", "output_tokens", "wall_s"]
-COMPARED += ["model_s", "energy_j", "net_energy_j"]
+COMPARED = [*TOKENS, "wall_s", "model_s", "energy_j", "net_energy_j", "cost"]
 MIN_REPOSITORIES = 8
 
 
 def contrast(
-    name: str, base: pd.DataFrame, arm: pd.DataFrame, live: bool, intervals: str = "jackknife"
+    name: str, base: list[Row], arm: list[Row], live: bool, intervals: str = "jackknife"
 ) -> dict[str, Any]:
-    base, arm = (frame.set_index(["task", "repeat"]) for frame in (base, arm))
-    pairs = base.index.intersection(arm.index).sort_values()
-    if not live:  # with fixed turns, an attempt that overflowed lacks calls that the other made
-        cut = [side.loc[pairs, "status"].to_numpy() == "ContextOverflow" for side in (base, arm)]
-        pairs = pairs[~(cut[0] | cut[1])]
-    base, arm = base.loc[pairs], arm.loc[pairs]
-    delta = arm[FIGURES] - base[FIGURES]
+    base, arm = paired(base, arm, live)
     # Repeats of a task are never independent; tasks of a repository may not be.
-    by_repository = base["repo"].nunique() >= MIN_REPOSITORIES
-    method = METHODS[intervals](
-        list(base["repo"] if by_repository else pairs.get_level_values("task"))
-    )
+    unit = "repo" if len({row["repo"] for row in base}) >= MIN_REPOSITORIES else "task"
+    method = METHODS[intervals]([row[unit] for row in base])
 
-    result: dict[str, Any] = {"name": name, "pairs": len(pairs)}
+    def delta(figure: str) -> Floats:
+        return column(arm, figure) - column(base, figure)
+
+    result: dict[str, Any] = {"name": name, "pairs": len(base)}
     for figure in COMPARED:
-        result[f"delta_{figure}"] = mean(delta[figure])
-        result[f"delta_{figure}_ci"] = method.mean(delta[figure].to_numpy())
+        result[f"delta_{figure}"] = mean(delta(figure))
+        result[f"delta_{figure}_ci"] = method.mean(delta(figure))
     # The verdict turns on exact signs, which sums of whole numbers have and their means may not.
     tokens = token_contrast(_token_sums(base), _token_sums(arm))
     result |= {key: value for key, value in tokens.items() if key not in result}
     if result["rho_star"] is not None:
-        result["rho_star_ci"] = method.ratio(
-            delta["prompt_tokens"].to_numpy(), delta["cached_tokens"].to_numpy()
-        )
-    result |= quality(base["resolved"], arm["resolved"], method, live)
+        result["rho_star_ci"] = method.ratio(delta("prompt_tokens"), delta("cached_tokens"))
+    saving = delta("cache_saving_cost")
+    result |= _break_even("cost", delta("cost") + saving, saving, method)
+    result |= quality(column(base, "resolved"), column(arm, "resolved"), method, live)
     return result | {
         "clusters": method.clusters,
-        "clustered_by": "repository" if by_repository else "task",
+        "clustered_by": "repository" if unit == "repo" else "task",
     }
 
 
-def _token_sums(side: pd.DataFrame) -> tuple[float | None, float | None]:
-    prompt, cached = (
-        None if mean(side[figure]) is None else float(side[figure].sum())
-        for figure in ("prompt_tokens", "cached_tokens")
+def paired(base: list[Row], arm: list[Row], live: bool) -> tuple[list[Row], list[Row]]:
+    """With fixed turns, an attempt that overflowed lacks calls that the other made: no pair."""
+    left, right = (
+        {(r["task"], r["repeat"]): r for r in side if live or r["status"] != "ContextOverflow"}
+        for side in (base, arm)
     )
-    return prompt, cached
+    keys = sorted(left.keys() & right.keys())
+    return [left[key] for key in keys], [right[key] for key in keys]
+
+
+def _break_even(figure: str, no_cache: Floats, saving: Floats, method: Method) -> dict[str, Any]:
+    """For a difference that is `no_cache` - ρ·`saving`."""
+    verdict, rho_star = judge(total(no_cache), total(saving))
+    return {
+        f"{figure}_verdict": verdict,
+        f"{figure}_rho_star": rho_star,
+        f"{figure}_rho_star_ci": None if rho_star is None else method.ratio(no_cache, saving),
+    }
+
+
+def _token_sums(side: list[Row]) -> tuple[float | None, float | None]:
+    return total(column(side, "prompt_tokens")), total(column(side, "cached_tokens"))

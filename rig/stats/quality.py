@@ -3,10 +3,8 @@
 import math
 from typing import Any
 
-import pandas as pd
-
-from rig.stats.frames import mean
-from rig.stats.intervals import Jackknife, Method
+from rig.stats.intervals import Floats, Jackknife, Method
+from rig.stats.rows import mean
 
 GATE_POINTS = 5
 GATE_MIN_PAIRS = 30
@@ -16,15 +14,13 @@ KEYS: tuple[str, ...] = ("delta_resolved_points", "delta_resolved_points_ci", "g
 KEYS += ("only_baseline_resolved", "only_arm_resolved", "tasks_to_settle")
 
 
-def quality(
-    base: "pd.Series[Any]", arm: "pd.Series[Any]", method: Method, live: bool
-) -> dict[str, Any]:
+def quality(base: Floats, arm: Floats, method: Method, live: bool) -> dict[str, Any]:
     """From both sides' outcomes, pair by pair."""
     points = 100 * (arm - base)
     if not live or (delta := mean(points)) is None:
         return dict.fromkeys(KEYS)
     pairs, lost, won = len(points), int((points < 0).sum()), int((points > 0).sum())
-    bounds = method.mean(points.to_numpy())
+    bounds = method.mean(points)
     if bounds and isinstance(method, Jackknife):
         # Few disagreements give a spread near zero. Seeing none in n pairs allows this many points.
         least = 100 * (1 - 0.025 ** (1 / pairs))

@@ -3,28 +3,27 @@
 from itertools import combinations
 from typing import Any
 
-import pandas as pd
-
 from rig.errors import BadInput, unknown
 from rig.record.reader import Record
+from rig.stats.arm import describe_arm, rank
 from rig.stats.caveats import caveats
 from rig.stats.contrast import contrast
-from rig.stats.frames import SECONDS, TOKENS, attempt_frame, mean
 from rig.stats.intervals import METHODS
+from rig.stats.prices import Prices
 from rig.stats.projection import study_hours
-
-MEANS = ["calls", *TOKENS, "peak_prompt_tokens", *SECONDS, "energy_j", "net_energy_j"]
-MEANS += ["kv_occupancy_s"]
-COSTS = ["uncached_tokens", "wall_s", "energy_j", "net_energy_j"]
+from rig.stats.rows import Row, attempt_rows
 
 
 def summarize(
-    record: Record, baseline: str | None = None, intervals: str = "jackknife"
+    record: Record,
+    baseline: str | None = None,
+    intervals: str = "jackknife",
+    prices: Prices | None = None,
 ) -> dict[str, Any]:
     manifest = record.manifest
-    attempts = attempt_frame(record)
-    valid = attempts[attempts["valid"]]
-    arms = {arm.name: valid[valid["arm"] == arm.name] for arm in manifest.arms}
+    arms: dict[str, list[Row]] = {arm.name: [] for arm in manifest.arms}
+    for row in attempt_rows(record, prices):
+        arms[row["arm"]].append(row)
     baseline = baseline or manifest.arms[0].name
     if baseline not in arms:
         raise BadInput(f"--baseline: {unknown('arm', baseline, arms)}")
@@ -36,19 +35,22 @@ def summarize(
         if first.fingerprint == second.fingerprint
     ]
     live = manifest.source == "measured"
+    described = [describe_arm(name, rows) for name, rows in arms.items()]
+    rank(described, ranked_by := "cost" if prices else "uncached_tokens", live)
     return {
         "study": manifest.name,
         "model": manifest.study["model"],
         "engine": manifest.setup.conditions["engine"] if manifest.setup else None,
         "source": manifest.source,
         "fingerprint": manifest.fingerprint,
-        "prices": None,
+        "prices": prices.model_dump() if prices else None,
+        "ranked_by": ranked_by,
         "recordings": manifest.setup.details.get("recordings") if manifest.setup else None,
         "baseline": baseline,
-        "arms": [_arm(name, frame) for name, frame in arms.items()],
+        "arms": described,
         "contrasts": [
-            contrast(name, arms[baseline], frame, live, intervals)
-            for name, frame in arms.items()
+            contrast(name, arms[baseline], rows, live, intervals)
+            for name, rows in arms.items()
             if name != baseline
         ],
         "intervals": intervals,
@@ -65,24 +67,4 @@ def summarize(
             if not a.valid
         ],
         **caveats(record, arms),
-    }
-
-
-def _arm(name: str, attempts: pd.DataFrame) -> dict[str, Any]:
-    means = {figure: mean(attempts[figure]) for figure in MEANS}
-    prompt, cached = means["prompt_tokens"], means["cached_tokens"]
-    success = mean(attempts["resolved"])
-    return {
-        "name": name,
-        "attempts": len(attempts),
-        "resolved": int(attempts["resolved"].sum()) if success is not None else None,
-        **means,
-        "coverage": cached / prompt if prompt and cached is not None else None,
-        # Failures are paid for too, so their cost is spread over the successes.
-        "per_resolved": {
-            cost: each / success if success and (each := means[cost]) is not None else None
-            for cost in COSTS
-        },
-        "format_errors": int(attempts["format_errors"].sum()),
-        "statuses": {str(k): int(n) for k, n in attempts["status"].value_counts().items()},
     }

@@ -1,5 +1,6 @@
 """Tokenizes prompts that repeat most of their text, with work only for the text that is new."""
 
+from copy import copy
 from functools import cached_property
 from typing import Any, cast
 
@@ -75,6 +76,14 @@ class Tokenizer:
         self._stretches: dict[str, Ids] = {}
         self._opening: _Opening | None = None
         self._replies: dict[int, tuple[Message, Tools, Ids]] = {}
+        self._shortened: dict[tuple[str, float], str] = {}
+        self._question: tuple[Tools, str] | None = None
+
+    def fresh(self) -> "Tokenizer":
+        """The same tokenizer with a memory of its own, for one attempt or one thread."""
+        other = copy(self)
+        other.forget()
+        return other
 
     def encode(self, text: str) -> Ids:
         if text not in self._stretches:
@@ -101,7 +110,18 @@ class Tokenizer:
     def decode(self, ids: list[int]) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=False))
 
+    def shorten(self, text: str, share: float) -> str:
+        if not text or share <= 0:
+            return ""
+        if (text, share) not in self._shortened:
+            ids = self.encode(text)
+            start = self.decode(ids[: round(len(ids) * share)].tolist())
+            self._shortened[text, share] = start.rstrip("\N{REPLACEMENT CHARACTER}")
+        return self._shortened[text, share]
+
     def count(self, message: Message) -> int:
+        if message["role"] != "assistant":
+            return len(self.encode(message["content"]))
         parts = [message.get("content") or "", message.get("reasoning") or ""]
         for call in message.get("tool_calls") or ():
             parts += [call["function"]["name"], call["function"]["arguments"]]
@@ -120,7 +140,9 @@ class Tokenizer:
         return self.encode(self._reply_text(reply, tools))
 
     def _reply_text(self, reply: Message, tools: Tools) -> str:
-        before = self.template.render([QUESTION], tools)
+        if self._question is None or self._question[0] is not tools:
+            self._question = tools, self.template.render([QUESTION], tools)
+        before = self._question[1]
         after = self.template.render([QUESTION, reply], tools, open_reply=False)
         while not after.startswith(before):  # the prompt may open a thought that `after` lacks
             before = before[:-1]

@@ -1,0 +1,60 @@
+"""Whether what a policy returned can be sent."""
+
+import json
+from typing import Any
+
+from rig.policies.history import Message
+
+ROLES = ("system", "user", "assistant", "tool")
+
+
+def only_text_differs(shown: list[Any], messages: list[Message]) -> bool:
+    """The quick way, for the many policies that keep every message and change only contents."""
+    if len(shown) != len(messages):
+        return False
+    for now, then in zip(shown, messages, strict=True):
+        if now is not then and not (
+            type(now) is dict
+            and type(now.get("content")) is str
+            and {**now, "content": then["content"]} == then
+        ):
+            return False
+    return True
+
+
+def find_problem(messages: object) -> str | None:
+    """What keeps `messages` from being a prompt, if anything does."""
+    if not isinstance(messages, list) or not messages:
+        return f"{messages!r:.60}, not a list of messages"
+    open_calls: list[str] = []
+    for i, message in enumerate(messages):
+        if not isinstance(message, dict) or message.get("role") not in ROLES:
+            return f"an item ({i}) that is not a message with a role of {', '.join(ROLES)}"
+        if not isinstance(message.get("content"), str):
+            return f"a message ({i}) whose content is not a string"
+        if extra := message.keys() - {"role", "content", "tool_calls", "tool_call_id"}:
+            try:
+                json.dumps({key: message[key] for key in extra if type(message[key]) is not str})
+            except (TypeError, ValueError):
+                return f"a message ({i}) with a value that JSON cannot hold"
+        if message["role"] == "tool":
+            if message.get("tool_call_id") not in open_calls:
+                return (
+                    f"a tool result (message {i}) without its call: keep or drop "
+                    "an assistant message and its results together"
+                )
+            open_calls.remove(message["tool_call_id"])
+            continue
+        calls = message.get("tool_calls") or []
+        if not isinstance(calls, list) or not all(map(_is_call, calls)):
+            return f"a message ({i}) whose tool_calls lack an id, a name or a string of arguments"
+        open_calls = [call["id"] for call in calls]
+    return None
+
+
+def _is_call(call: Any) -> bool:
+    try:
+        parts = call["id"], call["function"]["name"], call["function"]["arguments"]
+    except (KeyError, TypeError):
+        return False
+    return all(isinstance(part, str) for part in parts)

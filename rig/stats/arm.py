@@ -1,0 +1,55 @@
+"""An arm's own figures, and its place among the others."""
+
+from collections import Counter
+from typing import Any
+
+from rig.stats.prices import PARTS
+from rig.stats.rows import SECONDS, TOKENS, Row, column, mean, total
+
+MEANS = ["calls", "policy_calls", *TOKENS, "peak_prompt_tokens", *SECONDS, "energy_j"]
+MEANS += ["net_energy_j", "kv_occupancy_s", "cost", "input_cost", "repeated_commands", "refetches"]
+PER_RESOLVED = ["uncached_tokens", "wall_s", "energy_j", "net_energy_j", "cost"]
+
+
+def describe_arm(name: str, rows: list[Row]) -> dict[str, Any]:
+    def over(above: str, below: str) -> float | None:
+        top, bottom = total(column(rows, above)), total(column(rows, below))
+        return top / bottom if bottom and top is not None else None
+
+    resolved, used = total(column(rows, "resolved")), total(column(rows, "used_facts"))
+    return {
+        "name": name,
+        "attempts": len(rows),
+        "resolved": None if resolved is None else int(resolved),
+        **{figure: mean(column(rows, figure)) for figure in MEANS},
+        "coverage": over("cached_tokens", "prompt_tokens"),
+        "write_amplification": over("computed_tokens", "text_tokens"),
+        "cost_parts": {part: mean(column(rows, f"{part}_cost")) for part in PARTS},
+        "used_facts": None if used is None else int(used),
+        "facts_kept": 1 - sum(len(row["lost_facts"]) for row in rows) / used if used else None,
+        # Failures are paid for too, so their cost is spread over the successes.
+        "per_resolved": {figure: over(figure, "resolved") for figure in PER_RESOLVED},
+        "format_errors": sum(row["format_errors"] for row in rows),
+        "statuses": dict(Counter(row["status"] for row in rows).most_common()),
+    }
+
+
+def rank(arms: list[dict[str, Any]], figure: str, live: bool) -> None:
+    """Give each arm its `rank` by `figure`, and say if it is `unbeaten` on that and peak prompt.
+
+    An arm that did less work than the others would win for that reason, and gets neither.
+    """
+    most = max(arm["attempts"] for arm in arms)
+    points = {
+        arm["name"]: (arm[figure], arm["peak_prompt_tokens"])
+        for arm in arms
+        if arm[figure] is not None
+        and arm["attempts"] == most
+        and (live or "ContextOverflow" not in arm["statuses"])
+    }
+    for arm in arms:
+        arm["rank"] = arm["unbeaten"] = None
+        if mine := points.get(arm["name"]):
+            others = [point for point in points.values() if point != mine]
+            arm["rank"] = 1 + sum(cost < mine[0] for cost, _ in others)
+            arm["unbeaten"] = not any(cost <= mine[0] and peak <= mine[1] for cost, peak in others)

@@ -1,0 +1,1 @@
+"""Prices parcels and fetches their shipping labels."""
