@@ -6,6 +6,7 @@ from collections.abc import Callable
 from datetime import datetime, time
 
 PRICES = "flat, cached, write-premium, or a YAML file of your own"
+PROFILE = "what rig calibrate wrote, for predicted time and energy"
 
 
 def make_parser() -> ArgumentParser:
@@ -50,12 +51,23 @@ def make_parser() -> ArgumentParser:
     _with_study(command("prepare", "fetch a study's weights and images, and build its indexes"))
     _with_study(command("doctor", "find what would waste the night"), optional=True)
 
+    calibrate = command("calibrate", "measure an engine's seconds and joules for a call")
+    add = _with_model(calibrate)
+    _with_engine(calibrate)
+    add("paths", metavar="PATH", nargs="*", help="trajectories to measure (default: made-up calls)")
+    add("--study", help="take the model and engine of this study")
+    add("--minutes", type=float, default=4, help="how long to spend on made-up calls")
+    add("--out", metavar="DIR", default="runs/calibration", help="for the record and the profile")
+
     command("policies", "list the built-in policies and their settings")
 
     add = command("report", "print the table and verdicts of a run").add_argument
     add("folders", metavar="DIR", nargs="+", help="its folder, or those of its shards")
     add("--baseline", metavar="ARM", help="the arm to compare with (default: the first)")
     add("--prices", metavar="NAME", help=PRICES)
+    add("--profile", metavar="DIR", help=PROFILE)
+    add("--html", metavar="FILE", help="also write the report as one page")
+    add("--export", metavar="DIR", help="also write its figures and tables as files")
     add("--intervals", choices=["jackknife", "bootstrap"], default="jackknife")
 
     add = command("grade", "grade the patches that a run left ungraded").add_argument
@@ -84,7 +96,9 @@ def _with_study(parser: ArgumentParser, optional: bool = False) -> ArgumentParse
 def _with_recordings(parser: ArgumentParser) -> ArgumentParser:
     what = "trajectories, request logs or runs: files, or folders of them"
     parser.add_argument("paths", metavar="PATH", nargs="+", help=what)
-    parser.add_argument("--study", help="take the arms and prices of this study")
+    parser.add_argument(
+        "--study", help="take the arms and prices of this study; a replay, its engine too"
+    )
     _with_arms(parser)
     return parser
 
@@ -92,7 +106,6 @@ def _with_recordings(parser: ArgumentParser) -> ArgumentParser:
 def _with_cache(parser: ArgumentParser) -> Callable[..., object]:
     add = _with_recordings(parser).add_argument
     add("--block-size", metavar="B", type=int, help="tokens in a block of the cache (default: 16)")
-    add("--blocks", metavar="N", type=int, help="vLLM's num_gpu_blocks (default: unlimited)")
     add("--max-context", metavar="N", type=int, help="the context limit (default: none)")
     return add
 
@@ -102,11 +115,17 @@ def _with_engine(parser: ArgumentParser) -> None:
     parser.add_argument("--url", help="attach to a server, and do not start one")
 
 
-def _with_arms(parser: ArgumentParser) -> None:
+def _with_model(parser: ArgumentParser) -> Callable[..., object]:
     add = parser.add_argument
     add("--model", metavar="NAME", help="a model on the hub, or a folder")
     add("--chat-template", metavar="FILE", help="a Jinja template to replace the model's")
     add("--max-calls", metavar="N", type=int, help="the cap on an attempt's model calls")
+    add("--set", metavar="KEY=VALUE", action="append", default=[], help="override a setting")
+    return add
+
+
+def _with_arms(parser: ArgumentParser) -> None:
+    add = _with_model(parser)
     add(
         "--policy",
         metavar="P",
@@ -115,7 +134,10 @@ def _with_arms(parser: ArgumentParser) -> None:
         help="mask-K, NAME:key=value or FILE.py:FUNCTION, once for each arm. See: rig policies",
     )
     add("--prices", metavar="NAME", help=PRICES)
-    add("--set", metavar="KEY=VALUE", action="append", default=[], help="override a setting")
+    add("--profile", metavar="DIR", help=PROFILE)
+    add("--rho", metavar="R", help="the chance that a call keeps its cache; 0/0.5/1 sweeps it")
+    add("--concurrency", metavar="N", help="attempts at once; 1/4/16 sweeps it")
+    add("--blocks", metavar="N", type=int, help="the cache's size, as vLLM's num_gpu_blocks")
 
 
 def _totals(text: str) -> tuple[float, float]:

@@ -25,12 +25,33 @@ FLAG_SETTINGS = {
     "max_context": "engine.max_context",
     "max_calls": "agent.max_calls",
     "prices": "prices",
+    "profile": "profile",
+    "rho": "protocol.rho",
+    "concurrency": "protocol.concurrency",
 }
+# What --study gives to a command on recordings. Those without an engine take the first two.
+STUDY_KEYS: tuple[str, ...] = (
+    "arms",
+    "prices",
+    "model",
+    "revision",
+    "tokenizer",
+    "engine",
+    "meters",
+    "profile",
+)
+STUDY_KEYS += ("chat_template", "chat_template_kwargs")
 
 
 def run(args: Namespace) -> None:
     job = _job(args)
-    if args.dry_run:
+    if args.dry_run and job.study.profile:
+        from rig.calibration import estimate_night
+
+        with redirect_stdout(sys.stderr):
+            night = estimate_night(job)
+        _print(args, job.describe() | night)
+    elif args.dry_run:
         _print(args, job.describe())
     else:
         _finish(args, job)
@@ -95,8 +116,24 @@ def doctor(args: Namespace) -> int:
 def report(args: Namespace) -> None:
     from rig.results import load
 
-    options = {key: getattr(args, key) for key in ("baseline", "intervals", "prices")}
-    _show(args, load(*args.folders, **options).summary)
+    options = {key: getattr(args, key) for key in ("baseline", "intervals", "prices", "profile")}
+    results = load(*args.folders, **options)
+    if args.html:
+        results.write_html(args.html)
+    if args.export:
+        results.export(args.export)
+    _show(args, results.summary)
+
+
+def calibrate(args: Namespace) -> None:
+    from rig.calibration import calibrate
+    from rig.report.findings import about_profile
+
+    with redirect_stdout(sys.stderr):
+        profile = calibrate(args.paths, Path(args.out), args.minutes, _settings(args))
+    document = profile.model_dump() | {"ratio": profile.ratio}
+    lines = [*about_profile(document), f"Use it with: --profile {args.out}"]
+    print(_json(document) if args.json else plain("\n".join(lines)))
 
 
 def policies(args: Namespace) -> None:
@@ -167,8 +204,8 @@ def _settings(args: Namespace) -> dict[str, Any]:
     if "paths" in args and args.study:
         from rig.study_file import read_study
 
-        study = read_study(args.study)
-        settings = {key: study[key] for key in ("arms", "prices") if key in study} | settings
+        keys = STUDY_KEYS[:2] if args.command in ("predict", "explain") else STUDY_KEYS
+        settings = {k: v for k, v in read_study(args.study).items() if k in keys} | settings
     for item in args.set:
         key, equals, value = item.partition("=")
         if not equals:

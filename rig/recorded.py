@@ -10,7 +10,7 @@ from rig.record.schema import MANIFEST
 from rig.results import Results
 from rig.runner.job import Job
 from rig.runner.trace_workload import TraceWorkload
-from rig.study import NO_MODEL, ArmSettings, Study
+from rig.study import NO_MODEL, ArmSettings, ProtocolSettings, Study
 from rig.study_file import override
 from rig.traces.load import load_recordings
 from rig.traces.trace import Trace
@@ -21,10 +21,13 @@ FROM_A_RUN = ("model", "revision", "tokenizer", "chat_template", "chat_template_
 Paths = str | Path | Sequence[str | Path]
 
 
-def make_job(
-    paths: Paths, policies: Sequence[str], settings: Mapping[str, Any], predicting: bool
-) -> Job:
-    paths = [paths] if isinstance(paths, str | Path) else paths
+def study_for(
+    paths: Sequence[str | Path],
+    policies: Sequence[str],
+    settings: Mapping[str, Any],
+    predicting: bool,
+) -> tuple[Study, list[str]]:
+    """The settings for fixed turns, and what a reader must be told of their defaults."""
     base: dict[str, Any] = {"model": DEFAULT_MODEL, "chat_template": "chatml.jinja"}
     notes = [f"No --model was given, so tokens are those of {DEFAULT_MODEL}."]
     if "model" in settings:
@@ -43,20 +46,37 @@ def make_job(
     study = override(base, {**settings, **fixed}, policies, "the settings")
     if study.engine.kind == "simulated" and not predicting:
         raise BadInput("a replay needs a real engine. For the simulated one, use rig predict.")
+    return study, notes
 
+
+def make_job(
+    paths: Paths, policies: Sequence[str], settings: Mapping[str, Any], predicting: bool
+) -> Job:
+    paths = [paths] if isinstance(paths, str | Path) else paths
+    study, notes = study_for(paths, policies, settings, predicting)
     recordings = load_recordings(paths, study.agent.max_calls)
     requests = [request for trace in recordings.traces for request in trace.requests]
     if requests:
         study = _as_it_stands(study, recordings.traces, policies)
     if requests and predicting and not any(request.messages for request in requests):
         study, notes = study.model_copy(update={"model": NO_MODEL, "chat_template": None}), []
-    if predicting and study.protocol.cache_scope == "attempt":
-        # All arms of one recording in a row, so that its text is tokenized once.
-        protocol = study.protocol.model_copy(update={"shards": EVERY_CALL})
-        study = study.model_copy(update={"protocol": protocol})
+    if predicting:
+        study = study.model_copy(update={"protocol": _for_predicting(study)})
     workload = TraceWorkload(recordings, "predicted" if predicting else "replayed", notes)
     name = "predict" if predicting else "replay"
     return Job(name, study, workload, [task.id for task in workload.tasks])
+
+
+def _for_predicting(study: Study) -> ProtocolSettings:
+    protocol, (most, *more) = study.protocol, study.protocol.concurrency
+    if most == 1 and not more and protocol.cache_scope == "attempt":
+        # All arms of one recording in a row, so that its text is tokenized once.
+        return protocol.model_copy(update={"shards": EVERY_CALL})
+    if study.engine.blocks and not more and not protocol.rho[1:]:
+        # Fewer agents too, to tell from how many on a policy pays.
+        fewer = [2**power for power in range((most - 1).bit_length())]
+        return protocol.model_copy(update={"concurrency": [*fewer, most]})
+    return protocol
 
 
 def _as_it_stands(study: Study, traces: list[Trace], policies: Sequence[str]) -> Study:

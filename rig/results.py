@@ -1,13 +1,16 @@
 """A run's figures, for programs."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rig.errors import BadInput
+from rig.files import write_whole
 from rig.record.merge import read_merged
 from rig.record.reader import Record
 from rig.record.schema import Call
 from rig.stats.prices import Prices, load_prices
+from rig.stats.profile import Profile, load_profile
 from rig.stats.rows import TOKENS, attempt_rows
 from rig.stats.summary import summarize
 
@@ -24,11 +27,17 @@ class Results:
         baseline: str | None = None,
         intervals: str = "jackknife",
         prices: Prices | None = None,
+        profile: Profile | None = None,
+        folders: Sequence[Path] = (),
     ) -> None:
-        stored = record.manifest.prices
+        stored = record.manifest
         self._record = record
-        self._prices = prices or (Prices.model_validate(stored) if stored else None)
-        self.summary: dict[str, Any] = summarize(record, baseline, intervals, self._prices)
+        self._folders = folders
+        self._prices = prices or (Prices(**stored.prices) if stored.prices else None)
+        self._profile = profile or (Profile(**stored.profile) if stored.profile else None)
+        self.summary: dict[str, Any] = summarize(
+            record, baseline, intervals, self._prices, self._profile
+        )
         """The document that `--json` prints."""
 
     @property
@@ -44,19 +53,36 @@ class Results:
     @property
     def attempts(self) -> "DataFrame":
         """The attempts that count, with their totals. `summary["invalid"]` lists the others."""
-        return _frame(attempt_rows(self._record, self._prices))
+        return _frame(attempt_rows(self._record, self._prices, self._profile))
 
     @property
     def calls(self) -> "DataFrame":
         """The calls of those attempts."""
-        valid = (attempt.attempt_id for attempt in self._record.attempts if attempt.valid)
-        rows = [vars(call) for key in valid for call in self._record.calls.get(key, ())]
-        frame = _frame(rows).reindex(columns=list(Call.model_fields))
+        rows = [
+            vars(call) | {"rho": attempt.rho, "concurrency": attempt.concurrency}
+            for attempt in self._record.attempts
+            if attempt.valid
+            for call in self._record.calls.get(attempt.attempt_id, ())
+        ]
+        frame = _frame(rows).reindex(columns=[*Call.model_fields, "rho", "concurrency"])
         numbers = {*TOKENS, "start_s", "end_s", "first_token_s"} & set(frame.columns)
         frame = frame.astype(dict.fromkeys(numbers, float))
         frame["uncached_tokens"] = frame["prompt_tokens"] - frame["cached_tokens"]
         frame["latency_s"] = frame["end_s"] - frame["start_s"]
         return frame
+
+    def write_html(self, file: str | Path) -> None:
+        """Write the report as one page that needs no network."""
+        from rig.report.page import page
+
+        write_whole(Path(file), page(self.summary, self._record, self._folders))
+
+    def export(self, folder: str | Path) -> None:
+        """Write the figures as PNG, SVG and PDF, and the tables as CSV and Markdown."""
+        from rig.report.export import export
+
+        rows = attempt_rows(self._record, self._prices, self._profile)
+        export(Path(folder), self.summary, rows, self._record, self._folders)
 
     def _table(self, key: str) -> "DataFrame":
         frame = _frame([row | {"source": self.summary["source"]} for row in self.summary[key]])
@@ -74,9 +100,12 @@ def load(
     baseline: str | None = None,
     intervals: str = "jackknife",
     prices: str | Path | None = None,
+    profile: str | Path | None = None,
 ) -> Results:
     """Read a run's folder, finished or not, or the folders of its shards."""
     if not folders:
         raise BadInput("name at least one folder.")
+    paths = [Path(folder) for folder in folders]
     table = load_prices(prices) if prices else None
-    return Results(read_merged([Path(folder) for folder in folders]), baseline, intervals, table)
+    fitted = load_profile(profile) if profile else None
+    return Results(read_merged(paths), baseline, intervals, table, fitted, paths)

@@ -1,6 +1,8 @@
 """The settings of a study. docs/reference.md describes each of them."""
 
+import re
 import shlex
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -22,6 +24,7 @@ RESERVED_ARGS = {
     "--tokenizer": "tokenizer",
     "--chat-template": "chat_template",
     "--default-chat-template-kwargs": "chat_template_kwargs",
+    "--num-gpu-blocks-override": "engine.blocks",
     "--api-key": "the environment variable VLLM_API_KEY, which stays out of the record",
     "--hf-token": "the environment variable HF_TOKEN, which stays out of the record",
 }
@@ -59,7 +62,7 @@ class EngineSettings(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     random_weights: bool = False
     one_pass_replies: bool = False
-    # The simulated one:
+    # The simulated one, and for `blocks` also vLLM:
     block_size: Count = 16
     blocks: Annotated[int, Field(ge=2, le=10_000_000)] | None = None
 
@@ -91,8 +94,10 @@ class EngineSettings(Section):
     def _fits_kind(self) -> Self:
         if self.kind == "embedded" and self.url:
             raise ValueError("the embedded engine has no URL. Add --engine vllm.")
-        if self.kind != "simulated" and (self.blocks or self.block_size != 16):
-            raise ValueError("blocks and block_size are for rig predict. vLLM takes engine.args.")
+        if self.kind != "simulated" and self.block_size != 16:
+            raise ValueError("block_size is for rig predict. vLLM takes it in engine.args.")
+        if self.kind not in ("simulated", "vllm") and self.blocks:
+            raise ValueError("blocks is for rig predict and for vLLM.")
         if self.kind in ("sglang", "openai") and not self.url:
             raise ValueError(f"the rig does not start {self.kind}. Give its address with --url.")
         if self.kind != "embedded" and self.random_weights:
@@ -156,6 +161,30 @@ class ProtocolSettings(Section):
     patience_s: Seconds = 600
     max_tries: Count = 3
     max_restarts: Annotated[int, Field(ge=0)] = 3
+    rho: Annotated[list[Annotated[float, Field(ge=0, le=1)]], Field(min_length=1)] = [1]
+    seed: int = 0
+    concurrency: Annotated[list[Annotated[int, Field(ge=1, le=1024)]], Field(min_length=1)] = [1]
+    take_turns: bool = False
+    tool_pause_s: Annotated[float, Field(ge=0, le=3600)] = 0
+
+    @field_validator("rho", "concurrency", mode="before")
+    @classmethod
+    def _one_or_a_sweep(cls, values: Any) -> Any:
+        # Not at commas: 0,5 is a half in much of the world.
+        listed = re.split(r"\s*/\s*", values) if isinstance(values, str) else values
+        return listed if isinstance(listed, list) else [listed]
+
+    @model_validator(mode="after")
+    def _one_sweep(self) -> Self:
+        if self.rho[1:] and self.concurrency[1:]:
+            raise ValueError("sweep either rho or concurrency, and give the other one value.")
+        return self
+
+    @property
+    def loads(self) -> list[tuple[float, int]]:
+        """Each ρ with each number of agents, the table's first. A sweep of ρ always has 1."""
+        rhos = {*self.rho, 1.0} if self.rho[1:] else self.rho
+        return sorted(set(product(rhos, self.concurrency)), reverse=True)
 
 
 class MeterSettings(Section):
@@ -177,6 +206,7 @@ class Study(Section):
     ]
     preload: PreloadSettings = PreloadSettings()
     prices: str | None = None
+    profile: Path | None = None
     protocol: ProtocolSettings = ProtocolSettings()
     meters: MeterSettings = MeterSettings()
 
@@ -189,6 +219,10 @@ class Study(Section):
             raise ValueError("agent.force_tool_call and agent.sampling need a server as engine.")
         if others := set(self.agent.sampling) - SAMPLING:
             raise ValueError(unknown("key of agent.sampling", min(others), SAMPLING))
+        if self.engine.kind == "embedded" and max(self.protocol.concurrency) > 1:
+            raise ValueError("the embedded engine keeps one prompt. Concurrency needs a server.")
+        if self.protocol.tool_pause_s and self.agent.replies == "live":
+            raise ValueError("protocol.tool_pause_s is for fixed turns. A live agent's tools run.")
         if not self.preload.encoder and any(arm.preload for arm in self.arms):
             raise ValueError("an arm asks for a preload. Name the model in preload.encoder.")
         return self
@@ -212,6 +246,7 @@ class Study(Section):
             exclude={
                 "arms": True,
                 "prices": True,
+                "profile": True,
                 "chat_template": True,
                 "tasks": {"source", "ids", "select", "seed", "containers", "registry", "grade"},
                 "engine": {"url", "port", "program", "timeout_s", "start_timeout_s", "reconnect_s"},

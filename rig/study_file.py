@@ -18,6 +18,7 @@ PATH_KEYS = (
     "tasks.source",
     "preload.encoder",
     "prices",
+    "profile",
 )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from rig.engines.base import Reply
 from rig.engines.fixed import StandIns
 from rig.files import digest
-from rig.meters.calls import Caller
+from rig.meters.calls import Caller, new_id
 from rig.policies.check import find_problem
 from rig.policies.history import Action, Message, Tools
 from rig.policies.spec import Policy
@@ -36,6 +36,8 @@ class Turns:
         self.actions: Mapping[int, Action] = {}
         self.put: Callable[[str, str], str] = lambda name, text: f"/rig/{name}"
         """Writes a file for the agent. With fixed turns, only its path matters."""
+        self.keeps_cache: Callable[[], bool] = lambda: True
+        """Asked before each of the agent's calls. If not, all from then on have a fresh salt."""
         self.saved_files = 0
         self.tokens = tokenizer.count
         self.shorten = tokenizer.shorten
@@ -68,6 +70,7 @@ class Turns:
 
     def as_recorded(self, request: Request) -> None:
         """A request of a log, which no policy touches."""
+        self._begin_call()
         salt = self._salt + (digest(request.salt) if request.salt else "")
         prompt, output = request.prompt_ids, request.output_ids
         self.seen.append(Seen(request.messages, request.tools, None, None, salt, prompt, output))
@@ -104,7 +107,12 @@ class Turns:
         self.saved_files += 1
         return self.put(name, text)
 
+    def _begin_call(self) -> None:
+        if not self.keeps_cache():
+            self._salt, self._stand_ins = new_id(), {}
+
     def _look(self, history: list[Message], actions: Mapping[int, Action], tools: Tools) -> Seen:
+        self._begin_call()
         before = len(self.history)
         answered = before < len(history) and history[before]["role"] == "assistant"
         self.history, self.actions, self._tools = history, actions, tools

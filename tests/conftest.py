@@ -40,6 +40,13 @@ def own_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def quick_figures(request, monkeypatch):
+    """Drawing takes longer than most tests' whole run, so it is left to the tests of the page."""
+    if request.module.__name__ != "test_page":
+        monkeypatch.setattr("rig.report.page.draw", lambda *_: [])
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a model that is small enough to run in every test."""

@@ -92,6 +92,7 @@ def serve_arguments(study: Study, port: int) -> list[str]:
         "--tokenizer": study.tokenizer,
         "--chat-template": study.chat_template,
         "--max-model-len": study.engine.max_context,
+        "--num-gpu-blocks-override": study.engine.blocks,
         "--dtype": None if study.engine.dtype == "auto" else study.engine.dtype,
     }
     return [

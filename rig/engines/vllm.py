@@ -8,6 +8,7 @@ from rig.engines.base import EngineFacts, EngineFault, Refused, Reply, Traffic
 from rig.engines.client import Client
 from rig.engines.served import ServedEngine
 from rig.engines.server import Server
+from rig.errors import BadInput
 from rig.policies.history import Message, Tools
 from rig.study import Study
 from rig.tokens.tokenizer import Tokenizer
@@ -29,6 +30,11 @@ class VllmEngine(ServedEngine):
         info = self._metrics("vllm:cache_config_info").get("vllm:cache_config_info")
         cache = dict(info[0].labels) if info else {}
         block_size = int(cache["block_size"]) if cache.get("block_size", "").isdigit() else None
+        if (wanted := self._study.engine.blocks) and str(wanted) != cache.get("num_gpu_blocks"):
+            raise BadInput(
+                f"the study's engine.blocks is {wanted}, and the server has "
+                f"{cache.get('num_gpu_blocks')}. Start it with --num-gpu-blocks-override {wanted}."
+            )
         return EngineFacts(
             max_context=self._max_context,
             block_size=block_size,

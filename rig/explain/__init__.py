@@ -48,10 +48,11 @@ def _explain_run(folder: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
     summary = summarize(record)
     tokenizer = Tokenizer(override(record.manifest.study, settings, (), str(folder)))
     block_size = record.manifest.setup.conditions.get("block_size") or 1
+    in_table = [a for a in record.attempts if a.valid and a.load == record.manifest.loads[0]]
     arms, unlike = [], 0
     for arm in record.manifest.arms:
         causes, totals, breaks, lost = Counter[str](), Counter[str](), [], []
-        for attempt in (a for a in record.attempts if a.valid and a.arm == arm.name):
+        for attempt in (a for a in in_table if a.arm == arm.name):
             views = json.loads(read_text(folder / str(attempt.trajectory), MAX_BYTES))["views"]
             explainer = Explainer(tokenizer, block_size, live=attempt.source == "measured")
             for seen, call in zip(unpack(views), record.calls[attempt.attempt_id], strict=True):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from rig.engines.base import common_prefix
+from rig.meters.alone import token_ids
 from rig.policies.history import Message
 from rig.record.schema import Call
 from rig.record.views import Seen
@@ -52,7 +53,7 @@ class Explainer:
         """Give the call's breaks: none, or one in the text, or a loss from the cache, or both."""
         if call.error or not call.prompt_tokens or call.cached_tokens is None:
             return []
-        ids, reply = self._ids(seen)
+        ids, reply = token_ids(seen, self._tokenizer)
         uncached = call.prompt_tokens - call.cached_tokens
         self.totals.update(
             prompt=call.prompt_tokens, uncached=uncached, fixed=self._fixed(seen, ids)
@@ -95,14 +96,6 @@ class Explainer:
             breaks.append(self._break(loss, left, seen, ids, call.cached_tokens, None))
         self.causes += Counter(parts)
         return breaks
-
-    def _ids(self, seen: Seen) -> tuple[Ids, Ids]:
-        reply = np.array(seen.output_ids or [], np.int32)
-        if not seen.prompt:
-            return np.array(seen.prompt_ids, np.int32), reply
-        if seen.reply:
-            reply = self._tokenizer.reply_ids(seen.reply, seen.tools)
-        return self._tokenizer.prompt_ids(seen.prompt, seen.tools), reply
 
     def _fixed(self, seen: Seen, ids: Ids) -> int:
         """The tokens before the first user message's text: the tools and the system prompt."""

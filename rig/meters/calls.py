@@ -1,7 +1,7 @@
 """The only way to an engine's model: each request that passes here gets a line in the record."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 from uuid import uuid4
 
@@ -34,6 +34,7 @@ class Caller:
     calls: int = 0
     prompt_tokens: int = 0
     output_tokens: int = 0
+    hits: list[int] = field(default_factory=list)
 
     def chat(self, messages: list[Message], tools: Tools, max_tokens: int, salt: str) -> Reply:
         return self._recorded(
@@ -83,4 +84,5 @@ class Caller:
         self.output_tokens += reply.output_tokens
         if kind != "setup" and reply.cached_tokens is None:
             raise EngineFault("the engine stopped reporting cached tokens.")
+        self.hits.append(reply.cached_tokens or 0)
         return reply

@@ -17,7 +17,7 @@ def read_merged(folders: Sequence[Path]) -> Record:
     first = next((record for record in records if record.manifest.setup), records[0])
     origin = folders[records.index(first)]
     arms: dict[str, ArmEntry] = {}
-    holder: dict[tuple[str, str, int], Path] = {}
+    holder: dict[object, Path] = {}
     for folder, record in zip(folders, records, strict=True):
         changes = differences(first.manifest.fingerprinted, record.manifest.fingerprinted)
         if record.manifest.setup:

@@ -11,6 +11,9 @@ FORMAT = 1
 MANIFEST = "manifest.json"
 
 Source = Literal["measured", "scripted", "replayed", "predicted"]
+Load = tuple[float, int]
+"""The ρ that was set, and how many attempts ran at once."""
+ALONE: Load = (1, 1)
 
 
 class Line(BaseModel):
@@ -45,6 +48,8 @@ class Attempt(Line):
     arm: str
     task: str
     repeat: int
+    rho: float = 1
+    concurrency: int = 1
     source: Source
     status: str
     valid: bool
@@ -68,6 +73,7 @@ class Attempt(Line):
     preload_s: float = 0
     history_tokens: int | None = None
     """Of the last call's prompt, had no policy changed it."""
+    hits_when_alone: int | None = None
     saved_files: int = 0
     repeated_commands: int | None = None
     refetches: int | None = None
@@ -77,8 +83,12 @@ class Attempt(Line):
     trajectory: str | None = None
 
     @property
-    def key(self) -> tuple[str, str, int]:
-        return self.arm, self.task, self.repeat
+    def load(self) -> Load:
+        return self.rho, self.concurrency
+
+    @property
+    def key(self) -> tuple[str, str, int, Load]:
+        return self.arm, self.task, self.repeat, self.load
 
 
 class Block(Line):
@@ -90,6 +100,8 @@ class Block(Line):
     ready_s: float
     repeat: int
     shard: int
+    rho: float = 1
+    concurrency: int = 1
     reset: bool
     idle_w: float | None
 
@@ -176,5 +188,8 @@ class Manifest(BaseModel):
     tasks: list[TaskEntry]
     repeats: int = 1
     shards: int = 1
+    loads: list[Load] = [ALONE]
+    """The table shows the first."""
+    profile: dict[str, Any] | None = None
     prices: dict[str, Any] | None = None
     setup: Start | None = None

@@ -10,13 +10,18 @@ COSTS = {
     "uncached_tokens": ("uncached tokens", "+,.0f"),
     "wall_s": ("s", "+,.2f"),
     "net_energy_j": ("J above idle", "+,.1f"),
-    "cost": ("in cost", "+,.6g"),
+    "cost": ("in cost", "+,.4g"),
 }
-COST_VERDICTS = {
-    "saves_below": "It is cheaper only where ρ is under {:.2f}.",
-    "saves_above": "It is cheaper only where ρ is over {:.2f}.",
-    "always_saves": "It is cheaper at any ρ.",
-    "always_costs": "It is cheaper at no ρ.",
+BREAK_EVENS = {
+    "cost": "It is cheaper",
+    "time": "By the profile, it is quicker",
+    "energy": "By the profile, it uses less energy",
+}
+WHERE = {
+    "saves_below": "only where ρ is under",
+    "saves_above": "only where ρ is over",
+    "always_saves": "at any ρ",
+    "always_costs": "at no ρ",
 }
 
 
@@ -113,11 +118,16 @@ def costs(contrast: dict[str, Any]) -> str:
     for figure, (label, form) in COSTS.items():
         if (delta := contrast[f"delta_{figure}"]) is not None:
             bounds = contrast[f"delta_{figure}_ci"]
+            form = "+,.0f" if abs(delta) >= 1000 else form
             interval = f" ({bounds[0]:{form}} to {bounds[1]:{form}})" if bounds else ""
             parts.append(f"{delta:{form}} {label}{interval}")
     text = f"An attempt: {', '.join(parts)}." if parts else ""
-    if contrast["cost_verdict"] in COST_VERDICTS:
-        text += " " + COST_VERDICTS[contrast["cost_verdict"]].format(contrast["cost_rho_star"])
+    for label, gain in BREAK_EVENS.items():
+        if where := WHERE.get(contrast[f"{label}_verdict"]):
+            rho, bounds = contrast[f"{label}_rho_star"], contrast[f"{label}_rho_star_ci"]
+            where += "" if rho is None else f" {rho:.2f}"
+            where += " ({:.2f} to {:.2f})".format(*bounds) if bounds else ""
+            text += f" {gain} {where}."
     return text
 
 
@@ -128,7 +138,7 @@ def about_the_run(summary: dict[str, Any]) -> Iterator[str]:
             differ = twin["only_arm_resolved"] + twin["only_baseline_resolved"]
             text += f" They disagree on {differ} of {twin['pairs']} tasks."
         yield text
-    done = sum(arm["attempts"] for arm in summary["arms"])
+    done = summary["valid_attempts"]
     if done < summary["planned_attempts"]:
         hours = summary["study_hours"]
         whole = f" At this pace, the whole study takes {hours:,.2f} hours." if hours else ""

@@ -3,13 +3,22 @@
 from collections.abc import Callable
 from typing import Any
 
+from rig.record.schema import ALONE
 from rig.stats.prices import PARTS
 
 Arm = dict[str, Any]
 
 
 def _figure(key: str, form: str, scale: float = 1) -> Callable[[Arm], str]:
-    return lambda arm: "n/a" if arm[key] is None else format(arm[key] * scale, form)
+    def cell(arm: Arm) -> str:
+        if arm[key] is None:
+            return "n/a"
+        at_least = "≥" * (key == "uncached_tokens" and arm["uncached_is_lower_bound"])
+        bounds = arm.get(f"{key}_ci")
+        margin = f" ± {bounds[1] - arm[key]:{form}}" if bounds else ""
+        return f"{at_least}{arm[key] * scale:{form}}{margin}"
+
+    return cell
 
 
 def _per_resolved(key: str) -> Callable[[Arm], str]:
@@ -62,18 +71,55 @@ ROWS = {
     "  other": _figure("other_s", ",.2f"),
     "GPU energy, J": _figure("energy_j", ",.1f"),
     "  above idle": _figure("net_energy_j", ",.1f"),
+    "Achieved ρ": _figure("achieved_rho", ".3f"),
+    "Time to first token, s": _figure("first_token_s", ",.3f"),
+    "Attempts an hour": _figure("attempts_per_hour", ",.1f"),
+    "Output tokens a second": _figure("output_tokens_per_s", ",.1f"),
+    "Preemptions": _figure("preemptions", "d"),
     "Seconds per resolved": _per_resolved("wall_s"),
     "J above idle per resolved": _per_resolved("net_energy_j"),
 }
 ALWAYS = ("Attempts", "Cached tokens C")
 METERED = ("Resolved", "GPU energy, J")
+UNDER_LOAD = ("Achieved ρ", "Attempts an hour", "Output tokens a second")
+IN_A_SWEEP = {
+    "Achieved ρ": "Achieved ρ",
+    "Uncached tokens U": "U",
+    "Cost": "Cost",
+    "Wall time, s": "Wall, s",
+    "Time to first token, s": "First token, s",
+    "Attempts an hour": "An hour",
+    "Preemptions": "Preempted",
+    "  above idle": "J above idle",
+}
+
+
+def tables(summary: dict[str, Any]) -> dict[str, list[list[str]]]:
+    """The tables that this run calls for, by name."""
+    found = {"table": table_rows(summary)}
+    if len(summary["arms"]) > 3 or (summary["prices"] and summary["contrasts"]):
+        found["ranking"] = ranking_rows(summary)
+    if summary["sweep"]:
+        found["sweep"] = sweep_rows(summary["sweep"])
+    return found
+
+
+def sweep_rows(sweep: dict[str, Any]) -> list[list[str]]:
+    rows = [["ρ set" if sweep["over"] == "rho" else "At once", "Arm", *IN_A_SWEEP.values()]]
+    for point in sweep["points"]:
+        for arm in point["arms"]:
+            cells = (ROWS[label](arm) for label in IN_A_SWEEP)
+            rows.append([f"{point[sweep['over']]:g}", arm["name"], *cells])
+    filled = [i for i, cells in enumerate(zip(*rows, strict=True)) if set(cells[1:]) != {"n/a"}]
+    return [[row[i] for i in filled] for row in rows]
 
 
 def table_rows(summary: dict[str, Any]) -> list[list[str]]:
     """A header, then a row for each figure with a cell for each arm."""
     arms = summary["arms"]
     header = [summary["source"], *(arm["name"] for arm in arms)]
-    rows = [[label, *map(cell, arms)] for label, cell in ROWS.items()]
+    hidden = UNDER_LOAD if (summary["rho"], summary["concurrency"]) == ALONE else ()
+    rows = [[label, *map(cell, arms)] for label, cell in ROWS.items() if label not in hidden]
     # A row that nothing fills is left out, but a run that was metered says what it lacks.
     always = ALWAYS + (METERED if summary["source"] != "predicted" else ())
     return [header, *(row for row in rows if row[0] in always or set(row[1:]) - {"n/a", "0"})]
@@ -90,14 +136,6 @@ def ranking_rows(summary: dict[str, Any]) -> list[list[str]]:
     for arm in sorted(summary["arms"], key=lambda arm: arm["rank"] or float("inf")):
         place = f"{arm['rank'] or '-'}{'*' if arm['unbeaten'] else ''}"
         ratio = f"{arm[figure] / base:.2f}" if base and arm["rank"] else "n/a"
-        rows.append(
-            [
-                place,
-                arm["name"],
-                money(arm[figure]),
-                ratio,
-                ROWS["Peak prompt"](arm),
-                ROWS[kept](arm),
-            ]
-        )
+        peak = ROWS["Peak prompt"](arm)
+        rows.append([place, arm["name"], money(arm[figure]), ratio, peak, ROWS[kept](arm)])
     return rows

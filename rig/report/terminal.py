@@ -6,9 +6,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from rig.report.findings import about_sweep
 from rig.report.plain import plain
 from rig.report.sentences import about_the_run, costs, sentence
-from rig.report.table import ranking_rows, table_rows
+from rig.report.table import tables
 
 ARMS_PER_TABLE = 5
 
@@ -25,7 +26,8 @@ def print_report(summary: dict[str, Any]) -> None:
 
     say(f"{summary['study']}: {summary['model']} on {summary['engine'] or 'no engine yet'}")
     say("Counts of attempts and errors are totals; the other figures are means per attempt.")
-    header, *rows = table_rows(summary)
+    found = tables(summary)
+    header, *rows = found["table"]
     for first in range(1, len(header), ARMS_PER_TABLE):
         shown = slice(first, first + ARMS_PER_TABLE)
         table = Table(box=box.SIMPLE_HEAD)
@@ -39,15 +41,13 @@ def print_report(summary: dict[str, Any]) -> None:
         say(f"Against {summary['baseline']}, with 95% intervals ({summary['intervals']}):")
     for contrast in summary["contrasts"]:
         say(f"{sentence(contrast, summary['source'])}\n  {costs(contrast)}\n")
-    if len(summary["arms"]) > 3 or (summary["prices"] and summary["contrasts"]):
-        titles, *ranked = ranking_rows(summary)
-        table = Table(box=box.SIMPLE_HEAD)
-        for title in titles:
-            table.add_column(title, justify="left" if title == "Arm" else "right", overflow="fold")
-        for row in ranked:
-            table.add_row(*map(plain, row))
-        console.print(table)
+    if "ranking" in found:
+        console.print(_listing(found["ranking"]))
         say(f"* No other arm is both cheaper and smaller at its peak. [{summary['source']}]")
+    if "sweep" in found:
+        console.print(_listing(found["sweep"]))
+    for text in about_sweep(summary):
+        say(text)
     for text in about_the_run(summary):
         say(text)
     for attempt in summary["invalid"]:
@@ -57,3 +57,12 @@ def print_report(summary: dict[str, Any]) -> None:
         say(f"Warning: {warning}")
     for note in summary["notes"]:
         say(f"Note: {note}")
+
+
+def _listing(rows: list[list[str]]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD)
+    for title in rows[0]:
+        table.add_column(title, justify="left" if title == "Arm" else "right", overflow="fold")
+    for row in rows[1:]:
+        table.add_row(*map(plain, row))
+    return table

@@ -1,26 +1,25 @@
-"""Measures one attempt."""
+"""Plays one attempt, and writes what it left."""
 
 import json
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 
-from rig.engines.base import EngineFault
-from rig.errors import BadInput, RigError
+from rig.errors import BadInput
 from rig.files import digest
+from rig.meters.alone import hits_when_alone
+from rig.meters.calls import Caller
+from rig.meters.clock import now_s
 from rig.meters.forgetting import facts, refetches, repeated_commands
-from rig.meters.watch import OTHER_CLIENT, RESTARTED, Watch
-from rig.meters.window import Window
 from rig.policies.spec import Policy
-from rig.record.schema import Attempt, Block, Preload
+from rig.record.schema import ALONE, Attempt, Block, Preload
 from rig.record.views import pack
 from rig.record.writer import patch_file, safe_name
 from rig.runner.bench import Bench
+from rig.runner.interference import Interference
+from rig.runner.metering import Metering
 from rig.tokens.tokenizer import Tokenizer
 from rig.turns import Turns
-
-
-class Disturbed(RigError):
-    """Something outside the study spoiled a measurement."""
 
 
 @dataclass(frozen=True)
@@ -31,28 +30,35 @@ class Arm:
 
 
 def measure(
-    bench: Bench, block: Block, arm: Arm, task: str, salt: str
+    bench: Bench,
+    block: Block,
+    arm: Arm,
+    caller: Caller,
+    salt: str,
+    metering: Metering | None,
+    wait: Callable[[], None] | None,
 ) -> tuple[Attempt, BaseException | None]:
     """Give the attempt's line, not yet committed, and the exception that made it invalid, if any.
 
     Whatever the model does ends in a status and is valid. An exception is never the model's doing.
     """
-    caller = bench.caller(block.block, block.arm, task)
-    assert caller.attempt_id
-    preload = arm.preloads.get(task)
-    tokenizer = bench.tokenizer_for(task)
+    task, protocol = caller.task, bench.study.protocol
+    assert caller.attempt_id and task
+    preload, tokenizer = arm.preloads.get(task), bench.tokenizer_for(task)
+    pause_s = 0 if bench.simulated else protocol.tool_pause_s
+    interference = Interference(block.rho, [protocol.seed, task, block.repeat], pause_s, wait)
     turns = Turns(arm.policy, caller, tokenizer, salt, preload.text if preload else "")
+    turns.keeps_cache = interference.keeps_cache
     status, fault = None, None
     with bench.workload.episode(task, turns) as episode:
-        watch, window = bench.watch(), bench.window()
+        start_s = end_s = now_s()
         try:
-            if bench.simulated:
-                status = episode.play()
-            else:
-                with watch, window:
+            with metering.on() if metering else nullcontext():
+                start_s = now_s()
+                try:
                     status = episode.play()
-                watch.settle(caller.prompt_tokens, caller.output_tokens)
-                raise_if_disturbed(bench, watch, window)
+                finally:
+                    end_s = now_s()
         except BaseException as error:
             fault = error
 
@@ -73,64 +79,41 @@ def measure(
         arm=block.arm,
         task=task,
         repeat=block.repeat,
+        rho=block.rho,
+        concurrency=block.concurrency,
         source=caller.source,
         status=status or type(fault).__name__,
         valid=fault is None,
         invalid_reason=(str(fault) or "interrupted") if fault else None,
-        flags=sorted(watch.flags),
         calls=caller.calls,
         format_errors=episode.format_errors,
         changed_prompts=turns.view.changed_prompts,
-        start_s=window.start_s,
-        end_s=window.end_s,
-        tool_s=episode.tool_s,
-        energy_j=window.energy.gross_j,
-        net_energy_j=window.energy.above(block.idle_w),
-        counter_j=window.energy.counter_j,
-        sampled_j=window.energy.sampled_j,
-        kv_occupancy_s=watch.kv_occupancy_s,
-        preemptions=watch.preemptions,
+        saved_files=turns.saved_files,
+        start_s=None if bench.simulated else start_s,
+        end_s=None if bench.simulated else end_s,
+        tool_s=None if bench.simulated else episode.tool_s + interference.paused_s,
         patch=patch,
         trajectory=name,
     )
-    if bench.simulated:
-        line.start_s = line.end_s = line.tool_s = None
-    if line.valid and turns.history:
-        _count_forgetting(line, turns, tokenizer)
-    if preload:
-        _charge(line, preload, block.idle_w)
+    if line.valid:
+        _count_forgetting(line, turns)
+        with suppress(BadInput):  # an attached server may have a template that the rig lacks
+            _count_tokens(line, turns, caller, tokenizer, bench.block_size)
     return line, fault
 
 
-def raise_if_disturbed(bench: Bench, watch: Watch, window: Window) -> None:
-    if bench.study.engine.allow_other_traffic and OTHER_CLIENT in watch.problems:
-        watch.problems.remove(OTHER_CLIENT)
-        watch.flags.add(OTHER_CLIENT)
-    if window.energy.gap:
-        watch.problems.add("the GPU's telemetry has a gap")
-    if RESTARTED in watch.problems:  # and so it must be checked again
-        raise EngineFault(RESTARTED)
-    if watch.problems:
-        raise Disturbed("; ".join(sorted(watch.problems)))
-
-
-def _count_forgetting(line: Attempt, turns: Turns, tokenizer: Tokenizer) -> None:
-    line.saved_files = turns.saved_files
-    with suppress(BadInput):  # an attached server may have a template that the rig lacks
-        line.history_tokens = len(tokenizer.prompt_ids(turns.history, turns.seen[-1].tools))
+def _count_forgetting(line: Attempt, turns: Turns) -> None:
     if line.source == "measured":
         line.repeated_commands = repeated_commands(turns.actions)
         line.refetches = refetches(turns.actions, turns.seen)
-    else:
+    elif turns.history:
         line.used_facts, line.lost_facts = facts(turns.history, turns.actions, turns.seen)
 
 
-def _charge(line: Attempt, preload: Preload, idle_w: float | None) -> None:
-    """The search ran once, before the engine started. Every attempt that uses it pays for it."""
-    line.preload, line.preload_s = preload.sha256, preload.query_s
-    net_j = preload.query_net_j
-    if net_j is None or idle_w is None or line.energy_j is None or line.net_energy_j is None:
-        line.energy_j = line.net_energy_j = None
-    else:
-        line.energy_j += net_j + idle_w * preload.query_s
-        line.net_energy_j += net_j
+def _count_tokens(
+    line: Attempt, turns: Turns, caller: Caller, tokenizer: Tokenizer, block_size: int
+) -> None:
+    if turns.history and line.status != "ContextOverflow":
+        line.history_tokens = len(tokenizer.prompt_ids(turns.history, turns.seen[-1].tools))
+    if line.load != ALONE:
+        line.hits_when_alone = hits_when_alone(turns.seen, caller.hits, tokenizer, block_size)

@@ -48,6 +48,7 @@ class Bench:
         self.cards: list[Card] = []
         self.why_no_energy = ""
         self.needs_reset = False
+        self.block_size = 1
         self._tenants: dict[Card, set[int]] = {}
         self._restarts = 0
 
@@ -59,6 +60,7 @@ class Bench:
 
     def start(self) -> Start:
         facts = self.engine.start()
+        self.block_size = facts.block_size or 1
         self.cards, self.why_no_energy = self._placement.cards(facts.gpu_uuids, facts.pids)
         self._tenants = {card: self._placement.tenants(card, facts.pids) for card in self.cards}
         patience_s = self.study.protocol.patience_s if self._restarts else 0
@@ -110,7 +112,9 @@ class Bench:
         if (tokenizer := self._warm.get(task)) is None:
             self.workload.warm(task, tokenizer := self.tokenizer.fresh())
             if self.simulated:
-                self._warm = {task: tokenizer}
+                if max(self.study.protocol.concurrency) == 1:  # each task is then done in one go
+                    self._warm.clear()
+                self._warm[task] = tokenizer
         return tokenizer
 
     def restart(self, fault: EngineFault) -> Start:

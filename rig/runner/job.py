@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from rig.errors import RigError
+from rig.errors import BadInput, RigError
 from rig.files import digest, read_text
 from rig.policies.eager import eager
 from rig.policies.spec import load_policy
@@ -26,6 +26,7 @@ from rig.runner.plan import PlannedBlock, count_shards, plan_blocks
 from rig.runner.progress import Progress, say
 from rig.runner.workload import Workload
 from rig.stats.prices import load_prices
+from rig.stats.profile import load_profile
 from rig.study import ArmSettings, Study
 
 
@@ -46,7 +47,14 @@ class Job:
         self.workload = workload
         self.tasks = tasks
         self._prices = load_prices(study.prices) if study.prices else None
-        ratio = self._prices.ratio if self._prices else None
+        self._profile = load_profile(study.profile) if study.profile else None
+        ratio = basis.ratio if (basis := self._prices or self._profile) else None
+        agents = max(study.protocol.concurrency)
+        if agents > (fewest := min(len(block.tasks) for block in self.blocks())):
+            raise BadInput(
+                f"{agents} attempts cannot run at once in a block of {fewest}. Lower the "
+                "concurrency, or give more tasks or fewer protocol.shards."
+            )
         self._policies = {arm.name: load_policy(arm.policy, ratio) for arm in study.arms}
 
     def blocks(self, folder: Path | None = None) -> list[PlannedBlock]:
@@ -75,6 +83,7 @@ class Job:
         folder = Path(out) if out else Path("runs", self.name)
         missing = self._run(folder, until_s)
         results = load(folder, baseline=baseline)
+        results.write_html(folder / "report.html")
         if missing:
             raise Incomplete(missing, results)
         return results
@@ -149,6 +158,8 @@ class Job:
             tasks=self.workload.tasks,
             repeats=study.protocol.repeats,
             shards=count_shards(study, len(self.workload.tasks)),
+            loads=study.protocol.loads,
+            profile=self._profile.model_dump() if self._profile else None,
             prices=self._prices.model_dump() if self._prices else None,
         )
 

@@ -8,13 +8,15 @@ from rig.engines.base import EngineFault, Refused
 from rig.meters.calls import new_id
 from rig.meters.clock import now_s
 from rig.record.claim import record_start
-from rig.record.schema import Attempt, Block, Start
-from rig.runner.attempt import Arm, Disturbed, measure, raise_if_disturbed
+from rig.record.schema import Block, Start
+from rig.runner.attempt import Arm
 from rig.runner.bench import Bench
 from rig.runner.deadline import Deadline, TimeUp
+from rig.runner.metering import Disturbed, Metering
 from rig.runner.plan import PlannedBlock
 from rig.runner.probes import warm_up
 from rig.runner.progress import Progress
+from rig.runner.unit import run_unit
 
 
 class Loop:
@@ -53,7 +55,7 @@ class Loop:
                 self._run_block(planned, todo)
             except (EngineFault, Disturbed) as fault:
                 self._progress.say(f"Invalid, under {planned.arm}: {fault}")
-                unit = self._next_unit(todo)
+                unit = self._next_unit(planned, todo)
                 failures[unit[0]] += 1
                 if failures[unit[0]] >= self._protocol.max_tries:
                     self._progress.say(f"Leaving out {', '.join(unit)} under {planned.arm}.")
@@ -62,45 +64,25 @@ class Loop:
                     self._progress.doing("waiting for the engine to start again")
                     self._started(self._bench.restart(fault))
 
-    def _next_unit(self, todo: list[str]) -> list[str]:
+    def _next_unit(self, planned: PlannedBlock, todo: list[str]) -> list[str]:
         """The tasks that share a cache, and so are valid or are run again together."""
-        return list(todo) if self._protocol.cache_scope == "block" else todo[:1]
+        shared = self._protocol.cache_scope == "block" or planned.concurrency > 1
+        return list(todo) if shared else todo[:1]
 
     def _run_block(self, planned: PlannedBlock, todo: list[str]) -> None:
         """Work through `todo`, taking out each task as it is committed."""
         block = None
         while todo:
-            unit = self._next_unit(todo)
+            unit = self._next_unit(planned, todo)
             if not self._deadline.allows(self._longest_s):
                 raise TimeUp
             block = block or self._open_block(planned)
             start_s = now_s()
-            self._run_unit(block, unit)
+            if self._bench.needs_reset and not self._bench.engine.reset():
+                raise Refused("the engine did not reset its cache.")
+            run_unit(self._bench, block, self._arms[block.arm], unit, self._progress)
             self._longest_s = max(self._longest_s, now_s() - start_s)
             del todo[: len(unit)]
-
-    def _run_unit(self, block: Block, tasks: list[str]) -> None:
-        bench, salt = self._bench, new_id()
-        if bench.needs_reset and not bench.engine.reset():
-            raise Refused("the engine did not reset its cache.")
-        attempts: list[Attempt] = []
-        try:
-            for task in tasks:
-                self._progress.doing(f"{task} under {block.arm}")
-                attempt, fault = measure(bench, block, self._arms[block.arm], task, salt)
-                attempts.append(attempt)
-                if fault:
-                    raise fault
-                self._progress.finished(attempt)
-        except BaseException:
-            for attempt in (attempt for attempt in attempts if attempt.valid):
-                attempt.valid, attempt.invalid_reason = False, "the rest of its block was invalid"
-                self._progress.again(attempt)
-            raise
-        finally:
-            for attempt in attempts:
-                attempt.together = len(attempts)
-            bench.writer.commit(*attempts)
 
     def _open_block(self, planned: PlannedBlock) -> Block:
         bench, block_id, start_s = self._bench, new_id(), now_s()
@@ -112,17 +94,17 @@ class Loop:
         idle_w = None
         if bench.cards:
             self._progress.doing(f"measuring idle power for {planned.arm}")
-            with bench.watch() as watch, bench.window() as idle:
+            with (idle := Metering(bench)).on():
                 time.sleep(self._protocol.idle_s)
-            watch.settle(0, 0)
-            raise_if_disturbed(bench, watch, idle)
-            idle_w = idle.energy.mean_w
+            idle_w = idle.window.energy.mean_w
         block = Block(
             block=block_id,
             start=self._start_id,
             arm=planned.arm,
             repeat=planned.repeat,
             shard=planned.shard,
+            rho=planned.rho,
+            concurrency=planned.concurrency,
             start_s=start_s,
             ready_s=now_s(),
             reset=reset,

@@ -4,10 +4,13 @@ import math
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from itertools import product
+from typing import TypeVar
 
 from rig.study import Study
 
+T = TypeVar("T")
 TASKS_PER_SHARD = 10
+TASKS_PER_SEAT = 4  # a crowd thins out at the end of its block, so the block must be longer
 
 
 @dataclass(frozen=True)
@@ -15,17 +18,22 @@ class PlannedBlock:
     arm: str
     repeat: int
     shard: int
+    rho: float
+    concurrency: int
     tasks: list[str]
 
 
 def count_shards(study: Study, tasks: int) -> int:
-    return min(tasks, study.protocol.shards or math.ceil(tasks / TASKS_PER_SHARD))
+    usual = math.ceil(tasks / TASKS_PER_SHARD)
+    if (seats := max(study.protocol.concurrency)) > 1:
+        usual = max(1, min(usual, tasks // (TASKS_PER_SEAT * seats)))
+    return min(tasks, study.protocol.shards or usual)
 
 
 def plan_blocks(
-    study: Study, all_tasks: int, tasks: Sequence[str], done: Container[tuple[str, str, int]] = ()
+    study: Study, all_tasks: int, tasks: Sequence[str], done: Container[object] = ()
 ) -> list[PlannedBlock]:
-    """The blocks still to be run. `done` holds the (arm, task, repeat) of valid attempts.
+    """The blocks still to be run. `done` holds the keys of valid attempts.
 
     Each shard is finished under all arms before the next begins, so that a run cut short leaves
     complete pairs. The arms' order turns by one from shard to shard, so that none is always first.
@@ -37,7 +45,11 @@ def plan_blocks(
     rounds = product(range(1, study.protocol.repeats + 1), range(shards))
     for turn, (repeat, shard) in enumerate(rounds):
         part = tasks[shard * len(tasks) // shards : (shard + 1) * len(tasks) // shards]
-        for arm in arms[turn % len(arms) :] + arms[: turn % len(arms)]:
-            if todo := [task for task in part if (arm, task, repeat) not in done]:
-                blocks.append(PlannedBlock(arm, repeat, shard + 1, todo))
+        for load, arm in product(_turned(study.protocol.loads, turn), _turned(arms, turn)):
+            if todo := [task for task in part if (arm, task, repeat, load) not in done]:
+                blocks.append(PlannedBlock(arm, repeat, shard + 1, *load, todo))
     return blocks
+
+
+def _turned(items: list[T], turn: int) -> list[T]:
+    return items[turn % len(items) :] + items[: turn % len(items)]

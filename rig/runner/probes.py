@@ -11,6 +11,7 @@ from rig.engines.base import EngineFacts, Refused
 from rig.errors import BadInput
 from rig.meters.calls import Caller, new_id
 from rig.policies.history import Message, Tools
+from rig.record.schema import ALONE
 from rig.runner.checklist import Caution
 from rig.study import Study
 from rig.tokens.tokenizer import Ids, Tokenizer
@@ -135,6 +136,8 @@ class CacheProbe:
     def isolates(self) -> str:
         if not self._cached(self._prompts[0], new_id()):
             return "a new salt starts cold"
+        if self._study.protocol.loads != [ALONE]:
+            raise BadInput("the engine ignores cache_salt, which rho and concurrency rely on.")
         # Two prompts, since a server may set one aside in a second cache that a reset spares.
         self._cached(self._prompts[1], self._salt)
         if self._study.engine.allow_other_traffic or not self._caller.engine.reset():

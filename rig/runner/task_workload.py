@@ -16,7 +16,7 @@ from rig.files import digest
 from rig.hub import download, revision_of
 from rig.preload import check_encoder, find_preloads
 from rig.record.reader import read_attempts, read_lines
-from rig.record.schema import Grade, Preload, Source, TaskEntry
+from rig.record.schema import ALONE, Grade, Preload, Source, TaskEntry
 from rig.record.writer import Writer, patch_file, safe_name
 from rig.runner.checklist import Checklist
 from rig.runner.probes import check_template
@@ -120,9 +120,12 @@ class TaskWorkload:
         files = defaultdict(list)
         for attempt in read_attempts(writer.folder):
             if attempt.valid and attempt.patch:
-                files[attempt.arm, attempt.repeat].append((attempt.task, attempt.patch))
-        for (arm, repeat), patches in files.items():
-            _write_predictions(writer, f"{safe_name(arm)}.{repeat}", patches)
+                load = "" if attempt.load == ALONE else ".rho-{:g}.agents-{}".format(*attempt.load)
+                files[f"{safe_name(attempt.arm)}.{attempt.repeat}{load}"].append(
+                    (attempt.task, attempt.patch)
+                )
+        for name, patches in files.items():
+            _write_predictions(writer, name, patches)
         ungraded = {pair for patches in files.values() for pair in patches} - graded
         for task_id, patch in sorted(ungraded) if self._study.tasks.grade else ():
             task, timeout_s = self._tasks[task_id], self._study.tasks.test_timeout_s

@@ -14,6 +14,7 @@ from rig.record.schema import Preload, Source, TaskEntry
 from rig.record.writer import Writer
 from rig.runner.checklist import Checklist
 from rig.runner.probes import check_template_on_recordings
+from rig.runner.workload import Episode
 from rig.tokens.tokenizer import Tokenizer
 from rig.traces.load import Recordings
 from rig.traces.trace import Trace
@@ -110,7 +111,7 @@ class TraceWorkload:
         if trace.messages:
             tokenizer.learn(trace.messages, replies, trace.tools)
 
-    def episode(self, task: str, turns: Turns) -> AbstractContextManager[TraceEpisode]:
+    def episode(self, task: str, turns: Turns) -> AbstractContextManager[Episode]:
         return nullcontext(TraceEpisode(self._traces[task], turns))
 
     def settle(self, writer: Writer) -> None:

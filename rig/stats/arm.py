@@ -1,8 +1,9 @@
 """An arm's own figures, and its place among the others."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
+from rig.stats.contrast import achieved_rho
 from rig.stats.prices import PARTS
 from rig.stats.rows import SECONDS, TOKENS, Row, column, mean, total
 
@@ -17,12 +18,20 @@ def describe_arm(name: str, rows: list[Row]) -> dict[str, Any]:
         return top / bottom if bottom and top is not None else None
 
     resolved, used = total(column(rows, "resolved")), total(column(rows, "used_facts"))
+    preemptions, output = (total(column(rows, key)) for key in ("preemptions", "output_tokens"))
+    busy_s = _busy_s(rows)
     return {
         "name": name,
         "attempts": len(rows),
         "resolved": None if resolved is None else int(resolved),
         **{figure: mean(column(rows, figure)) for figure in MEANS},
         "coverage": over("cached_tokens", "prompt_tokens"),
+        "achieved_rho": achieved_rho(rows),
+        "first_token_s": over("first_tokens_s", "answered_calls"),
+        "preemptions": None if preemptions is None else int(preemptions),
+        "uncached_is_lower_bound": any(row["preemptions"] for row in rows),
+        "attempts_per_hour": 3600 * len(rows) / busy_s if busy_s else None,
+        "output_tokens_per_s": output / busy_s if busy_s and output is not None else None,
         "write_amplification": over("computed_tokens", "text_tokens"),
         "cost_parts": {part: mean(column(rows, f"{part}_cost")) for part in PARTS},
         "used_facts": None if used is None else int(used),
@@ -32,6 +41,22 @@ def describe_arm(name: str, rows: list[Row]) -> dict[str, Any]:
         "format_errors": sum(row["format_errors"] for row in rows),
         "statuses": dict(Counter(row["status"] for row in rows).most_common()),
     }
+
+
+def _busy_s(rows: list[Row]) -> float | None:
+    """The time for which at least one of the attempts was running."""
+    spans = defaultdict(list)
+    for row in rows:
+        if row["start_s"] is None:
+            return None
+        spans[row["block"]].append((row["start_s"], row["end_s"]))
+    busy_s = 0.0
+    for block in spans.values():  # one block is on one clock
+        reached = float("-inf")
+        for start, end in sorted(block):
+            busy_s += max(0, end - max(start, reached))
+            reached = max(reached, end)
+    return busy_s
 
 
 def rank(arms: list[dict[str, Any]], figure: str, live: bool) -> None:

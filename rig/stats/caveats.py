@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from rig.record.merge import MAY_DIFFER
 from rig.record.reader import Record
-from rig.record.schema import ArmEntry
+from rig.record.schema import ALONE, ArmEntry, Load
+from rig.stats.profile import Profile
 from rig.stats.rows import Row
 
 IDLE_DRIFT, IDLE_DRIFT_W = 0.2, 2
@@ -25,8 +26,12 @@ SOURCES = {
 }
 
 
-def caveats(record: Record, arms: dict[str, list[Row]]) -> dict[str, list[str]]:
+def caveats(
+    record: Record, loads: dict[Load, dict[str, list[Row]]], profile: Profile | None
+) -> dict[str, list[str]]:
     """`notes` say how the figures came about; `warnings`, why they may not mean what they seem."""
+    names = [arm.name for arm in record.manifest.arms]
+    arms = {name: [row for each in loads.values() for row in each[name]] for name in names}
     notes = [SOURCES[record.manifest.source]] if record.manifest.source in SOURCES else []
     used = {block.start for block in record.blocks}
     starts = [start for start in record.starts if start.start in used]
@@ -39,12 +44,65 @@ def caveats(record: Record, arms: dict[str, list[Row]]) -> dict[str, list[str]]:
     if len({str([s.conditions.get(key) for key in MAY_DIFFER]) for s in starts}) > 1:
         warnings.append("The folders were measured on different hardware, which the means mix.")
     warnings += _idle_drift(record)
-    if len({frozenset((row["task"], row["repeat"]) for row in rows) for rows in arms.values()}) > 1:
+    if profile:
+        notes += _with_profile(record, profile)
+        warnings += _beyond_profile(
+            record, profile, [row for each in arms.values() for row in each]
+        )
+    notes += _about_loads(record)
+    cells = (rows for each in loads.values() for rows in each.values())
+    if len({frozenset((row["task"], row["repeat"]) for row in rows) for rows in cells}) > 1:
         warnings.append(
             "The arms have not all finished the same tasks, so their means are not comparable. "
             "The verdicts use complete pairs only."
         )
     return {"notes": list(dict.fromkeys(notes)), "warnings": list(dict.fromkeys(warnings))}
+
+
+def _about_loads(record: Record) -> Iterator[str]:
+    manifest = record.manifest
+    rho, agents = manifest.loads[0]
+    if rho < 1:
+        yield f"In every arm alike, each call kept its cache with a chance of {rho:g}."
+    if agents > 1 and manifest.source == "predicted":
+        yield (
+            f"The table is for {agents} attempts that take turns on one cache, call by call. "
+            "vLLM's scheduler is not modelled, and requests that overlap hold more of the cache."
+        )
+    elif agents > 1:
+        yield (
+            f"The table is for {agents} attempts at once. An attempt's time includes its waits for "
+            "the others, and its energy is an equal share of its block's."
+        )
+    if ALONE not in manifest.loads or (manifest.source == "measured" and manifest.loads[1:]):
+        yield "Achieved ρ is hits over hits when alone. The latter are from the cache model."
+
+
+def _with_profile(record: Record, profile: Profile) -> Iterator[str]:
+    predicted = record.manifest.source == "predicted"
+    yield (
+        f"{'Time and energy, and their ρ*,' if predicted else 'The ρ* for time and energy'} are "
+        f"predicted from a profile of {profile.model} on {profile.conditions.get('engine')}, whose "
+        f"time was off by {profile.seconds.attempt_error:.1%} on held-out attempts. The intervals "
+        "of those ρ* cover the choice of tasks only."
+    )
+    yield from (f"In the profile: {note}" for note in profile.notes)
+
+
+def _beyond_profile(record: Record, profile: Profile, rows: list[Row]) -> Iterator[str]:
+    if beyond := sum(row.get("calls_beyond_profile", 0) for row in rows):
+        limits = ", ".join(
+            f"{n:,.0f} {key.replace('_', ' ')}" for key, n in profile.largest.items()
+        )
+        yield (
+            f"{beyond:,} of {sum(row['calls'] for row in rows):,} calls are outside the profile's "
+            f"measured range ({limits}). Their time and energy are extrapolated, perhaps beyond "
+            "the intervals. Calibrate for more --minutes, or on trajectories like these."
+        )
+    if profile.model != (model := record.manifest.study["model"]):
+        yield f"The profile is of {profile.model}, and these tokens are those of {model}."
+    if any(row["concurrency"] > 1 for row in rows):
+        yield "A profile is of one request at a time, so it says nothing of several at once."
 
 
 def _idle_drift(record: Record) -> Iterator[str]:

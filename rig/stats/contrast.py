@@ -8,6 +8,7 @@ from rig.stats.quality import quality
 from rig.stats.rows import TOKENS, Row, column, mean, total
 
 COMPARED = [*TOKENS, "wall_s", "model_s", "energy_j", "net_energy_j", "cost"]
+BREAK_EVENS = {"cost": "cost", "time": "model_s", "energy": "net_energy_j"}
 MIN_REPOSITORIES = 8
 
 
@@ -15,9 +16,10 @@ def contrast(
     name: str, base: list[Row], arm: list[Row], live: bool, intervals: str = "jackknife"
 ) -> dict[str, Any]:
     base, arm = paired(base, arm, live)
-    # Repeats of a task are never independent; tasks of a repository may not be.
-    unit = "repo" if len({row["repo"] for row in base}) >= MIN_REPOSITORIES else "task"
-    method = METHODS[intervals]([row[unit] for row in base])
+    method = method_for(base, intervals)
+    # In a crowd, the attempts of a block share one reading of the meters.
+    crowded = any(row["concurrency"] > 1 for row in base)
+    by_block = METHODS[intervals]([row["block"] for row in base]) if crowded else method
 
     def delta(figure: str) -> Floats:
         return column(arm, figure) - column(base, figure)
@@ -25,19 +27,38 @@ def contrast(
     result: dict[str, Any] = {"name": name, "pairs": len(base)}
     for figure in COMPARED:
         result[f"delta_{figure}"] = mean(delta(figure))
-        result[f"delta_{figure}_ci"] = method.mean(delta(figure))
+        result[f"delta_{figure}_ci"] = (by_block if "energy" in figure else method).mean(
+            delta(figure)
+        )
     # The verdict turns on exact signs, which sums of whole numbers have and their means may not.
     tokens = token_contrast(_token_sums(base), _token_sums(arm))
     result |= {key: value for key, value in tokens.items() if key not in result}
     if result["rho_star"] is not None:
         result["rho_star_ci"] = method.ratio(delta("prompt_tokens"), delta("cached_tokens"))
-    saving = delta("cache_saving_cost")
-    result |= _break_even("cost", delta("cost") + saving, saving, method)
+    for label, figure in BREAK_EVENS.items():
+        saving = delta(f"cache_saving_{figure}")
+        result |= _break_even(label, delta(figure) + saving, saving, method)
     result |= quality(column(base, "resolved"), column(arm, "resolved"), method, live)
     return result | {
         "clusters": method.clusters,
-        "clustered_by": "repository" if unit == "repo" else "task",
+        "clustered_by": "repository" if _unit(base) == "repo" else "task",
+        "achieved_rho": achieved_rho(base + arm),
     }
+
+
+def achieved_rho(rows: list[Row]) -> float | None:
+    hits, alone = (total(column(rows, figure)) for figure in ("cached_tokens", "hits_when_alone"))
+    return hits / alone if alone and hits is not None else None
+
+
+def method_for(rows: list[Row], intervals: str) -> Method:
+    unit = _unit(rows)
+    return METHODS[intervals]([row[unit] for row in rows])
+
+
+def _unit(rows: list[Row]) -> str:
+    """Repeats of a task are never independent; tasks of a repository may not be."""
+    return "repo" if len({row["repo"] for row in rows}) >= MIN_REPOSITORIES else "task"
 
 
 def paired(base: list[Row], arm: list[Row], live: bool) -> tuple[list[Row], list[Row]]:

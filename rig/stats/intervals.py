@@ -1,15 +1,21 @@
 """95% intervals on paired differences, which need not be independent within a cluster."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import stdtrit
 
 MIN_CLUSTERS = 3
 DRAWS = 10_000
 Floats = NDArray[np.float64]
 Interval = list[float] | None
+
+
+def student_t(freedom: int) -> float:
+    from scipy.special import stdtrit  # here, since a prediction of one arm is quicker without
+
+    return float(stdtrit(freedom, 0.975))
 
 
 class Jackknife:
@@ -19,7 +25,10 @@ class Jackknife:
         _, self._member = np.unique(np.array(clusters, dtype=str), return_inverse=True)
         self._sizes = np.bincount(self._member)
         self.clusters = len(self._sizes)
-        self._t = float(stdtrit(self.clusters - 1, 0.975))
+
+    @cached_property
+    def _t(self) -> float:
+        return student_t(self.clusters - 1)
 
     def _deviations(self, values: Floats) -> Floats:
         """Scaled so that the dot product of two of them is the covariance of the two means."""

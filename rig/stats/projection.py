@@ -16,11 +16,11 @@ def study_hours(record: Record) -> float | None:
             return None
         if attempt.valid:
             grade = record.grades.get((attempt.task, attempt.patch or ""))
-            since = attempt.end_s - last_end.get(attempt.block, attempt.start_s)
+            since = max(0, attempt.end_s - last_end.get(attempt.block, attempt.start_s))
             seconds[attempt.arm].append(since + (grade.seconds if grade else 0))
         last_end[attempt.block] = attempt.end_s
     if not record.blocks or any(arm.name not in seconds for arm in manifest.arms):
         return None
     opening = manifest.shards * fmean(block.ready_s - block.start_s for block in record.blocks)
     per_repeat = sum(opening + len(manifest.tasks) * fmean(each) for each in seconds.values())
-    return manifest.repeats * per_repeat / 3600
+    return len(manifest.loads) * manifest.repeats * per_repeat / 3600

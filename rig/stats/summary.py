@@ -1,17 +1,21 @@
 """The document that `--json` prints, and from which the report is worded."""
 
+import math
 from itertools import combinations
 from typing import Any
 
 from rig.errors import BadInput, unknown
 from rig.record.reader import Record
+from rig.record.schema import Load
 from rig.stats.arm import describe_arm, rank
 from rig.stats.caveats import caveats
 from rig.stats.contrast import contrast
 from rig.stats.intervals import METHODS
 from rig.stats.prices import Prices
+from rig.stats.profile import Profile
 from rig.stats.projection import study_hours
-from rig.stats.rows import Row, attempt_rows
+from rig.stats.rows import PREDICTED, Row, attempt_rows
+from rig.stats.sweep import describe_sweep
 
 
 def summarize(
@@ -19,11 +23,15 @@ def summarize(
     baseline: str | None = None,
     intervals: str = "jackknife",
     prices: Prices | None = None,
+    profile: Profile | None = None,
 ) -> dict[str, Any]:
     manifest = record.manifest
-    arms: dict[str, list[Row]] = {arm.name: [] for arm in manifest.arms}
-    for row in attempt_rows(record, prices):
-        arms[row["arm"]].append(row)
+    loads: dict[Load, dict[str, list[Row]]] = {
+        load: {arm.name: [] for arm in manifest.arms} for load in manifest.loads
+    }
+    for row in attempt_rows(record, prices, profile):
+        loads[row["rho"], row["concurrency"]][row["arm"]].append(row)
+    arms = loads[manifest.loads[0]]
     baseline = baseline or manifest.arms[0].name
     if baseline not in arms:
         raise BadInput(f"--baseline: {unknown('arm', baseline, arms)}")
@@ -37,6 +45,13 @@ def summarize(
     live = manifest.source == "measured"
     described = [describe_arm(name, rows) for name, rows in arms.items()]
     rank(described, ranked_by := "cost" if prices else "uncached_tokens", live)
+    contrasts = [
+        contrast(name, arms[baseline], rows, live, intervals)
+        for name, rows in arms.items()
+        if name != baseline
+    ]
+    if profile and manifest.source == "predicted":
+        _add_margins(described, contrasts, profile)
     return {
         "study": manifest.name,
         "model": manifest.study["model"],
@@ -44,21 +59,22 @@ def summarize(
         "source": manifest.source,
         "fingerprint": manifest.fingerprint,
         "prices": prices.model_dump() if prices else None,
+        "profile": profile.model_dump() if profile else None,
         "ranked_by": ranked_by,
         "recordings": manifest.setup.details.get("recordings") if manifest.setup else None,
         "baseline": baseline,
         "arms": described,
-        "contrasts": [
-            contrast(name, arms[baseline], rows, live, intervals)
-            for name, rows in arms.items()
-            if name != baseline
-        ],
+        "contrasts": contrasts,
+        "rho": manifest.loads[0][0],
+        "concurrency": manifest.loads[0][1],
+        "sweep": describe_sweep(loads, baseline, live, intervals, ranked_by),
         "intervals": intervals,
         "noise_floor": [
             contrast(second, arms[first], arms[second], live, intervals) | {"baseline": first}
             for first, second in twins
         ],
-        "planned_attempts": len(manifest.tasks) * len(arms) * manifest.repeats,
+        "planned_attempts": len(manifest.tasks) * len(arms) * len(loads) * manifest.repeats,
+        "valid_attempts": sum(attempt.valid for attempt in record.attempts),
         "study_hours": study_hours(record),
         "index_s": sum(p.build_s for p in record.preloads) if record.preloads else None,
         "invalid": [
@@ -66,5 +82,21 @@ def summarize(
             for a in record.attempts
             if not a.valid
         ],
-        **caveats(record, arms),
+        **caveats(record, loads, profile),
     }
+
+
+def _add_margins(
+    arms: list[dict[str, Any]], contrasts: list[dict[str, Any]], profile: Profile
+) -> None:
+    """A profile's error is the same in every attempt, so no number of them averages it away."""
+    for figure in ("wall_s", *PREDICTED):
+        margin = profile.margin(figure)
+        for arm in arms:
+            value = arm[figure]
+            arm[f"{figure}_ci"] = value and [value * max(0, 1 - margin), value * (1 + margin)]
+        for each in contrasts:
+            delta, bounds = each[f"delta_{figure}"], each[f"delta_{figure}_ci"]
+            if bounds:
+                below, above = (math.hypot(bound - delta, margin * delta) for bound in bounds)
+                each[f"delta_{figure}_ci"] = [delta - below, delta + above]

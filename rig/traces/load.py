@@ -68,9 +68,9 @@ def _files(path: Path, found: Recordings) -> Iterator[tuple[Path, str]]:
     if not path.is_dir():
         yield path, path.name
     elif (path / MANIFEST).is_file() and (path / "attempts.jsonl").is_file():
-        baseline = read_manifest(path).arms[0].name
+        manifest = read_manifest(path)
         for attempt in (a for a in read_attempts(path) if a.valid and a.trajectory):
-            if attempt.arm == baseline:
+            if (attempt.arm, attempt.load) == (manifest.arms[0].name, manifest.loads[0]):
                 yield path / str(attempt.trajectory), attempt.task
             else:
                 found.gaps["attempts of a run's other arms than its first, left out"] += 1

@@ -1,0 +1,66 @@
+"""Fits a profile to a record."""
+
+import numpy as np
+from scipy.optimize import nnls
+
+from rig.errors import BadInput
+from rig.record.reader import Record
+from rig.stats.intervals import Floats, student_t
+from rig.stats.profile import SIZES, TERMS, Fit, Profile, sizes, terms
+
+MIN_TASKS = 4
+
+
+def fit_profile(record: Record) -> Profile:
+    """Seconds are fitted call by call. Joules go by attempt: a call is too short for NVML."""
+    attempts = [attempt for attempt in record.attempts if attempt.valid]
+    attempts = [a for a in attempts if not all(c.error for c in record.calls[a.attempt_id])]
+    if (tasks := len({attempt.task for attempt in attempts})) < MIN_TASKS:
+        raise BadInput(
+            f"a profile needs {MIN_TASKS} trajectories, to hold one out. It has {tasks}."
+        )
+    assert record.manifest.setup
+    calls = [[call for call in record.calls[a.attempt_id] if not call.error] for a in attempts]
+    tables = [sizes(each) for each in calls]
+    seconds = [np.array([(c.end_s or 0) - (c.start_s or 0) for c in each]) for each in calls]
+    task_of = [attempt.task for attempt in attempts]
+    joules = np.array([[attempt.net_energy_j] for attempt in attempts], float)
+    idle = [block.idle_w for block in record.blocks if block.idle_w is not None]
+    energy = None
+    if (joules > 0).all():
+        sums = [terms(table).sum(axis=0, keepdims=True) for table in tables]
+        energy = _fit(sums, list(joules), task_of).model_copy(update={"call_error": None})
+    return Profile(
+        model=record.manifest.study["model"],
+        conditions=record.manifest.setup.conditions,
+        notes=record.manifest.setup.notes,
+        calls=sum(map(len, calls)),
+        largest=dict(zip(SIZES, np.concatenate(tables).max(axis=0), strict=True)),
+        seconds=_fit([terms(table) for table in tables], seconds, task_of),
+        net_joules=energy,
+        idle_w=float(np.mean(idle)) if energy and idle else None,
+    )
+
+
+def _fit(rows: list[Floats], costs: list[Floats], task_of: list[str]) -> Fit:
+    """The lists have an item for each attempt. For the errors, each task is held out in turn."""
+
+    def solve(without: str | None) -> Floats:
+        kept = [i for i, task in enumerate(task_of) if task != without]
+        x, y = (np.concatenate([side[i] for i in kept]) for side in (rows, costs))
+        # Noise grows with a call's length. Unweighted, the longest calls would decide everything.
+        weighted, scale = x / np.sqrt(y)[:, None], np.maximum(x.max(axis=0), 1)
+        per: Floats = nnls(weighted / scale, np.sqrt(y))[0] / scale
+        return per * float(y.sum() / (x @ per).sum())  # those weights lean low
+
+    held_out = {task: solve(task) for task in set(task_of)}
+    guesses = [x @ held_out[task] for x, task in zip(rows, task_of, strict=True)]
+    by_call = np.concatenate(guesses) / np.concatenate(costs) - 1
+    by_attempt = np.array([g.sum() / y.sum() - 1 for g, y in zip(guesses, costs, strict=True)])
+    error = float(np.sqrt(np.mean(by_attempt**2)))
+    return Fit(
+        per=dict(zip(TERMS, solve(None), strict=True)),
+        call_error=float(np.median(np.abs(by_call))),
+        attempt_error=error,
+        margin=student_t(len(held_out) - 1) * error,
+    )
