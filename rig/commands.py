@@ -1,6 +1,8 @@
 """What each command does. Each imports what it alone needs, so that the quick ones stay quick."""
 
+import gc
 import json
+import os
 import sys
 from argparse import Namespace
 from contextlib import redirect_stdout
@@ -29,18 +31,6 @@ FLAG_SETTINGS = {
     "rho": "protocol.rho",
     "concurrency": "protocol.concurrency",
 }
-# What --study gives to a command on recordings. Those without an engine take the first two.
-STUDY_KEYS: tuple[str, ...] = (
-    "arms",
-    "prices",
-    "model",
-    "revision",
-    "tokenizer",
-    "engine",
-    "meters",
-    "profile",
-)
-STUDY_KEYS += ("chat_template", "chat_template_kwargs")
 
 
 def run(args: Namespace) -> None:
@@ -66,6 +56,9 @@ def replay(args: Namespace) -> None:
 
 
 def predict(args: Namespace) -> None:
+    # It makes millions of objects without cycles, and multiplies no matrix worth a pool of threads.
+    gc.set_threshold(200_000)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from rig.recorded import make_job
     from rig.stats.regression import Check
 
@@ -202,9 +195,9 @@ def _settings(args: Namespace) -> dict[str, Any]:
     if "tasks.source" in settings:
         settings["tasks.ids"] = []  # the study's ids name tasks of its own source
     if "paths" in args and args.study:
-        from rig.study_file import read_study
+        from rig.study_file import ENGINE_KEYS, read_study
 
-        keys = STUDY_KEYS[:2] if args.command in ("predict", "explain") else STUDY_KEYS
+        keys = ("arms", "prices", *(ENGINE_KEYS if "engine" in args else ()))
         settings = {k: v for k, v in read_study(args.study).items() if k in keys} | settings
     for item in args.set:
         key, equals, value = item.partition("=")

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import threading
 from collections.abc import Hashable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -124,7 +125,7 @@ def cache_folder() -> Path:
 def write_whole(path: Path, text: str) -> None:
     """Write a file in full, or leave the old one as it was."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    partial = path.with_name(f".{path.name}.{threading.get_native_id()}")
     try:
         with partial.open("w", encoding="utf-8", errors="replace", newline="") as file:
             file.write(text)

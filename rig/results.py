@@ -71,6 +71,11 @@ class Results:
         frame["latency_s"] = frame["end_s"] - frame["start_s"]
         return frame
 
+    def priced(self, prices: str | Path) -> "Results":
+        """The same run under another price table."""
+        choices = self.summary["baseline"], self.summary["intervals"]
+        return Results(self._record, *choices, load_prices(prices), self._profile, self._folders)
+
     def write_html(self, file: str | Path) -> None:
         """Write the report as one page that needs no network."""
         from rig.report.page import page

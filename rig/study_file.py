@@ -1,6 +1,7 @@
 """Turns a study's YAML file and the command line's overrides into settings."""
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,15 @@ PATH_KEYS = (
     "preload.encoder",
     "prices",
     "profile",
+)
+ENGINE_KEYS = (
+    "model",
+    "revision",
+    "tokenizer",
+    "chat_template",
+    "chat_template_kwargs",
+    "engine",
+    "meters",
 )
 
 
@@ -49,7 +59,7 @@ def read_study(name: str | Path) -> dict[str, Any]:
 def override(
     data: dict[str, Any], settings: Mapping[str, Any], policies: Sequence[str], origin: str
 ) -> Study:
-    for key, value in settings.items():
+    for key, value in deepcopy(dict(settings)).items():
         section, last = _section(data, key)
         section[last] = value
     if policies:

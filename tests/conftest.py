@@ -7,7 +7,7 @@ import pytest
 import yaml
 from blank_model import write_blank_model
 from fakes import FakeVllm
-from helpers import SHARED, SMOL
+from helpers import SHARED, SMOL, write_recordings
 from hypothesis import settings
 from real_vllm import TINY, serving
 
@@ -67,6 +67,20 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("the reference data in ../shared is not here")
     return SHARED
+
+
+@pytest.fixture(scope="session")
+def deepseek(shared, smol, tmp_path_factory):
+    """The arguments for 88 real trajectories, with a real tokenizer."""
+    folder = tmp_path_factory.mktemp("deepseek")
+    shutil.unpack_archive(shared / "data/trajectories/mini-v2-deepseek.tar.xz", folder)
+    return folder, "--model", smol, "--chat-template", shared / "data/chatml-tools.jinja"
+
+
+@pytest.fixture
+def recordings(tmp_path, tiny):
+    """The arguments for six made-up ones."""
+    return write_recordings(tmp_path / "recordings", 6), "--model", tiny
 
 
 @pytest.fixture(scope="session")

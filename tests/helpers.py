@@ -1,6 +1,9 @@
 import json
+import runpy
+import sys
 import time
 from pathlib import Path
+from random import Random
 
 import psutil
 
@@ -10,6 +13,12 @@ ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COUNTS = ("calls", "prompt_tokens", "cached_tokens", "output_tokens", "peak_prompt_tokens")
+EVERY_POLICY = [
+    *("eager", "compact", "mask-2", "mask:keep=2,every=3", "thrifty:keep=1", "hindsight:keep=1"),
+    *("clear:trigger=300,keep=1", "truncate:budget=400", "trim:head=40,tail=40"),
+    *("summary:trigger=400,length=20", "reset:trigger=400,length=20", "offload:over=99,preview=9"),
+    *("forget:delay=2", "forget:unit=turns", "trim:head=40+summary:trigger=400,length=20+mask-1"),
+]
 
 
 def lines(path):
@@ -81,3 +90,29 @@ def running(marker):
         for process in psutil.process_iter(["cmdline", "status"])
         if marker in " ".join(process.info["cmdline"] or ()) and process.info["status"] != "zombie"
     ]
+
+
+def write_recordings(folder, count, turns=10, seed=0, words=60):
+    """Made-up conversations in OpenAI's form, whose outputs differ in length."""
+    random = Random(seed)
+    vocabulary = ["def", "return", "self", "value", "if", "not", "in", "line", "\n"]
+    Path(folder).mkdir(exist_ok=True)
+    for number in range(count):
+        outputs = (
+            random.choices(vocabulary, k=random.randint(words // 3, 2 * words))
+            for _ in range(turns)
+        )
+        messages, _ = conversation(
+            [(f"cat m{i}.py", 0, " ".join(o)) for i, o in enumerate(outputs)]
+        )
+        messages[1]["content"] = f"Fix bug {seed}.{number}."
+        messages.append({"role": "assistant", "content": "Done."})
+        Path(folder, f"{seed}-{number}.json").write_text(json.dumps(messages))
+    return folder
+
+
+def run_script(monkeypatch, path, *args):
+    monkeypatch.syspath_prepend((ROOT / path).parent)
+    monkeypatch.delitem(sys.modules, "inputs", raising=False)
+    monkeypatch.setattr(sys, "argv", [path, *map(str, args)])
+    return runpy.run_path(str(ROOT / path))

@@ -2,6 +2,7 @@ import importlib.machinery
 import os
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from fakes import FakeCard, install_cards
@@ -114,13 +115,27 @@ def test_a_run_sums_the_named_cards_and_subtracts_their_idle(monkeypatch, on_fak
     assert {sample["gpu"] for sample in lines("run/power.jsonl")} == {"GPU-a", "GPU-b"}
 
 
-@pytest.mark.parametrize(("counter_scale", "status"), [(1, 0), (2, 1)])
-def test_the_gpu_check_tells_agreement_from_disagreement(monkeypatch, counter_scale, status):
+@pytest.mark.slow
+@pytest.mark.parametrize(("counter_scale", "verdict"), [(1, "PASSED"), (2, "FAILED")])
+def test_the_gpu_check_tells_agreement_from_disagreement(
+    monkeypatch, capsys, minutes, counter_scale, verdict
+):
     monkeypatch.setattr(FakeCard, "millijoules", lambda c: c.joules() * 1000 * counter_scale)
-    install_cards(monkeypatch, FakeCard("GPU-a", 100))
-    start = EmbeddedEngine.start
+    install_cards(monkeypatch, card := FakeCard("GPU-a", 100))
+    start, extend, sleep = EmbeddedEngine.start, EmbeddedEngine.extend, time.sleep
     monkeypatch.setattr(EmbeddedEngine, "start", lambda e: replace(start(e), gpu_uuids=["GPU-a"]))
+    # It works from a block's warm-up on, but for the idle window.
+    monkeypatch.setattr(EmbeddedEngine, "extend", lambda *call: card.draw(103) or extend(*call))
+    monkeypatch.setattr(
+        "rig.runner.loop.time", SimpleNamespace(sleep=lambda s: card.draw(100) or sleep(s))
+    )
     loader = importlib.machinery.SourceFileLoader("gpu_check", str(ROOT / "scripts/gpu-check"))
     script = {"__name__": "gpu_check", "__file__": loader.path}
     exec(loader.get_source("gpu_check"), script)
-    assert script["main"](["--layers", "1", "--heads", "1", "--idle-s", "0.05"]) == status
+    status = script["main"](
+        ["--layers", "1", "--heads", "1", "--idle-s", "0.05", "--minutes", "0.03"]
+    )
+    printed = capsys.readouterr().out
+    assert f"{verdict}: counter" in printed
+    assert "net_energy_j: predicted" in printed
+    assert status == ("FAILED" in printed)

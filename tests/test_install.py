@@ -37,7 +37,7 @@ def test_the_demo_from_a_wheel_and_from_git(tmp_path, minutes, smol):
     assert masked["uncached_tokens"] > eager["uncached_tokens"]
 
     run(pip, "uninstall", "--yes", "prefix-rig")
-    run(pip, "install", f"prefix-rig[embedded] @ git+{ROOT.as_uri()}")
+    run(pip, "install", f"prefix-rig[embedded] @ git+file://localhost{ROOT}")
     again = json.loads(
         run(rig, "run", "demo", "--policy", "eager", "--out", "git", "--json").stdout
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 import requests
-from helpers import SMOL, conversation, counts, eventually, lines
+from helpers import EVERY_POLICY, SMOL, conversation, counts, eventually, lines, write_recordings
 from real_vllm import (
     BLOCK,
     DUMMY,
@@ -227,3 +227,68 @@ def test_the_doctor_passes_a_sound_server(cli, study, tiny_vllm):
     checks = cli("doctor", study, *attached(tiny_vllm), "--json").json["checks"]
     passed = {check["check"] for check in checks if check["status"] == "ok"}
     assert passed >= {"cached tokens", "a repeat", "isolation", "chat template", "engine"}
+
+
+def call_by_call(folder):
+    keys = ("arm", "task", "call", "kind", "prompt_tokens", "cached_tokens", "output_tokens")
+    calls = (call for call in lines(f"{folder}/calls.jsonl") if call["kind"] != "setup")
+    return sorted([call[key] for key in keys] for call in calls)
+
+
+def test_predict_matches_a_replay_of_real_tool_calls(cli, smol_vllm, shared):
+    sample = shared / "data/trajectories/samples/mini-v2/django__django-14752.traj.json"
+    both = (sample, "--model", SMOL, "--chat-template", shared / "data/chatml-tools.jinja")
+    both += ("--policy", "mask-2", "--policy", "compact", "--max-calls", 5, "--json")
+    summary = cli("replay", *both, *attached(smol_vllm), "--out", "real").json
+    assert cli("predict", *both, "--block-size", BLOCK, "--out", "model").status == 0
+    assert call_by_call("real") == call_by_call("model")
+    assert (summary["warnings"], [arm["calls"] for arm in summary["arms"]]) == ([], [5, 5, 5])
+
+
+def test_every_policy_runs_and_is_predicted(cli, tiny, tiny_vllm):
+    arms = [part for spec in EVERY_POLICY for part in ("--policy", spec)]
+    both = (write_recordings("one", 1, words=90), "--model", tiny, *arms, "--json")
+    summary = cli("replay", *both, *attached(tiny_vllm), "--out", "real").json
+    assert cli("predict", *both, "--block-size", BLOCK, "--out", "model").status == 0
+    assert call_by_call("real") == call_by_call("model")
+    assert (summary["warnings"], summary["invalid"]) == ([], [])
+
+
+def test_a_live_policy_asks_for_prose(cli, smol_vllm, live):
+    arms = ("--set", "arms=['reset:trigger=1,length=12']", "--max-calls", 2, "--out", "run")
+    assert cli("run", *live[:-2], *attached(smol_vllm), *arms).status == 0
+    (asked,) = (call for call in lines("run/calls.jsonl") if call["kind"] == "policy")
+    assert asked["cached_tokens"] > 0 < asked["output_tokens"] <= 12
+
+
+def test_a_sweep_of_rho_crosses_at_rho_star(cli, recordings, tiny_vllm):
+    sweep = ("--policy", "mask-2", "--rho", "0/0.5/1", "--json")
+    summary = cli("replay", *recordings, *attached(tiny_vllm), *sweep).json
+    crossings = summary["sweep"]["findings"][0]["crossings"]
+    rho_star = summary["contrasts"][0]["rho_star"]
+    assert crossings["uncached_tokens"]["rho"] == pytest.approx(rho_star, abs=0.05)
+    assert crossings["model_s"]["verdict"] != "unknown"
+
+
+def test_attempts_that_take_turns_evict_as_predicted(cli, recordings, vllm_program):
+    both = (*recordings, "--policy", "mask-2", "--concurrency", 3, "--blocks", 101, "--json")
+    engine = launched(vllm_program, "--load-format dummy --max-model-len 3072")
+    real = cli("replay", *engine, *both, "--set", "protocol.take_turns=true", "--out", "real")
+    assert 0 < real.arms["eager"]["achieved_rho"] < 0.9
+    model = cli("predict", *both, "--block-size", BLOCK, "--out", "model")
+    crowded = {a["block"] for a in lines("model/attempts.jsonl") if a["concurrency"] == 3}
+    keys = ("arm", "task", "call", "prompt_tokens", "cached_tokens")
+    predicted = [c for c in lines("model/calls.jsonl") if c["block"] in crowded]
+    assert [[c[k] for k in keys] for c in agent_calls("real")] == [
+        [c[k] for k in keys] for c in predicted
+    ]
+    assert real.arms["eager"]["achieved_rho"] == model.arms["eager"]["achieved_rho"]
+
+
+def test_requests_that_overlap_add_up_to_the_servers_counters(cli, recordings, tiny_vllm):
+    before, crowd = counters(tiny_vllm), ("--policy", "eager", "--concurrency", 3, "--json")
+    summary = cli("replay", *recordings, *attached(tiny_vllm), *crowd, "--out", "run").json
+    assert counters(tiny_vllm) - before == recorded("run")
+    assert (summary["invalid"], summary["arms"][0]["achieved_rho"]) == ([], 1)
+    first, second = sorted(agent_calls("run"), key=lambda call: call["start_s"])[:2]
+    assert second["start_s"] < first["end_s"]

@@ -93,4 +93,4 @@ class Engine(Protocol):
 def common_prefix(a: Ids, b: Ids) -> int:
     size = min(len(a), len(b))
     differs = a[:size] != b[:size]
-    return int(differs.argmax()) if differs.any() else size
+    return first if size and differs[first := int(differs.argmax())] else size

@@ -9,6 +9,8 @@ import numpy as np
 from rig.engines.base import common_prefix
 from rig.tokens.tokenizer import Ids
 
+REMEMBERED_SALTS = 128
+
 
 class BoundedCache:
     """The rules in full, as vLLM 0.32.0 follows them."""
@@ -18,6 +20,7 @@ class BoundedCache:
         # One block is reserved. The others wait in one queue, each with its key or with none.
         self._queue: OrderedDict[int, bytes | None] = OrderedDict.fromkeys(range(blocks - 1))
         self._holders: dict[bytes, list[int]] = {}
+        self._latest: dict[str, tuple[Ids, list[bytes]]] = {}  # saves hashing the same start again
 
     def request(self, prompt: Ids, output: Ids, salt: str) -> int:
         """Serve a request that fits, and give its cached tokens."""
@@ -44,11 +47,15 @@ class BoundedCache:
 
     def _keys(self, tokens: Ids, salt: str) -> list[bytes]:
         """A full block's key stands for the salt and every token up to the block's end."""
-        running, keys = blake2b(f"{len(salt)}:{salt}".encode(), digest_size=16), []
+        before, keys = self._latest.pop(salt, (tokens[:0], []))
+        keys = keys[: common_prefix(tokens, before) // self._size]
         data, step = tokens.tobytes(), self._size * tokens.itemsize
-        for end in range(step, len(data) + 1, step):
-            running.update(data[end - step : end])
-            keys.append(running.digest())
+        key = keys[-1] if keys else blake2b(salt.encode()).digest()
+        for start in range(len(keys) * step, len(data) - step + 1, step):
+            keys.append(key := blake2b(key + data[start : start + step], digest_size=16).digest())
+        self._latest[salt] = tokens, keys
+        if len(self._latest) > REMEMBERED_SALTS:
+            del self._latest[next(iter(self._latest))]
         return keys
 
     def _evict(self) -> int:

@@ -2,29 +2,25 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import cache
+from itertools import filterfalse
 from typing import Any
 
 from rig.policies.history import Action, Message
 from rig.record.views import Seen
 
 REFETCH_LINES, REFETCH_SHARE = 5, 0.8
-RUN = re.compile(r"[\w./-]+")
-SEPARATORS = str.maketrans("./-", "   ")
+# Tables that turn ASCII punctuation into spaces, many times quicker than a pattern would.
+ONLY_WORDS = bytes(c if c > 127 or chr(c).isalnum() or chr(c) == "_" else 32 for c in range(256))
+ONLY_RUNS = bytes(c if chr(c) in "./-" else ONLY_WORDS[c] for c in range(256))
 # A path; a name with an underscore, an inner capital or a digit; a number of three digits or more.
 FACT = re.compile(r"\w/\.?\w|^(?=\w{3})\w*?(?:[^\W_]_|_[^\W_]|[a-z][A-Z]|\d)")
 
 
-@lru_cache(maxsize=1024)
-def _terms(text: str) -> frozenset[str]:
-    runs = set(RUN.findall(text))
-    paths = (run.strip("./-") for run in runs if "/" in run)
-    return frozenset([*paths, *" ".join(runs).translate(SEPARATORS).split()])
-
-
-@lru_cache(maxsize=1024)
-def _typed(text: str) -> frozenset[str]:
-    return frozenset(filter(FACT.search, _terms(text)))
+def _terms(text: str) -> set[str]:
+    runs = set(text.encode(errors="replace").translate(ONLY_RUNS).decode().split())
+    paths = {run.strip("./-") for run in runs if "/" in run}
+    return paths.union(" ".join(runs).encode().translate(ONLY_WORDS).decode().split())
 
 
 def _text(message: Message, reasoning: bool = True) -> str:
@@ -35,48 +31,63 @@ def _text(message: Message, reasoning: bool = True) -> str:
     return "\n".join([*parts, *(re.sub(r"\\[nrt]", " ", arguments) for arguments in calls)])
 
 
-def facts(
-    history: list[Message], actions: Mapping[int, Action], calls: Sequence[Seen]
-) -> tuple[int, list[dict[str, Any]]]:
-    """How many facts the agent used, and those that were not in the prompt when it first did.
+class Facts:
+    """Those of one history. A fact first appeared in an observation, and the agent later typed it.
 
-    A fact first appeared in an observation, and the agent later typed it.
+    Finding them is most of the work, so the arms of a recording share one of these.
     """
-    numbered = [(n, call) for n, call in enumerate(calls, 1) if call.history and call.prompt]
-    typed = [
-        _typed(_text(call.reply, False)) if call.reply else frozenset() for _, call in numbered
-    ]
-    unseen = set().union(*typed)
-    sources: dict[str, int] = {}
-    used, lost, read = 0, [], 0
-    for turn, (number, call) in enumerate(numbered):
-        for i in range(read, read := call.history or 0):
-            first = unseen & _terms(_text(history[i]))
-            unseen -= first
-            if i in actions:
-                sources.update(dict.fromkeys(first, i))
-        for fact in sorted(typed[turn] & sources.keys()):
-            source, used = sources.pop(fact), used + 1
-            if not _visible(fact, history[source], call):
-                dropped = number
-                for earlier_number, earlier in reversed(numbered[:turn]):
-                    if (earlier.history or 0) <= source or _visible(fact, history[source], earlier):
-                        break
-                    dropped = earlier_number
-                lost.append({"fact": fact, "message": source, "dropped": dropped, "used": number})
-    return used, lost
 
+    def __init__(
+        self, history: list[Message], actions: Mapping[int, Action], calls: Sequence[Seen]
+    ) -> None:
+        self.history = history
+        self.uses: list[tuple[str, int, int]] = []
+        """Each fact, the message that brought it, and the turn that first used it, from 0."""
+        turns = [call for call in calls if call.history]
+        terms = [_terms(_text(message)) for message in history]
+        known: set[str] = set()
+        sources: dict[str, int] = {}
+        read = 0
+        for turn, call in enumerate(turns):
+            for i in range(read, read := call.history or 0):
+                if i in actions:
+                    sources.update(dict.fromkeys(terms[i] - known, i))
+                known |= terms[i]
+            typed = _terms(_text(call.reply, False)) if call.reply else set()
+            for fact in sorted(filter(FACT.search, typed & sources.keys())):
+                self.uses.append((fact, sources.pop(fact), turn))
+        self._facts = {fact for fact, _, _ in self.uses}
+        self._held = {history[i]["content"]: terms[i] & self._facts for i in actions}
 
-def _visible(fact: str, source: Message, call: Seen) -> bool:
-    prompt = call.prompt or []
-    if source in prompt:
-        return True
-    for message in prompt:
-        if fact in (text := message["content"]) and fact in _terms(text):
-            return True
-        if fact in (text := message.get("reasoning") or "") and fact in _terms(text):
-            return True
-    return False
+    def lost(self, calls: Sequence[Seen]) -> list[dict[str, Any]]:
+        """Those that were not in the prompt when they were first used."""
+        turns = [(number, call) for number, call in enumerate(calls, 1) if call.history]
+
+        @cache
+        def visible(turn: int) -> set[str]:
+            prompt = turns[turn][1].prompt or []
+            texts = [m["content"] for m in prompt] + [
+                m["reasoning"] for m in prompt if m.get("reasoning")
+            ]
+            for text in filterfalse(self._held.__contains__, texts):
+                self._held[text] = _terms(text) & self._facts
+            return set().union(*filter(None, map(self._held.get, texts)))
+
+        lost = []
+        for fact, source, used in self.uses:
+            prompt = turns[used][1].prompt or []
+            if prompt[source : source + 1] == [self.history[source]] or fact in visible(used):
+                continue
+            turn = used
+            while (
+                (turns[turn - 1][1].history or 0) > source
+                and turn
+                and fact not in visible(turn - 1)
+            ):
+                turn -= 1
+            calls_of = {"dropped": turns[turn][0], "used": turns[used][0]}
+            lost.append({"fact": fact, "message": source, **calls_of})
+        return lost
 
 
 def repeated_commands(actions: Mapping[int, Action]) -> int:

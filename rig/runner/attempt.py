@@ -10,7 +10,7 @@ from rig.files import digest
 from rig.meters.alone import hits_when_alone
 from rig.meters.calls import Caller
 from rig.meters.clock import now_s
-from rig.meters.forgetting import facts, refetches, repeated_commands
+from rig.meters.forgetting import Facts, refetches, repeated_commands
 from rig.policies.spec import Policy
 from rig.record.schema import ALONE, Attempt, Block, Preload
 from rig.record.views import pack
@@ -96,18 +96,23 @@ def measure(
         trajectory=name,
     )
     if line.valid:
-        _count_forgetting(line, turns)
+        _count_forgetting(line, turns, bench)
         with suppress(BadInput):  # an attached server may have a template that the rig lacks
             _count_tokens(line, turns, caller, tokenizer, bench.block_size)
     return line, fault
 
 
-def _count_forgetting(line: Attempt, turns: Turns) -> None:
+def _count_forgetting(line: Attempt, turns: Turns, bench: Bench) -> None:
     if line.source == "measured":
         line.repeated_commands = repeated_commands(turns.actions)
         line.refetches = refetches(turns.actions, turns.seen)
     elif turns.history:
-        line.used_facts, line.lost_facts = facts(turns.history, turns.actions, turns.seen)
+        facts = bench.facts.get(line.task)
+        if facts is None or facts.history != turns.history:
+            facts = Facts(turns.history, turns.actions, turns.seen)
+        if bench.simulated:
+            bench.facts[line.task] = facts
+        line.used_facts, line.lost_facts = len(facts.uses), facts.lost(turns.seen)
 
 
 def _count_tokens(

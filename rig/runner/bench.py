@@ -10,6 +10,7 @@ from rig.errors import RigError
 from rig.hub import revision_of
 from rig.meters.calls import Caller, new_id
 from rig.meters.clock import now_s
+from rig.meters.forgetting import Facts
 from rig.meters.nvml import Card
 from rig.meters.placement import Placement
 from rig.meters.watch import Watch, strangers
@@ -40,6 +41,7 @@ class Bench:
         self.tokenizer = Tokenizer(study)
         self.tokenizer.load()
         self._warm: dict[str, Tokenizer] = {}
+        self.facts: dict[str, Facts] = {}
         # An attached server renders a live model's prompts, with a template that may not be ours.
         self._their_template = bool(study.engine.url) and workload.source == "measured"
         if not self._their_template:
@@ -114,6 +116,7 @@ class Bench:
             if self.simulated:
                 if max(self.study.protocol.concurrency) == 1:  # each task is then done in one go
                     self._warm.clear()
+                    self.facts.clear()
                 self._warm[task] = tokenizer
         return tokenizer
 

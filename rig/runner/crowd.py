@@ -26,10 +26,12 @@ class Crowd:
     def run(self, tasks: Sequence[str], attempt: Callable[[str, Callable[[], None]], None]) -> None:
         """Call `attempt(task, wait)` for each. The first exception ends all, and is raised."""
         todo = deque(tasks)
+        go = threading.Event()
         over = threading.Semaphore(0)  # an interrupted Thread.join takes its thread for ended
 
         def sit(seat: threading.Semaphore) -> None:
             try:
+                go.wait()
                 if self._take_turns:
                     seat.acquire()
                 while not self._faults and (task := _next(todo)) is not None:
@@ -46,10 +48,12 @@ class Crowd:
             threading.Thread(target=sit, args=[seat], daemon=True).start()
         self._seats[0].release()
         try:
+            go.set()
             while self._ring:
                 over.acquire()
         except KeyboardInterrupt as interrupt:
             self._faults.insert(0, interrupt)
+            go.set()
             while self._ring:  # each ends before its next call
                 over.acquire()
         if self._faults:

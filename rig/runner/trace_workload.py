@@ -106,10 +106,11 @@ class TraceWorkload:
         raise BadInput("recorded turns cannot be given a preload.")
 
     def warm(self, task: str, tokenizer: Tokenizer) -> None:
+        # The whole recording is one batch, which the tokenizer spreads over all cores.
         trace = self._traces[task]
-        replies = [turn.reply for turn in trace.turns if turn.reply]
+        last = [turn.reply for turn in trace.turns[-1:] if turn.reply]
         if trace.messages:
-            tokenizer.learn(trace.messages, replies, trace.tools)
+            tokenizer.prompt_ids(trace.messages + last, trace.tools)
 
     def episode(self, task: str, turns: Turns) -> AbstractContextManager[Episode]:
         return nullcontext(TraceEpisode(self._traces[task], turns))

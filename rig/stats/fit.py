@@ -9,6 +9,7 @@ from rig.stats.intervals import Floats, student_t
 from rig.stats.profile import SIZES, TERMS, Fit, Profile, sizes, terms
 
 MIN_TASKS = 4
+PULL = 0.1
 
 
 def fit_profile(record: Record) -> Profile:
@@ -26,31 +27,43 @@ def fit_profile(record: Record) -> Profile:
     task_of = [attempt.task for attempt in attempts]
     joules = np.array([[attempt.net_energy_j] for attempt in attempts], float)
     idle = [block.idle_w for block in record.blocks if block.idle_w is not None]
-    energy = None
+    time, energy = _fit([terms(table) for table in tables], seconds, task_of), None
     if (joules > 0).all():
         sums = [terms(table).sum(axis=0, keepdims=True) for table in tables]
-        energy = _fit(sums, list(joules), task_of).model_copy(update={"call_error": None})
+        watts = joules.sum() / np.concatenate(seconds).sum()
+        steady = watts * np.array(list(time.per.values()))
+        energy = _fit(sums, list(joules), task_of, steady).model_copy(update={"call_error": None})
     return Profile(
         model=record.manifest.study["model"],
         conditions=record.manifest.setup.conditions,
         notes=record.manifest.setup.notes,
         calls=sum(map(len, calls)),
         largest=dict(zip(SIZES, np.concatenate(tables).max(axis=0), strict=True)),
-        seconds=_fit([terms(table) for table in tables], seconds, task_of),
+        seconds=time,
         net_joules=energy,
         idle_w=float(np.mean(idle)) if energy and idle else None,
     )
 
 
-def _fit(rows: list[Floats], costs: list[Floats], task_of: list[str]) -> Fit:
-    """The lists have an item for each attempt. For the errors, each task is held out in turn."""
+def _fit(
+    rows: list[Floats], costs: list[Floats], task_of: list[str], lean: Floats | None = None
+) -> Fit:
+    """The lists have an item for each attempt. For the errors, each task is held out in turn.
+
+    Sums over attempts can leave two terms impossible to tell apart. A slight pull towards `lean`
+    settles those, and changes little else.
+    """
 
     def solve(without: str | None) -> Floats:
         kept = [i for i, task in enumerate(task_of) if task != without]
         x, y = (np.concatenate([side[i] for i in kept]) for side in (rows, costs))
         # Noise grows with a call's length. Unweighted, the longest calls would decide everything.
         weighted, scale = x / np.sqrt(y)[:, None], np.maximum(x.max(axis=0), 1)
-        per: Floats = nnls(weighted / scale, np.sqrt(y))[0] / scale
+        target = np.sqrt(y)
+        if lean is not None:
+            pull = np.diag(PULL * weighted.mean(axis=0))
+            weighted, target = np.vstack([weighted, pull]), np.concatenate([target, pull @ lean])
+        per: Floats = nnls(weighted / scale, target)[0] / scale
         return per * float(y.sum() / (x @ per).sum())  # those weights lean low
 
     held_out = {task: solve(task) for task in set(task_of)}

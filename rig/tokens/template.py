@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from jinja2 import TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
@@ -13,7 +13,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from rig.errors import BadInput
 from rig.policies.history import Message, Tools
 
-SEAM = "\0end of the messages\0"
+SEAM = "\0between messages\0"
 # Whatever could carry something from one message's text to another's, or from render to render.
 STATEFUL = {"namespace", "cycler", "joiner", "lipsum", "random", "self", "strftime_now"}
 
@@ -53,16 +53,19 @@ class ChatTemplate:
         """Whether each message's text depends on nothing but that message and the first."""
         if loop is not None:
             tree.body.insert(loop + 1, nodes.Output([nodes.TemplateData(SEAM)]))
+            cast(nodes.For, tree.body[loop]).body.insert(
+                0, nodes.Output([nodes.TemplateData(SEAM)])
+            )
         tree.set_lineno(1).set_environment(jinja)
         self._seamed = jinja.from_string(tree)
 
     def render(self, messages: list[Message], tools: Tools, open_reply: bool = True) -> str:
         return self._run(self._whole, messages, tools, open_reply)
 
-    def around_seam(self, messages: list[Message], tools: Tools) -> tuple[str, str]:
-        """A separable template's prompt up to the last message's end, and what follows that."""
-        before, _, after = self._run(self._seamed, messages, tools, True).rpartition(SEAM)
-        return before, after
+    def pieces(self, messages: list[Message], tools: Tools) -> list[str] | None:
+        """A separable template's prompt, as each message's text and then what follows the last."""
+        lead, first, *rest = self._run(self._seamed, messages, tools, True).split(SEAM)
+        return [lead + first, *rest] if len(rest) == len(messages) else None
 
     def _run(self, template: Any, messages: list[Message], tools: Tools, open_reply: bool) -> str:
         try:

@@ -1,8 +1,11 @@
 """Tokenizes prompts that repeat most of their text, with work only for the text that is new."""
 
+import json
 from copy import copy
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, cast
+from operator import eq
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import tokenizers
@@ -16,6 +19,7 @@ from rig.tokens.convert import converted
 from rig.tokens.template import ChatTemplate
 
 Ids = NDArray[np.int32]
+Key = tuple[str, str | None]
 QUESTION: Message = {"role": "user", "content": "Go on."}
 
 
@@ -75,9 +79,8 @@ class Tokenizer:
         """Drop the remembered text, which bounds memory and gives each attempt the same start."""
         self._stretches: dict[str, Ids] = {}
         self._opening: _Opening | None = None
-        self._replies: dict[int, tuple[Message, Tools, Ids]] = {}
+        self._replies: dict[Key, tuple[Message, Tools, Ids]] = {}
         self._shortened: dict[tuple[str, float], str] = {}
-        self._question: tuple[Tools, str] | None = None
 
     def fresh(self) -> "Tokenizer":
         """The same tokenizer with a memory of its own, for one attempt or one thread."""
@@ -90,17 +93,9 @@ class Tokenizer:
             self._encode_all([text])
         return self._stretches[text]
 
-    def learn(self, messages: list[Message], replies: list[Message], tools: Tools) -> None:
-        """Tokenize a whole recording in one batch, which the tokenizer spreads over all cores."""
-        reply_texts = [self._reply_text(reply, tools) for reply in replies]
-        stretches = self._cut(self.template.render(messages, tools))
-        self._encode_all(
-            [text for text in {*stretches, *reply_texts} if text not in self._stretches]
-        )
-        for reply, text in zip(replies, reply_texts, strict=True):
-            self._replies[id(reply)] = (reply, tools, self._stretches[text])
-
     def _encode_all(self, texts: list[str]) -> None:
+        if not (texts := [text for text in set(texts) if text not in self._stretches]):
+            return
         # A lone surrogate, which JSON can hold, is no character to a tokenizer.
         whole = [text.encode(errors="replace").decode() for text in texts]
         encodings = self._backend.encode_batch_fast(whole, add_special_tokens=False)
@@ -128,25 +123,39 @@ class Tokenizer:
         return sum(len(self.encode(part)) for part in parts)
 
     def prompt_ids(self, messages: list[Message], tools: Tools) -> Ids:
-        parts = self._by_message(messages, tools) if self.template.separable else None
-        if parts is None:
-            return self._by_stretch(self.template.render(messages, tools))
-        return np.concatenate(parts)
+        if self.template.separable and (parts := self._by_message(messages, tools)):
+            return np.frombuffer(b"".join(parts), np.int32)
+        return np.frombuffer(self._by_stretch([self.template.render(messages, tools)])[0], np.int32)
 
     def reply_ids(self, reply: Message, tools: Tools) -> Ids:
         """The tokens that a model would write to give this reply, its end token included."""
-        if (learnt := self._replies.get(id(reply))) and learnt[1] is tools:
-            return learnt[2]
-        return self.encode(self._reply_text(reply, tools))
+        known = self._replies.get(key := _key(reply))
+        if not known or known[:2] != (reply, tools):
+            known = self._replies[key] = copy_message(reply), tools, self._written(reply, tools)
+        return known[2]
 
-    def _reply_text(self, reply: Message, tools: Tools) -> str:
-        if self._question is None or self._question[0] is not tools:
-            self._question = tools, self.template.render([QUESTION], tools)
-        before = self._question[1]
+    def _written(self, reply: Message, tools: Tools) -> Ids:
+        """Those that follow the prompt in the history. Where none do exactly, those of its text."""
+        opening = self._opening
+        if opening and opening.tail and opening.tools_text == json.dumps(tools):
+            piece = opening.find(reply)
+            if piece and piece.ids:
+                return self._behind(opening.tail_text, opening.tail, piece.text, piece.ids)
+        before = self.template.render([QUESTION], tools)
         after = self.template.render([QUESTION, reply], tools, open_reply=False)
+        before_ids, after_ids = self._by_stretch([before, after])
+        return self._behind(before, before_ids, after, after_ids)
+
+    def _behind(self, before: str, before_ids: bytes, after: str, after_ids: bytes) -> Ids:
+        ids = np.frombuffer(after_ids, np.int32)[len(before_ids) // 4 :]
+        spaces = after[len(after.rstrip()) :]
+        if after.startswith(before) and after_ids.startswith(before_ids):
+            for end in range(len(ids), max(0, len(ids) - len(spaces) - 1), -1):
+                if self.decode(ids[end:].tolist()) == spaces:
+                    return ids[:end]
         while not after.startswith(before):  # the prompt may open a thought that `after` lacks
             before = before[:-1]
-        return after[len(before) :].rstrip()
+        return self.encode(after[len(before) :].rstrip())
 
     def _cut(self, text: str) -> list[str]:
         if not self.marker:
@@ -154,34 +163,47 @@ class Tokenizer:
         first, *rest = text.split(self.marker)
         return [first, *(self.marker + stretch for stretch in rest)]
 
-    def _by_stretch(self, text: str) -> Ids:
-        return np.concatenate([self.encode(stretch) for stretch in self._cut(text)])
+    def _by_stretch(self, texts: list[str]) -> list[bytes]:
+        """The ids of each text, as bytes, which are the quickest to join."""
+        cuts = list(map(self._cut, texts))
+        self._encode_all([stretch for stretches in cuts for stretch in stretches])
+        return [b"".join([self._stretches[each].data for each in stretches]) for stretches in cuts]
 
-    def _by_message(self, messages: list[Message], tools: Tools) -> list[Ids] | None:
+    def _by_message(self, messages: list[Message], tools: Tools) -> list[bytes] | None:
         """The prompt in parts, or None if one of them does not start where text can be cut."""
-        opening = self._opening
-        if opening is None or opening.first != messages[0] or opening.tools != tools:
-            head, tail = self.template.around_seam(messages[:1], tools)
-            opening = self._opening = _Opening(copy_message(messages[0]), tools, len(head))
-            opening.head, opening.tail = self._by_stretch(head), self._from_cut(tail)
-        parts = [opening.head]
-        for message in messages[1:]:
-            alike = opening.known.setdefault((message["content"], message.get("tool_call_id")), [])
-            for known, ids in alike:  # noqa: B007 (the match is used below)
-                if known == message:
-                    break
-            else:
-                text, _ = self.template.around_seam([opening.first, message], tools)
-                ids = self._from_cut(text[opening.length :])
-                alike.append((copy_message(message), ids))
-            if ids is None:
+        opening, tools_text = self._opening, json.dumps(tools) if tools else "null"
+        if opening is None or (opening.first, opening.tools_text) != (messages[0], tools_text):
+            if not (texts := self.template.pieces(messages[:1], tools)):
                 return None
-            parts.append(ids)
-        return None if opening.tail is None else [*parts, opening.tail]
+            head, tail = self._by_stretch(texts)
+            tail_ids = tail if self._at_cut(texts[1]) else None
+            opening = _Opening(copy_message(messages[0]), tools_text, head, texts[1], tail_ids)
+            self._opening = opening
+        # Most messages are where they were in the last prompt. Of the rest, most have been seen.
+        rest = messages[1:]
+        same = [*map(eq, rest, opening.last_messages), *[False] * len(rest)][: len(rest)]
+        changed = [i for i, unchanged in enumerate(same) if not unchanged]
+        new = [rest[i] for i in changed if opening.find(rest[i]) is None]
+        if new:
+            if not (texts := self.template.pieces([opening.first, *new], tools)):
+                return None
+            for message, text, ids in zip(
+                new, texts[1:], self._by_stretch(texts[1:-1]), strict=False
+            ):
+                piece = _Piece(copy_message(message), text, ids if self._at_cut(text) else None)
+                opening.known.setdefault(_key(message), []).append(piece)
+        for kept in (opening.last_messages, opening.last_ids):
+            kept[len(rest) :] = []
+            kept += [None] * (len(rest) - len(kept))
+        for i in changed:
+            found = opening.find(rest[i])
+            assert found
+            opening.last_messages[i], opening.last_ids[i] = found.message, found.ids
+        parts: list[Any] = [opening.head, *opening.last_ids, opening.tail]
+        return None if None in parts else parts
 
-    def _from_cut(self, text: str) -> Ids | None:
-        at_cut = not text or (self.marker and text.startswith(self.marker))
-        return self._by_stretch(text) if at_cut else None
+    def _at_cut(self, text: str) -> bool:
+        return not text or bool(self.marker and text.startswith(self.marker))
 
     @cached_property
     def marker(self) -> str | None:
@@ -202,17 +224,35 @@ class Tokenizer:
         return None
 
 
+class _Piece(NamedTuple):
+    message: Message
+    text: str
+    ids: bytes | None
+
+
+@dataclass
 class _Opening:
     """What is known of prompts that begin with one message and one list of tools."""
 
-    head: Ids
-    tail: Ids | None
+    first: Message
+    tools_text: str
+    head: bytes
+    tail_text: str
+    tail: bytes | None
+    known: dict[Key, list[_Piece]] = field(default_factory=dict)
+    last_messages: list[Any] = field(default_factory=list)
+    last_ids: list[Any] = field(default_factory=list)
 
-    def __init__(self, first: Message, tools: Tools, length: int) -> None:
-        self.first = first
-        self.tools = tools
-        self.length = length
-        self.known: dict[tuple[str, str | None], list[tuple[Message, Ids | None]]] = {}
+    def find(self, message: Message) -> _Piece | None:
+        for piece in self.known.get(_key(message), ()):
+            if piece.message == message:
+                return piece
+        return None
+
+
+def _key(message: Message) -> Key:
+    calls = message.get("tool_calls")
+    return message["content"], calls[0]["id"] if calls else message.get("tool_call_id")
 
 
 def _runs_into(other: str, marker: str) -> bool:
