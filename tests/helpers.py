@@ -103,7 +103,7 @@ def write_recordings(folder, count, turns=10, seed=0, words=60):
             for _ in range(turns)
         )
         messages, _ = conversation(
-            [(f"cat m{i}.py", 0, " ".join(o)) for i, o in enumerate(outputs)]
+            [(f"cat m{i}.py" if i else "ls", 0, " ".join(o)) for i, o in enumerate(outputs)]
         )
         messages[1]["content"] = f"Fix bug {seed}.{number}."
         messages.append({"role": "assistant", "content": "Done."})

@@ -33,7 +33,7 @@ THREE = ("--policy", "mask-5", "--policy", "compact")
 
 @pytest.fixture(scope="module")
 def smol_vllm(vllm_program, smol, tmp_path_factory):
-    extra = "--enable-prompt-tokens-details --max-model-len 4096"
+    extra = "--enable-prompt-tokens-details --max-model-len 8192"
     with serving(vllm_program, smol, tmp_path_factory.mktemp("vllm") / "log", extra) as url:
         yield url
 
@@ -255,7 +255,14 @@ def test_every_policy_runs_and_is_predicted(cli, tiny, tiny_vllm):
 
 
 def test_a_live_policy_asks_for_prose(cli, smol_vllm, live):
-    arms = ("--set", "arms=['reset:trigger=1,length=12']", "--max-calls", 2, "--out", "run")
+    arms = (
+        "--set",
+        "arms=['reset:trigger=1,length=12']",
+        "--set",
+        "agent.max_calls=2",
+        "--out",
+        "run",
+    )
     assert cli("run", *live[:-2], *attached(smol_vllm), *arms).status == 0
     (asked,) = (call for call in lines("run/calls.jsonl") if call["kind"] == "policy")
     assert asked["cached_tokens"] > 0 < asked["output_tokens"] <= 12
@@ -271,8 +278,8 @@ def test_a_sweep_of_rho_crosses_at_rho_star(cli, recordings, tiny_vllm):
 
 
 def test_attempts_that_take_turns_evict_as_predicted(cli, recordings, vllm_program):
-    both = (*recordings, "--policy", "mask-2", "--concurrency", 3, "--blocks", 101, "--json")
-    engine = launched(vllm_program, "--load-format dummy --max-model-len 3072")
+    both = (*recordings, "--policy", "mask-2", "--concurrency", 3, "--blocks", 65, "--json")
+    engine = launched(vllm_program, "--load-format dummy --max-model-len 2048")
     real = cli("replay", *engine, *both, "--set", "protocol.take_turns=true", "--out", "real")
     assert 0 < real.arms["eager"]["achieved_rho"] < 0.9
     model = cli("predict", *both, "--block-size", BLOCK, "--out", "model")
