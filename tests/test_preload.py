@@ -8,7 +8,7 @@ from rig.errors import RigError
 from rig.hub import download
 from rig.preload.blocks import code_blocks
 from rig.record.schema import Attempt, Preload
-from rig.runner.attempt import _charge
+from rig.runner.unit import _charge
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 

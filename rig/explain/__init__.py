@@ -37,7 +37,7 @@ def explain_paths(
     assert isinstance(job.workload, TraceWorkload)
     spikes = [spike for trace in job.workload.recordings.traces for spike in _spikes(trace)]
     with tempfile.TemporaryDirectory() as folder:
-        job.finish(folder)
+        job.fill(Path(folder))
         return _explain_run(Path(folder), {}) | {"provider_spikes": spikes}
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from rig.engines.cache_model import UnboundedCache
+from rig.meters.calls import ID_LENGTH
 from rig.record.views import Seen
 from rig.tokens.tokenizer import Ids, Tokenizer
 
@@ -24,7 +25,8 @@ def hits_when_alone(
 ) -> int:
     """By the model of the cache. A call that hit more, on another attempt's text, counts so."""
     cache = UnboundedCache(block_size)
+    # A salt begins with the id that a miss replaces. The rest is a request log's own.
     return sum(
-        max(hit, cache.request(*token_ids(seen, tokenizer), ""))
+        max(hit, cache.request(*token_ids(seen, tokenizer), seen.salt[ID_LENGTH:]))
         for seen, hit in zip(calls, hits, strict=False)  # a last call may have been refused
     )

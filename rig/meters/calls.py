@@ -11,9 +11,11 @@ from rig.policies.history import Message, Tools
 from rig.record.schema import Call, Source
 from rig.tokens.tokenizer import Ids
 
+ID_LENGTH = 12
+
 
 def new_id() -> str:
-    return uuid4().hex[:12]
+    return uuid4().hex[:ID_LENGTH]
 
 
 @dataclass

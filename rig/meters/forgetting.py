@@ -53,7 +53,10 @@ class Facts:
                 if i in actions:
                     sources.update(dict.fromkeys(terms[i] - known, i))
                 known |= terms[i]
-            typed = _terms(_text(call.reply, False)) if call.reply else set()
+            if not (reply := call.reply):
+                continue
+            said = history[read : read + 1] == [reply] and not reply.get("reasoning")
+            typed = terms[read] if said else _terms(_text(reply, reasoning=False))
             for fact in sorted(filter(FACT.search, typed & sources.keys())):
                 self.uses.append((fact, sources.pop(fact), turn))
         self._facts = {fact for fact, _, _ in self.uses}

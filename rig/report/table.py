@@ -110,7 +110,7 @@ def sweep_rows(sweep: dict[str, Any]) -> list[list[str]]:
         for arm in point["arms"]:
             cells = (ROWS[label](arm) for label in IN_A_SWEEP)
             rows.append([f"{point[sweep['over']]:g}", arm["name"], *cells])
-    filled = [i for i, cells in enumerate(zip(*rows, strict=True)) if set(cells[1:]) != {"n/a"}]
+    filled = [i for i, cells in enumerate(zip(*rows, strict=True)) if set(cells[1:]) - {"n/a", "0"}]
     return [[row[i] for i in filled] for row in rows]
 
 

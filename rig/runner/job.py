@@ -81,14 +81,14 @@ class Job:
             self._measure(memory, Checklist(stop_at_failure=True, say=say), Deadline(None))
             return Results(memory.record(), baseline)
         folder = Path(out) if out else Path("runs", self.name)
-        missing = self._run(folder, until_s)
+        missing = self.fill(folder, until_s)
         results = load(folder, baseline=baseline)
         results.write_html(folder / "report.html")
         if missing:
             raise Incomplete(missing, results)
         return results
 
-    def _run(self, folder: Path, until_s: float | None = None) -> int:
+    def fill(self, folder: Path, until_s: float | None = None) -> int:
         """Do what the folder lacks, and give the number of attempts that faults left undone."""
         checks, deadline = Checklist(stop_at_failure=True, say=say), Deadline(until_s)
         self._check(checks, folder)
@@ -135,7 +135,7 @@ class Job:
             name: Arm(policy, preloads if name in preloaded else {})
             for name, policy in self._policies.items()
         }
-        if writer.keeps_files:
+        if self.workload.source != "predicted":
             say(f"Starting {self.study.model}; the record goes to {writer.folder}.")
         with (
             Progress(self.workload.source, (b.arm for b in blocks for _ in b.tasks)) as progress,

@@ -11,7 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, TextColumn
 from rich.progress import Progress as Bar
 
 from rig.meters.clock import now_s
-from rig.record.schema import Attempt
+from rig.record.schema import ALONE, Attempt
 from rig.report.plain import plain
 from rig.report.terminal import plain_console
 
@@ -27,7 +27,8 @@ class Progress:
         self._source = source
         self._left = Counter(arms_to_run)
         self._total = self._left.total()
-        self._seconds: dict[str, list[float]] = defaultdict(list)
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._timed = Counter[str]()
         self._last_s = now_s()
         self._console = plain_console(stderr=True)
         self._bar = Bar(
@@ -61,8 +62,11 @@ class Progress:
 
     def finished(self, attempt: Attempt) -> None:
         what = f"{attempt.task} under {attempt.arm}"
+        if attempt.load != ALONE:
+            what += f" (ρ {attempt.rho:g}, {attempt.concurrency} at once)"
         # Counted from the last attempt's end, so that set-up, idling and grading are included.
-        self._seconds[attempt.arm].append(now_s() - self._last_s)
+        self._seconds[attempt.arm] += now_s() - self._last_s
+        self._timed[attempt.arm] += 1
         self._last_s = now_s()
         self._left[attempt.arm] -= 1
         left = f"about {timedelta(seconds=round(self._seconds_left()))} left"
@@ -79,6 +83,6 @@ class Progress:
         self._left[attempt.arm] += 1
 
     def _seconds_left(self) -> float:
-        typical = {arm: fmean(seconds) for arm, seconds in self._seconds.items()}
+        typical = {arm: seconds / self._timed[arm] for arm, seconds in self._seconds.items()}
         unseen = fmean(typical.values())
         return sum(count * typical.get(arm, unseen) for arm, count in self._left.items())

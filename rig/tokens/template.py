@@ -58,6 +58,8 @@ class ChatTemplate:
             )
         tree.set_lineno(1).set_environment(jinja)
         self._seamed = jinja.from_string(tree)
+        for template in (self._whole, self._seamed):
+            template.globals = dict(template.globals)  # copying a ChainMap slows every render
 
     def render(self, messages: list[Message], tools: Tools, open_reply: bool = True) -> str:
         return self._run(self._whole, messages, tools, open_reply)

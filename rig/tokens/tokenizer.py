@@ -20,6 +20,7 @@ from rig.tokens.template import ChatTemplate
 
 Ids = NDArray[np.int32]
 Key = tuple[str, str | None]
+SHORT_CHARS = 500  # not worth waking the tokenizer's threads for
 QUESTION: Message = {"role": "user", "content": "Go on."}
 
 
@@ -98,7 +99,10 @@ class Tokenizer:
             return
         # A lone surrogate, which JSON can hold, is no character to a tokenizer.
         whole = [text.encode(errors="replace").decode() for text in texts]
-        encodings = self._backend.encode_batch_fast(whole, add_special_tokens=False)
+        if sum(map(len, whole)) < SHORT_CHARS:
+            encodings = [self._backend.encode(text, add_special_tokens=False) for text in whole]
+        else:
+            encodings = self._backend.encode_batch_fast(whole, add_special_tokens=False)
         for text, encoding in zip(texts, encodings, strict=True):
             self._stretches[text] = np.array(encoding.ids, np.int32)
 
