@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import signal
 from dataclasses import dataclass
 
 import pytest
@@ -18,6 +19,8 @@ from rig.tokens.convert import converted
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40)
 settings.load_profile("seeded")
+# A shell starts a background job with Ctrl-C ignored, and some tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(wrapper=True)
