@@ -70,6 +70,7 @@ def predict(args: Namespace) -> None:
     summary = _finish(args, job)
     if check:
         check.enforce(summary)
+        print(f"Within the limits against {args.against}.", file=sys.stderr)
 
 
 def explain(args: Namespace) -> None:

@@ -141,7 +141,7 @@ def test_a_faulty_policy_is_named(tmp_path, body, message):
         ("mask:keep=few", "whole number"),
         ("mask:keep=2.5", "whole number"),
         ("mask-0", "at least 1"),
-        ("mask-3:keep=4", "once"),
+        ("mask-3:keep=4", "sets keep twice, to 3 and to 4"),
         ("absent.py:f", "cannot read absent.py"),
     ],
 )

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rig.engines.cache_model import BoundedCache, UnboundedCache
+from rig.report.sentences import costs
 
 
 def test_the_cache_model_matches_every_request_that_vllm_served(cli, shared):
@@ -93,10 +94,14 @@ def test_a_policy_that_got_worse_fails_the_check(cli, recordings):
     Path("saved.json").write_text(predict(100).out)
     check = ("--against", "saved.json", "--max-increase", "uncached_tokens=2%")
     assert [predict(limit, *check).status for limit in (50, 100, 101, 200)] == [0, 0, 0, 3]
+    assert "Within the limits" in predict(100, *check).err
+    renamed = cli("predict", *recordings, "--policy", "mask-2", *check)
+    assert "mask-2 (against p.py:cut): " in renamed.err
     assert "uncached_tokens rose from" in predict(200, *check).err
     assert predict(101, *check, "--max-increase", "prompt_tokens=0").status == 3
     for more, words in (
         (("--max-calls", 3), "different inputs"),
+        (("--prices", "cached"), "other --prices"),
         (("--max-increase", "wall_s=1%"), "unpredicted figure"),
     ):
         refused = predict(100, *check, *more)
@@ -110,3 +115,23 @@ def test_it_needs_neither_torch_nor_transformers(recordings):
         modules = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
     assert "rig.recorded" in modules
     assert not {"torch", "transformers", "pandas", "matplotlib"} & set(modules)
+
+
+def test_a_narrow_terminal_never_folds_a_number(cli, recordings, monkeypatch):
+    arguments = ("predict", *recordings, "--policy", "clear:trigger=100/500,at_least=100/1000")
+    arms = json.loads(cli(*arguments, "--json").out)["arms"]
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("COLUMNS", "40")
+    words = cli(*arguments).out.split()
+    for arm in arms:
+        assert f"{arm['prompt_tokens']:,.0f}" in words
+        assert words.count(f"{arm['peak_prompt_tokens']:,.0f}") >= 2  # the table and the ranking
+
+
+@pytest.mark.parametrize(("bounds", "doubted"), [([-9, 3], True), ([-9, -1], False)])
+def test_a_saving_in_cost_that_may_be_chance_says_so(cli, recordings, bounds, doubted):
+    options = ("--policy", "trim:head=9,tail=9", "--prices", "cached", "--json")
+    (contrast,) = json.loads(cli("predict", *recordings, *options).out)["contrasts"]
+    text = costs(contrast | {"delta_cost_ci": bounds})
+    assert "It is cheaper at any ρ" in text
+    assert ("may be chance" in text) == doubted

@@ -24,8 +24,10 @@ def only_text_differs(shown: list[Any], messages: list[Message]) -> bool:
 
 def find_problem(messages: object) -> str | None:
     """What keeps `messages` from being a prompt, if anything does."""
-    if not isinstance(messages, list) or not messages:
+    if not isinstance(messages, list):
         return f"{messages!r:.60}, not a list of messages"
+    if not messages:
+        return "an empty list"
     open_calls: list[str] = []
     for i, message in enumerate(messages):
         if not isinstance(message, dict) or message.get("role") not in ROLES:

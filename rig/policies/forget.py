@@ -8,10 +8,12 @@ def forget(
     history: History, scope: str = "both", unit: str = "tokens", amount: int = 50, delay: int = 0
 ) -> list[Message]:
     """Delete `amount` percent of each turn's tokens, or of the turns, but for the last `delay`."""
-    if scope not in SCOPES or unit not in ("tokens", "turns") or not 0 < amount <= 100:
-        raise ValueError(
-            f"scope is {' or '.join(SCOPES)}; unit is tokens or turns; amount 1 to 100"
-        )
+    if scope not in SCOPES:
+        raise ValueError(f"scope is {' or '.join(SCOPES)}")
+    if unit not in ("tokens", "turns"):
+        raise ValueError("unit is tokens or turns")
+    if not 0 < amount <= 100:
+        raise ValueError("amount is a percentage from 1 to 100")
     at_least(0, delay=delay)
     messages, turns = list(history), history.turns
     ends = [*turns[1:], len(history)]

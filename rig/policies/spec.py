@@ -150,8 +150,10 @@ def _settings(spec: str, function: Callable[..., Any], text: str) -> dict[str, A
     given: dict[str, Any] = {}
     for item in filter(str.strip, split(text, ",")):
         key, _, value = (part.strip() for part in item.partition("="))
-        if not value or key in given:
-            raise BadInput(f"policy '{spec}': write each setting once, as key=value.")
+        if not value:
+            raise BadInput(f"policy '{spec}': write each setting as key=value.")
+        if key in given:
+            raise BadInput(f"policy '{spec}' sets {key} twice, to {given[key]} and to {value}.")
         if key not in named and not takes_any:
             raise BadInput(f"policy '{spec}': {unknown('setting', key, named)}")
         given[key] = _value(spec, key, value, named[key].default if key in named else None)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from rig.stats.contrast import BREAK_EVENS
 from rig.stats.intervals import MIN_CLUSTERS
 from rig.stats.quality import GATE_POINTS
 
@@ -12,7 +13,7 @@ COSTS = {
     "net_energy_j": ("J above idle", "+,.1f"),
     "cost": ("in cost", "+,.4g"),
 }
-BREAK_EVENS = {
+GAINS = {
     "cost": "It is cheaper",
     "time": "By the profile, it is quicker",
     "energy": "By the profile, it uses less energy",
@@ -122,12 +123,14 @@ def costs(contrast: dict[str, Any]) -> str:
             interval = f" ({bounds[0]:{form}} to {bounds[1]:{form}})" if bounds else ""
             parts.append(f"{delta:{form}} {label}{interval}")
     text = f"An attempt: {', '.join(parts)}." if parts else ""
-    for label, gain in BREAK_EVENS.items():
+    for label, gain in GAINS.items():
         if where := WHERE.get(contrast[f"{label}_verdict"]):
             rho, bounds = contrast[f"{label}_rho_star"], contrast[f"{label}_rho_star_ci"]
             where += "" if rho is None else f" {rho:.2f}"
             where += " ({:.2f} to {:.2f})".format(*bounds) if bounds else ""
-            text += f" {gain} {where}."
+            low, high = contrast[f"delta_{BREAK_EVENS[label]}_ci"] or (0, 0)
+            doubt = ", though that may be chance" * (not bounds and low < 0 < high)
+            text += f" {gain} {where}{doubt}."
     return text
 
 

@@ -1,5 +1,6 @@
 """Prints the summary."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from rich import box
@@ -11,7 +12,9 @@ from rig.report.plain import plain
 from rig.report.sentences import about_the_run, costs, sentence
 from rig.report.table import tables
 
-ARMS_PER_TABLE = 5
+ARM_WIDTH = 14
+PADDING = 3
+PIPED_WIDTH = 160
 
 
 def plain_console(stderr: bool = False) -> Console:
@@ -20,6 +23,8 @@ def plain_console(stderr: bool = False) -> Console:
 
 def print_report(summary: dict[str, Any]) -> None:
     console = plain_console()
+    if not console.is_terminal:
+        console.width = PIPED_WIDTH
 
     def say(text: str) -> None:
         console.print(plain(text), soft_wrap=True)
@@ -27,25 +32,17 @@ def print_report(summary: dict[str, Any]) -> None:
     say(f"{summary['study']}: {summary['model']} on {summary['engine'] or 'no engine yet'}")
     say("Counts of attempts and errors are totals; the other figures are means per attempt.")
     found = tables(summary)
-    header, *rows = found["table"]
-    for first in range(1, len(header), ARMS_PER_TABLE):
-        shown = slice(first, first + ARMS_PER_TABLE)
-        table = Table(box=box.SIMPLE_HEAD)
-        table.add_column(header[0], no_wrap=True)
-        for name in header[shown]:
-            table.add_column(plain(name), justify="right", overflow="fold")
-        for row in rows:
-            table.add_row(row[0], *row[shown])
-        console.print(table)
+    for rows in _side_by_side(found["table"], console.width):
+        _print_table(console, rows, words=rows[0][0])
     if summary["contrasts"]:
         say(f"Against {summary['baseline']}, with 95% intervals ({summary['intervals']}):")
     for contrast in summary["contrasts"]:
         say(f"{sentence(contrast, summary['source'])}\n  {costs(contrast)}\n")
     if "ranking" in found:
-        console.print(_listing(found["ranking"]))
+        _print_table(console, found["ranking"], words="Arm")
         say(f"* No other arm is both cheaper and smaller at its peak. [{summary['source']}]")
     if "sweep" in found:
-        console.print(_listing(found["sweep"]))
+        _print_table(console, found["sweep"], words="Arm")
     for text in about_sweep(summary):
         say(text)
     for text in about_the_run(summary):
@@ -59,10 +56,27 @@ def print_report(summary: dict[str, Any]) -> None:
         say(f"Note: {note}")
 
 
-def _listing(rows: list[list[str]]) -> Table:
+def _side_by_side(rows: list[list[str]], width: int) -> Iterator[list[list[str]]]:
+    """The table in parts, each with as many arms as fit."""
+    labels = max(len(row[0]) for row in rows)
+    each = max(ARM_WIDTH, *(len(cell) for row in rows[1:] for cell in row[1:]))
+    fit = max(1, (width - labels - 2 * PADDING) // (each + PADDING))
+    for first in range(1, len(rows[0]), fit):
+        yield [[row[0], *row[first : first + fit]] for row in rows]
+
+
+def _print_table(console: Console, rows: list[list[str]], words: str) -> None:
+    """Titles and arms' names may fold. A number never does: its first line would look whole."""
     table = Table(box=box.SIMPLE_HEAD)
-    for title in rows[0]:
-        table.add_column(title, justify="left" if title == "Arm" else "right", overflow="fold")
+    for title, *cells in zip(*rows, strict=True):
+        least = max(map(len, cells))
+        table.add_column(
+            plain(title),
+            justify="left" if title == words else "right",
+            overflow="fold",
+            no_wrap=title == words != "Arm",
+            min_width=ARM_WIDTH if title == words == "Arm" else least,
+        )
     for row in rows[1:]:
         table.add_row(*map(plain, row))
-    return table
+    console.print(table, crop=False)

@@ -32,14 +32,13 @@ class Check:
             self._limits.append((parts[1], float(parts[2]), parts[3]))
 
     def enforce(self, summary: dict[str, Any]) -> None:
-        if (
-            summary["fingerprint"] != self._fingerprint
-            or summary["prices"] != self._saved["prices"]
-        ):
+        if summary["fingerprint"] != self._fingerprint:
             raise BadInput(
-                f"{self._path} is of different inputs: the recordings, model, template, cache, cap "
-                "on calls or prices differ. Save it again."
+                f"{self._path} is of different inputs: the recordings, model, template, cache or "
+                "cap on calls differ. Save it again."
             )
+        if summary["prices"] != self._saved["prices"]:
+            raise BadInput(f"{self._path} was saved with other --prices. Save it again.")
         worse = [text for pair in self._pairs(summary["arms"]) for text in self._compare(*pair)]
         if worse:
             raise Regression("\n  ".join([f"worse than {self._path}:", *worse]))
@@ -54,8 +53,9 @@ class Check:
 
     def _compare(self, old: dict[str, Any], new: dict[str, Any]) -> list[str]:
         worse = []
+        name = new["name"] + f" (against {old['name']})" * (old["name"] != new["name"])
         if new["statuses"].get("ContextOverflow", 0) > old["statuses"].get("ContextOverflow", 0):
-            worse.append(f"{new['name']}: more attempts end at the context limit")
+            worse.append(f"{name}: more attempts end at the context limit")
         known = [
             k for k, v in new.items() if all(isinstance(x, int | float) for x in (v, old.get(k)))
         ]
@@ -65,7 +65,7 @@ class Check:
             before, now = old[figure], new[figure]
             if now - before > (abs(before) * allowed / 100 if percent else allowed) + 1e-9 * before:
                 worse.append(
-                    f"{new['name']}: {figure} rose from {before:,.1f} to {now:,.1f}, "
+                    f"{name}: {figure} rose from {before:,.1f} to {now:,.1f}, "
                     f"by more than {allowed:g}{percent}"
                 )
         return worse

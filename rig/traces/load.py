@@ -57,7 +57,9 @@ def load_recordings(paths: Sequence[str | Path], max_calls: int) -> Recordings:
             found.traces.append(trace)
     if not found.traces:
         reasons = found.problems or [f"{count} {what}" for what, count in found.gaps.items()]
-        raise BadInput("\n  ".join(["found no recorded model call.", *reasons[:10]]))
+        where = ", ".join(map(str, paths[:3])) + ", ..." * (len(paths) > 3)
+        reasons = reasons or [f"No file there ends in {', '.join(SUFFIXES)}."]
+        raise BadInput("\n  ".join([f"found no recorded model call in {where}.", *reasons[:10]]))
     return found
 
 
