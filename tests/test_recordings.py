@@ -131,3 +131,26 @@ def test_a_file_past_the_limit_is_refused_unread(tmp_path):
         file.truncate(500_000_001)
     with pytest.raises(BadInput, match="larger than the limit of 500 MB"):
         read(tmp_path)
+
+
+def test_a_request_log_saved_as_one_array_is_still_a_request_log(tmp_path):
+    requests = [{"model": "m", "messages": MESSAGES[:end]} for end in (2, 4, 6)]
+    (tmp_path / "log.json").write_text(json.dumps(requests))
+    (trace,) = read(tmp_path).traces
+    assert [request.messages for request in trace.requests] == [r["messages"] for r in requests]
+
+
+def test_a_null_count_is_unknown_and_a_word_is_named(tmp_path):
+    def with_count(tokens):
+        reply = {"role": "assistant", "content": "Hello.", "usage": {"input_tokens": tokens}}
+        events = [
+            {"uuid": "a", "type": "user", "message": {"role": "user", "content": "Hi."}},
+            {"uuid": "b", "parentUuid": "a", "type": "assistant", "message": reply},
+        ]
+        (tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, events)))
+        return read(tmp_path).traces[0].turns[0].usage
+
+    assert with_count(7).prompt_tokens == 7
+    assert with_count(None) is None
+    with pytest.raises(BadInput, match="input_tokens must be a number, not 'N/A'"):
+        with_count("N/A")

@@ -55,13 +55,19 @@ def clean_message(raw: dict[str, Any], gaps: Counter[str]) -> Message:
     return message
 
 
+def count(figures: dict[str, Any], name: str) -> int | None:
+    if (value := figures.get(name)) is None or isinstance(value, int | float):
+        return value if value is None else int(value)
+    raise ValueError(f"{name} must be a number, not {value!r:.40}")
+
+
 def openai_usage(usage: Any) -> Usage | None:
-    if not isinstance(usage, dict) or usage.get("prompt_tokens") is None:
+    if not isinstance(usage, dict) or (prompt := count(usage, "prompt_tokens")) is None:
         return None
-    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+    cached = count(usage.get("prompt_tokens_details") or {}, "cached_tokens")
     for name in ("prompt_cache_hit_tokens", "cache_read_input_tokens", "cached_tokens"):
-        cached = usage.get(name) if cached is None else cached
-    return Usage(usage["prompt_tokens"], cached, usage.get("completion_tokens"))
+        cached = count(usage, name) if cached is None else cached
+    return Usage(prompt, cached, count(usage, "completion_tokens"))
 
 
 class Builder:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rig.policies.history import Action
-from rig.traces.builder import Builder, clean_message, openai_usage, text_of, tool_call
+from rig.traces.builder import Builder, clean_message, count, openai_usage, text_of, tool_call
 from rig.traces.trace import Trace
 
 
@@ -55,7 +55,7 @@ def read_mini(data: dict[str, Any]) -> Trace:
         if "command" in extra and "raw_output" in extra:  # the rig's own say exactly
             action = Action(extra["command"], extra["returncode"], extra["raw_output"])
             log.trace.actions[len(log.trace.messages) - 1] = action
-    made = (info.get("model_stats") or {}).get("api_calls") or 0
+    made = count(info.get("model_stats") or {}, "api_calls") or 0
     if made > len(log.trace.turns):
         log.gaps["calls that failed and left no message, not counted"] += made - len(
             log.trace.turns

@@ -88,9 +88,10 @@ def _files(path: Path, found: Recordings) -> Iterator[tuple[Path, str]]:
 
 def _read(file: Path, found: Recordings, queue: list[tuple[Path, str]]) -> list[Trace]:
     lines = _values(file, found.problems)
-    values = [value for _, value in lines]
     with _shaped(file, lines[0][0]):
-        reader = _line_reader(values)
+        if len(lines) == 1 and isinstance(items := lines[0][1], list) and _line_reader(items):
+            lines = [(None, item) for item in items]  # a log's lines, saved as one array
+        reader = _line_reader([value for _, value in lines])
     traces = []
     for number, value in lines:
         with _shaped(file, number):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from rig.policies.history import Message
-from rig.traces.builder import Builder, text_of, tool_call
+from rig.traces.builder import Builder, count, text_of, tool_call
 from rig.traces.trace import Trace, Usage
 
 Event = dict[str, Any]
@@ -97,11 +97,17 @@ def _claude_reply(parts: list[Event], gaps: Counter[str]) -> Message:
 
 
 def _claude_usage(message: Event) -> Usage | None:
-    if not (usage := message.get("usage")):
+    usage = message.get("usage") or {}
+    if (fresh := count(usage, "input_tokens")) is None:
         return None
-    read = usage.get("cache_read_input_tokens")
-    prompt = usage["input_tokens"] + (usage.get("cache_creation_input_tokens") or 0) + (read or 0)
-    return Usage(prompt, read, usage.get("output_tokens"))
+    read, written = (count(usage, f"cache_{way}_input_tokens") for way in ("read", "creation"))
+    return Usage(fresh + (written or 0) + (read or 0), read, count(usage, "output_tokens"))
+
+
+def _codex_usage(usage: Event) -> Usage | None:
+    if (prompt := count(usage, "input_tokens")) is None:
+        return None
+    return Usage(prompt, count(usage, "cached_input_tokens"), count(usage, "output_tokens"))
 
 
 def _reply(text: str = "", reasoning: str = "", calls: Iterable[Event] = ()) -> Message:
@@ -137,9 +143,7 @@ class Codex:
         elif payload.get("type") == "token_count" and (info := payload.get("info")):
             repeated, self._total = info == self._total, info
             if log.trace.turns and not log.trace.turns[-1].usage and not repeated:
-                last = info["last_token_usage"]
-                usage = last["input_tokens"], last.get("cached_input_tokens")
-                log.trace.turns[-1].usage = Usage(*usage, last.get("output_tokens"))
+                log.trace.turns[-1].usage = _codex_usage(info["last_token_usage"])
 
     def traces(self) -> Iterator[Trace]:
         return (log.finish() for log in self._logs)
