@@ -274,8 +274,12 @@ class _Painter:
         figure, (axes,) = _panels(1, 4.2)
         for arm in arms:
             point = arm[cost], 100 * arm[gain] / (arm["attempts"] if live else 1)
-            axes.plot(*point, "o", markersize=8, clip_on=False, **self._style(arm["name"]))
-            axes.annotate(arm["rank"], point, xytext=(5, 4), textcoords="offset points", fontsize=7)
+            # Each number lies on its own dot, so that those of neighbours never run together.
+            height = {"zorder": 3 + 1 / arm["rank"]}
+            style = self._style(arm["name"]) | height
+            axes.plot(*point, "o", markersize=13, mec="white", clip_on=False, **style)
+            ink = "white" if arm["name"] == summary["baseline"] else "black"
+            axes.text(*point, arm["rank"], ha="center", va="center", size=7, color=ink, **height)
         label = "tasks resolved" if live else "later-used facts kept"
         axes.set(xlabel=f"{FIGURES[cost]} an attempt", ylabel=f"{label}, %")
         axes.set(xlim=(0, axes.get_xlim()[1] * 1.03), ylim=(0, 106))
