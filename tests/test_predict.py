@@ -135,3 +135,10 @@ def test_a_saving_in_cost_that_may_be_chance_says_so(cli, recordings, bounds, do
     text = costs(contrast | {"delta_cost_ci": bounds})
     assert "It is cheaper at any ρ" in text
     assert ("may be chance" in text) == doubted
+
+
+def test_a_break_even_in_cost_just_under_one_does_not_read_as_one(cli, recordings):
+    options = ("--policy", "mask-2", "--prices", "cached", "--json")
+    (contrast,) = json.loads(cli("predict", *recordings, *options).out)["contrasts"]
+    near = {"cost_verdict": "saves_below", "cost_rho_star": 0.9972}
+    assert "only where ρ is under 0.9972" in costs(contrast | near)

@@ -61,13 +61,18 @@ def _change(ratio: float | None, delta: float) -> str:
     return f"{percent:.2g}% {direction}" if percent < 1 else f"{percent:.0f}% {direction}"
 
 
+def _digits(rho: float) -> int:
+    """Enough that a break-even inside the range does not read as 0 or 1."""
+    return 2 if 0.005 <= rho < 0.995 else 4
+
+
 def _verdict(contrast: dict[str, Any]) -> str:
     if contrast["verdict"] == "always_saves":
         return "It never costs extra prefill, whatever share of these hits your cache serves."
     if contrast["verdict"] == "always_costs":
         return "It never saves prefill, whatever share of these hits your cache serves."
     rho = contrast["rho_star"]
-    digits = 2 if 0.005 <= rho < 0.995 else 4
+    digits = _digits(rho)
     side = "under" if contrast["verdict"] == "saves_below" else "over"
     if bounds := contrast["rho_star_ci"]:
         interval = f", 95% interval {bounds[0]:.{digits}f} to {bounds[1]:.{digits}f}"
@@ -126,7 +131,7 @@ def costs(contrast: dict[str, Any]) -> str:
     for label, gain in GAINS.items():
         if where := WHERE.get(contrast[f"{label}_verdict"]):
             rho, bounds = contrast[f"{label}_rho_star"], contrast[f"{label}_rho_star_ci"]
-            where += "" if rho is None else f" {rho:.2f}"
+            where += "" if rho is None else f" {rho:.{_digits(rho)}f}"
             where += " ({:.2f} to {:.2f})".format(*bounds) if bounds else ""
             low, high = contrast[f"delta_{BREAK_EVENS[label]}_ci"] or (0, 0)
             doubt = ", though that may be chance" * (not bounds and low < 0 < high)
