@@ -4,7 +4,7 @@ Usage: python scripts/bench_predict.py TRAJECTORIES --chat-template FILE [--kvli
 
 TRAJECTORIES is a folder of mini-swe-agent's files, of which the first 32 calls are taken. The
 floor reads the same files and tokenizes each distinct message once, with nothing else. All figures
-are CPU time, start-up included, and the least of --rounds that take turns.
+are CPU time, start-up included, and the least of --rounds that take turns; kvlint runs once.
 """
 
 import argparse
@@ -75,12 +75,12 @@ def main(scratch: Path) -> int:
         "one policy": predict(args.trajectories, "--policy", "mask-5"),
         "ten masks": predict(args.trajectories, "--policy", "mask:keep=1/2/3/4/5/6/7/8/9/10"),
         "42 deletions": predict(args.trajectories, "--study", "forgetting"),
+        "ten times the input": predict(scratch / "tenfold", "--policy", "mask-5"),
     }
     rounds = [{name: measure(argv) for name, argv in commands.items()} for _ in range(args.rounds)]
     costs: dict[str, Cost] = {
         name: min((each[name] for each in rounds), key=lambda cost: cost.cpu_s) for name in commands
     }
-    costs["ten times the input"] = measure(predict(scratch / "tenfold", "--policy", "mask-5"))
     if args.kvlint:
         write_requests(args.trajectories, log := scratch / "requests.jsonl")
         peer = ["analyze", str(log), "--model", DEFAULT_MODEL, "--engine", "vllm"]
