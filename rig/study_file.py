@@ -59,9 +59,10 @@ def read_study(name: str | Path) -> dict[str, Any]:
 def override(
     data: dict[str, Any], settings: Mapping[str, Any], policies: Sequence[str], origin: str
 ) -> Study:
-    for key, value in deepcopy(dict(settings)).items():
+    # A whole section goes first, or it would wipe out the keys that were set inside it.
+    for key in sorted(settings, key=lambda key: key.count(".")):
         section, last = _section(data, key)
-        section[last] = value
+        section[last] = deepcopy(settings[key])
     if policies:
         data["arms"] = list(policies) if "eager" in policies else ["eager", *policies]
     _anchor(data, Path.cwd())

@@ -54,6 +54,11 @@ def test_a_study_as_windows_saves_it(cli):
     assert "Did you mean 'demo'" in cli("run", "dmeo").err
 
 
+def test_setting_a_whole_section_does_not_drop_a_flag(cli, recordings):
+    flags = ("--max-calls", 2, "--set", "agent={replies: scripted}", "--json")
+    assert cli("predict", *recordings, *flags).arms["eager"]["calls"] == 2
+
+
 def test_paths_in_a_study_start_at_its_folder(cli):
     Path("sub").mkdir()
     Path("sub/p.py").write_text("def f(history, n=1): return history")
