@@ -39,7 +39,8 @@ def judge(prediction: rig.Results, replayed: pd.DataFrame, figure: str, toleranc
     """`replayed` has a row for each attempt. Those that the prediction covers are used."""
     covered = replayed[replayed["task"].isin(prediction.attempts["task"])]
     predicted = prediction.arms[figure].astype(float)
-    measured = covered.groupby("arm")[figure].mean().astype(float)
+    by_arm = covered[figure].astype(float).groupby(covered["arm"])
+    measured = by_arm.agg(lambda figures: figures.mean(skipna=False))
     errors = predicted / measured - 1
     for arm, error in errors.items():
         figures = f"predicted {predicted[str(arm)]:9.2f}, replayed {measured[str(arm)]:9.2f}"

@@ -1,10 +1,13 @@
 """Calibrating, and predicting with a profile."""
 
 import json
+import runpy
 from pathlib import Path
+from types import SimpleNamespace
 
+import pandas as pd
 import pytest
-from helpers import lines, write_recordings
+from helpers import ROOT, lines, write_recordings
 
 from rig.record.reader import read_record
 from rig.stats.fit import fit_profile
@@ -104,3 +107,12 @@ def test_a_file_that_is_no_profile_is_named(cli, recordings):
         Path("p.json").write_text(text)
         ran = cli("predict", *recordings, "--profile", "p.json")
         assert (ran.status, "p.json" in ran.err) == (2, True)
+
+
+@pytest.mark.parametrize(("joules", "status"), [(10, 0), (None, 1)])
+def test_the_check_of_a_profile_leaves_out_no_unknown(joules, status):
+    judge = runpy.run_path(str(ROOT / "scripts/bench_profile.py"))["judge"]
+    replayed = pd.DataFrame({"arm": "eager", "task": ["a", "b"], "j": [10, joules]})
+    arms = pd.DataFrame({"j": [10]}, index=["eager"])
+    prediction = SimpleNamespace(attempts=replayed, arms=arms, summary={"warnings": []})
+    assert judge(prediction, replayed, "j", 0.05) == status
