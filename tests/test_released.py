@@ -1,0 +1,135 @@
+"""What was released keeps working: its run folders, functions, flags, settings and JSON keys."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from fakes import FakeVllm
+from helpers import ROOT, Words, conversation
+
+import rig
+from rig.policies.spec import load_policy
+
+RELEASE = ROOT / "tests/released/1"
+EXPECTED, SURFACE = (
+    json.loads((RELEASE / name).read_text()) for name in ("expected.json", "surface.json")
+)
+WORDING = ("notes", "warnings")
+
+
+@pytest.fixture(autouse=True)
+def released(cli, smol):
+    shutil.copytree(RELEASE, Path(), dirs_exist_ok=True)
+
+
+def assert_holds(now, then, values=True, where=""):
+    """Every key of `then` is in `now`, with the same value if `values`."""
+    if isinstance(then, dict):
+        for key in then.keys() - WORDING:
+            assert_holds(now[key], then[key], values, f"{where}.{key}")
+    elif isinstance(then, list) and values:
+        for mine, theirs in zip(now, then, strict=True):
+            assert_holds(mine, theirs, values, where)
+    elif isinstance(then, list):
+        assert_holds(now[-1], then[-1], values, where)
+    elif values:
+        assert now == (pytest.approx(then) if isinstance(then, float) else then), where
+
+
+@pytest.mark.parametrize("folder", EXPECTED)
+def test_a_stored_folder_opens_whole(cli, folder):
+    summary = cli("report", folder, "--html", "page.html", "--json").json
+    assert_holds(summary, EXPECTED[folder]["stored"])
+    for name, arm in cli("explain", folder, "--json").arms.items():
+        (stored,) = (each for each in summary["arms"] if each["name"] == name)
+        assert arm["uncached_tokens"] == round(
+            (stored["uncached_tokens"] or 0) * stored["attempts"]
+        )
+    assert cli("predict", folder, "--policy", "mask-3").status == 0
+
+
+@pytest.mark.parametrize("folder", EXPECTED)
+def test_a_stored_folder_resumes(cli, smol, folder):
+    before = Path(folder, "attempts.jsonl").read_text()
+    with FakeVllm(smol) as server:
+        command = EXPECTED[folder]["command"].replace("URL", server.url).split()
+        ran = cli(*command, "--out", folder, "--json")
+    assert_holds(ran.arms, EXPECTED[folder]["finished"])
+    after = Path(folder, "attempts.jsonl").read_text()
+    assert after.startswith(before)
+    assert (after != before) == ("stopped" in folder)
+
+
+def test_an_edited_policy_is_still_refused(cli):
+    Path("mine.py").write_text(Path("mine.py").read_text().replace("[:-1]", "[:-2]"))
+    ran = cli(*EXPECTED["predicted"]["command"].split(), "--out", "predicted")
+    assert (ran.status, "code or settings changed" in ran.err) == (2, True)
+
+
+def test_built_in_policies_keep_their_fingerprints():
+    known = SURFACE["fingerprints"]
+    assert {name: load_policy(name).fingerprint for name in known} == known
+
+
+@pytest.mark.parametrize("command", SURFACE["flags"])
+def test_every_flag_is_still_taken(cli, command):
+    assert set(re.findall(r"--[\w-]+", cli(command, "--help").out)) >= {*SURFACE["flags"][command]}
+
+
+def test_every_setting_is_still_taken(cli):
+    Path("s.yaml").write_text(json.dumps(SURFACE["settings"]))
+    assert cli("run", "s.yaml", "--dry-run", "--json").json["attempts"] == 18
+
+
+@pytest.mark.parametrize("command", SURFACE["documents"])
+def test_every_json_key_is_still_there(cli, command):
+    document = json.loads(cli(*command.split(), "--json").out)
+    assert_holds(document, SURFACE["documents"][command], values=False)
+
+
+def test_every_function_still_works(smol):
+    arms, settings = ["mask-2"], {"model": smol}
+    predicted = rig.predict("recordings", out="p", policies=arms, settings=settings)
+    stored = rig.load(
+        "predicted", baseline="eager", intervals="bootstrap", prices="flat", profile=None
+    )
+    assert isinstance(predicted, rig.Results)
+    assert predicted.arms["uncached_tokens"].equals(stored.arms["uncached_tokens"][:2])
+    for frame, columns in SURFACE["columns"].items():
+        assert set(getattr(stored, frame).columns) >= set(columns)
+    stored.priced("cached").write_html("page.html")
+    stored.export("figures")
+    assert Path("page.html").is_file() and Path("figures/arms.csv").is_file()
+
+    with FakeVllm(smol) as server:
+        engine = {"engine.kind": "vllm", "engine.url": server.url}
+        replayed = rig.replay(["recordings"], out="r", policies=arms, settings=settings | engine)
+        ran = rig.run("demo", out="s", policies=arms, settings=engine, limit=1)
+    assert replayed.arms["prompt_tokens"].equals(predicted.arms["prompt_tokens"])
+    assert list(ran.arms["resolved"]) == [1, 1]
+    assert rig.breakeven(baseline=(100, 80), policy=(80, 40))["rho_star"] == 0.5
+    with pytest.raises(rig.RigError):
+        rig.load("recordings")
+
+
+def test_a_policy_is_still_given_the_same_history():
+    history = rig.History(*conversation([("ls", 0, "a b c d")]), Words(), {})
+    assert (history.observations, history.turns, history.origin(3)) == ([3], [2], 3)
+    action = history.actions[3]
+    assert (action.command, action.exit_status, action.output) == ("ls", 0, "a b c d")
+    assert (history.state, history.preload, history.tokens(history[3])) == ({}, "", 4)
+    assert history.shorten(text="a b c d", share=0.5) == "a b"
+    assert history.ask(messages=history, max_tokens=9) == "notes 1"
+    assert history.save(name="n", text="t") == "/files/n"
+
+
+def test_a_wrapped_model_still_sees_the_policy():
+    class Echo:
+        def query(self, messages):
+            return {"content": messages[3]["content"]}
+
+    messages, _ = conversation([("ls", 0, "a")] * 2)
+    reply = rig.wrap(model=Echo(), policy="mask-1", env=None).query(messages)
+    assert reply["content"].startswith("Old environment output")
