@@ -7,13 +7,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from rig.agent.wrapper import wrap
-    from rig.api import run
-    from rig.errors import RigError
+    from rig.api.recorded import predict, replay
+    from rig.api.results import Results, load
+    from rig.api.runs import run
+    from rig.core.errors import RigError
     from rig.policies.history import History
-    from rig.recorded import predict, replay
-    from rig.results import Results, load
     from rig.stats.breakeven import breakeven
+    from rig.workloads.agent.wrapper import wrap
 
 __all__ = [
     "History",
@@ -30,14 +30,14 @@ __all__ = [
 # Imported on first use, so that the command line starts without pandas.
 _HOMES = {
     "History": "policies.history",
-    "Results": "results",
-    "RigError": "errors",
+    "Results": "api.results",
+    "RigError": "core.errors",
     "breakeven": "stats.breakeven",
-    "load": "results",
-    "predict": "recorded",
-    "replay": "recorded",
-    "run": "api",
-    "wrap": "agent.wrapper",
+    "load": "api.results",
+    "predict": "api.recorded",
+    "replay": "api.recorded",
+    "run": "api.runs",
+    "wrap": "workloads.agent.wrapper",
 }
 
 

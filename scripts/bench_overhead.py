@@ -21,18 +21,18 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from rig.agent.episode import AgentEpisode
-from rig.engines.vllm import VllmEngine
-from rig.meters.calls import Caller
+from rig.calls.conversation import Conversation
+from rig.calls.sender import Sender
+from rig.core.process import Result
+from rig.engines.kinds.vllm import VllmEngine
 from rig.policies.spec import load_policy
-from rig.process import Result
-from rig.record.writer import Writer
-from rig.study import Study
-from rig.study_file import load_study
-from rig.tasks.load import load_tasks
-from rig.tasks.task import Step
+from rig.record.folder import RunFolder
+from rig.study.load import load_study
+from rig.study.settings import Study
 from rig.tokens.tokenizer import Tokenizer
-from rig.turns import Turns
+from rig.workloads.agent.episode import AgentEpisode
+from rig.workloads.tasks.load import load_tasks
+from rig.workloads.tasks.task import Step
 
 HISTORY_TOKENS = 64_000
 TURNS = 32  # the study's cap
@@ -113,7 +113,7 @@ def fetch(port: int, path: str, body: object = None) -> bytes:
 
 
 def compare(
-    study: Study, policy: str, port: int, writer: Writer
+    study: Study, policy: str, port: int, writer: RunFolder
 ) -> tuple[int, float, float, float]:
     """The history's tokens, and the median ms of a step, a bare request and tokenizing."""
     tokenizer = Tokenizer(study)
@@ -125,9 +125,9 @@ def compare(
     ours, bare, tokenizing = [], [], []
     for _ in range(TIMED // 4):
         reader.left = iter(reader.outputs)
-        caller = Caller(engine, writer.append, study.source, "block", policy, "task", "attempt")
-        turns = Turns(load_policy(policy), caller, tokenizer, "salt")
-        agent = AgentEpisode(study.agent, task, reader, turns)._agent
+        sender = Sender(engine, writer.append, study.source, "block", policy, "task", "attempt")
+        converse = partial(Conversation, load_policy(policy), sender, tokenizer, "salt")
+        agent = AgentEpisode(study.agent, task, reader, converse)._agent
         agent.run(task.problem_statement, preload="")  # up to the cap, which builds the history
         agent.messages.pop()
         agent.config.step_limit = 0
@@ -147,7 +147,7 @@ def main() -> int:
     stub.start()
     worst = {"live": 0.0, "scripted": 0.0}
     print("replies   policy    history   rig ms  bare ms  ratio   own ms  tokenizing ms")
-    with tempfile.TemporaryDirectory() as folder, Writer(Path(folder)) as writer:
+    with tempfile.TemporaryDirectory() as folder, RunFolder(Path(folder)) as writer:
         for replies in ("live", "scripted"):
             settings = {
                 "engine": {"url": f"http://127.0.0.1:{server.server_port}"},

@@ -16,10 +16,10 @@ from pathlib import Path
 
 from measuring import Cost, measure
 
-from rig.hub import local_folder
-from rig.recorded import DEFAULT_MODEL
+from rig.api.recorded import DEFAULT_MODEL
+from rig.core.hub import local_folder
 from rig.tokens.convert import converted
-from rig.traces.load import load_recordings
+from rig.workloads.traces.load import load_recordings
 
 CALLS = 32
 RIG = [sys.executable, "-m", "rig", "predict"]

@@ -19,7 +19,7 @@ import pandas as pd
 import rig
 from rig.record.reader import read_manifest, read_record
 from rig.stats.fit import fit_profile
-from rig.study_file import ENGINE_KEYS, read_study
+from rig.study.load import ENGINE_KEYS, read_study
 
 POLICIES = ("mask-2", "mask-5", "compact")
 TOLERANCE = 0.10

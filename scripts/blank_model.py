@@ -8,7 +8,7 @@ from pathlib import Path
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import LlamaConfig, PreTrainedTokenizerFast
 
-from rig.files import BUNDLED
+from rig.core.files import BUNDLED
 
 
 def write_blank_model(folder: Path, layers: int, heads: int, head_size: int = 128) -> Path:

@@ -6,7 +6,7 @@ from pathlib import Path
 from random import Random
 
 from rig.record import schema
-from rig.record.writer import Writer
+from rig.record.folder import RunFolder
 
 CALLS = 26
 
@@ -33,7 +33,7 @@ def write_made_up_run(
         tasks=[schema.TaskEntry(id=f"t{i}", repo=f"r{i % repos}") for i in range(tasks)],
         setup=start,
     )
-    with Writer(folder) as writer:
+    with RunFolder(folder) as writer:
         writer.save(schema.MANIFEST, manifest.model_dump_json())
         writer.append(start)
         for arm, task in product(arms, range(tasks)):

@@ -13,9 +13,9 @@ from hypothesis import settings
 from real_vllm import TINY, serving
 
 from rig.cli import main
-from rig.errors import BadInput
-from rig.tasks.bubblewrap import check_sandbox
+from rig.core.errors import BadInput
 from rig.tokens.convert import converted
+from rig.workloads.tasks.bubblewrap import check_sandbox
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40)
 settings.load_profile("seeded")
@@ -172,7 +172,7 @@ def cli(capsys, tmp_path, monkeypatch):
 @pytest.fixture
 def on_fake(cli, study, fake, monkeypatch):
     """Runs the study against the fake server, into the folder `run`."""
-    monkeypatch.setattr("rig.runner.bench.LISTEN_S", 0.02)
+    monkeypatch.setattr("rig.runner.session.LISTEN_S", 0.02)
 
     def run(*args):
         attach = ("--engine", "vllm", "--url", fake.url, "--set", "engine.random_weights=false")

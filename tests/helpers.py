@@ -7,7 +7,8 @@ from random import Random
 
 import psutil
 
-from rig.policies.history import Action, History
+from rig.core.messages import Action
+from rig.policies.history import History
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"

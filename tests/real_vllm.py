@@ -9,7 +9,7 @@ import requests
 from helpers import ROOT, eventually, lines
 from prometheus_client.parser import text_string_to_metric_families
 
-from rig.process import ProcessGroup
+from rig.core.process import ProcessGroup
 
 BLOCK = 32
 ARGS = (

@@ -8,8 +8,8 @@ import pytest
 from fakes import FakeCard, install_cards
 from helpers import ROOT, lines
 
-from rig.engines.embedded import EmbeddedEngine
-from rig.errors import BadInput
+from rig.core.errors import BadInput
+from rig.engines.kinds.embedded import EmbeddedEngine
 from rig.meters.energy import window_energy
 from rig.meters.placement import Placement
 from rig.record.schema import PowerSample
@@ -127,7 +127,7 @@ def test_the_gpu_check_tells_agreement_from_disagreement(
     # It works from a block's warm-up on, but for the idle window.
     monkeypatch.setattr(EmbeddedEngine, "extend", lambda *call: card.draw(103) or extend(*call))
     monkeypatch.setattr(
-        "rig.runner.loop.time", SimpleNamespace(sleep=lambda s: card.draw(100) or sleep(s))
+        "rig.runner.session.time", SimpleNamespace(sleep=lambda s: card.draw(100) or sleep(s))
     )
     loader = importlib.machinery.SourceFileLoader("gpu_check", str(ROOT / "scripts/gpu-check"))
     script = {"__name__": "gpu_check", "__file__": loader.path}

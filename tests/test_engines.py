@@ -4,18 +4,19 @@ from helpers import bash, conversation
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rig.engines.base import ContextOverflow, common_prefix
+from rig.calls.stand_ins import StandIns
+from rig.core.arrays import common_prefix
+from rig.engines.base import ContextOverflow
 from rig.engines.client import _message
-from rig.engines.embedded import EmbeddedEngine, parse_reply
-from rig.engines.fixed import StandIns
-from rig.study import Study
+from rig.engines.kinds.embedded import EmbeddedEngine, parse_reply
+from rig.study.settings import Study
 from rig.tokens.tokenizer import Tokenizer
 
 
 def embedded(model, **engine):
     study = Study(model=model, chat_template=None, engine={"device": "cpu", **engine})
     tokenizer = Tokenizer(study)
-    engine = EmbeddedEngine(study, tokenizer)
+    engine = EmbeddedEngine(study, tokenizer, log=None)
     engine.start()
     return engine, tokenizer
 

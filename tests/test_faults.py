@@ -68,7 +68,6 @@ def test_paths_in_a_study_start_at_its_folder(cli):
 
 def test_a_missing_extra_is_named(cli, study, monkeypatch):
     cli("run", study, "--max-calls", 1, "--out", "first")
-    monkeypatch.delitem(sys.modules, "rig.engines.embedded")
     monkeypatch.setitem(sys.modules, "torch", None)
     assert "'embedded' extra" in cli("run", study).err
     assert "'vllm' extra" in cli("run", study, *LAUNCH, "--set", "engine.program=absent").err

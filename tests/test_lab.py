@@ -11,16 +11,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rig
-from rig.errors import BadInput
-from rig.meters.forgetting import refetches, repeated_commands
+from rig.calls.forgetting import refetches, repeated_commands
+from rig.core.errors import BadInput
 from rig.policies.check import find_problem
 from rig.policies.edits import with_masked
 from rig.policies.hindsight import best_schedule
 from rig.policies.history import History
 from rig.policies.spec import BUILT_IN, load_policy
 from rig.policies.view import View
-from rig.record.views import Seen
-from rig.study_file import load_study
+from rig.record.views import Exchange
+from rig.study.load import load_study
 
 
 def prompts(spec, messages, actions, services=None):
@@ -232,7 +232,9 @@ def test_a_refetch_is_of_text_that_was_hidden():
     text = "".join(f"line {i}\n" for i in range(9))
     messages, actions = conversation([("cat a", 0, text), ("ls", 0, "a"), ("cat a", 0, text)])
     for spec, expected in (("eager", 0), ("mask-1", 1)):
-        calls = [Seen(prompt, history=len(prompt)) for prompt in prompts(spec, messages, actions)]
+        calls = [
+            Exchange(prompt, history=len(prompt)) for prompt in prompts(spec, messages, actions)
+        ]
         assert refetches(actions, calls) == expected
     assert repeated_commands(actions) == 1
 

@@ -3,20 +3,19 @@
 import signal
 import threading
 import time
-from itertools import groupby
+from itertools import groupby, islice
 
 import pytest
 from fakes import FakeCard, install_cards
 from helpers import counts, lines, write_recordings
 
-from rig.runner.crowd import Crowd
-from rig.runner.interference import Interference
+from rig.runner.cache_losses import cache_kept
+from rig.runner.seats import Seats
 
 
 def test_each_call_keeps_its_cache_with_the_chance_that_was_set():
     def kept(rho, seed):
-        interference = Interference(rho, seed, 0, None)
-        return [interference.keeps_cache() for _ in range(8)]
+        return list(islice(cache_kept(rho, seed), 8))
 
     draws = [kept(0.3, seed) for seed in range(2000)]
     assert [sum(call) / 2000 for call in zip(*draws, strict=True)] == pytest.approx(
@@ -96,7 +95,7 @@ def test_seats_take_turns_call_by_call():
             wait()
             order.append(task[0])
 
-    Crowd(2, take_turns=True).run(["aaaa", "b", "cc"], attempt)
+    Seats(2, take_turns=True).run(["aaaa", "b", "cc"], attempt)
     assert "".join(order) == "abacaca"
 
 
@@ -116,7 +115,7 @@ def test_ctrl_c_ends_every_seat(take_turns):
             ended.append(task)
 
     with pytest.raises(KeyboardInterrupt):
-        Crowd(2, take_turns).run("abc", attempt)
+        Seats(2, take_turns).run("abc", attempt)
     assert sorted(ended) == ["a", "b"]
 
 

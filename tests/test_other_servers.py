@@ -14,7 +14,7 @@ import requests
 from helpers import ROOT, bash, counts, eventually
 from real_vllm import free_port
 
-from rig.process import ProcessGroup
+from rig.core.process import ProcessGroup
 
 
 def write_gguf(model, path, width=64):

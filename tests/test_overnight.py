@@ -17,14 +17,15 @@ from fakes import FakeCard, install_cards
 from helpers import counts, eventually, lines
 
 import rig
-from rig.api import make_job
-from rig.errors import BadInput
-from rig.files import digest
+from rig.api.finish import finish
+from rig.api.runs import make_job
+from rig.core.errors import BadInput
+from rig.core.ids import digest
 from rig.meters.nvml import Card, find_cards
-from rig.record.writer import Writer
+from rig.record.folder import RunFolder
 from rig.runner import deadline
 from rig.runner.machine import check_memory
-from rig.study import Study
+from rig.study.settings import Study
 
 SHORT = ("--max-calls", 4, "--set", "tasks.ids=[]", "--json")
 METERED = ("--set", "meters={gpus: [GPU-a], interval_s: 0.01}", "--max-calls", 3, "--json")
@@ -113,7 +114,7 @@ def test_a_disturbed_attempt_is_kept_shown_and_run_again(on_fake, fake, monkeypa
         "restarted": lambda: fake.counters.update(prompt_tokens_created=1),
         "process": lambda: for_a_while((card, "pids", [os.getpid()]), 0.3),
         "gap": lambda: for_a_while((Card, "sample", unread), 2.2),
-        "swapping": lambda: monkeypatch.setattr("rig.meters.watch._swapped", lambda: 2**60),
+        "swapping": lambda: monkeypatch.setattr("rig.meters.disturbances._swapped", lambda: 2**60),
     }
     at_first_agent_call(fake, acts[cause])
     summary = on_fake(*METERED).json
@@ -164,7 +165,7 @@ def test_a_hung_engine_costs_one_attempt_and_a_report_works_meanwhile(on_fake, f
 def test_a_full_disk_loses_no_finished_attempt(cli, study, monkeypatch, file):
     run = ("run", study, *SHORT, "--limit", 2)
     calm = cli(*run, "--out", "calm").json
-    append = Writer.append
+    append = RunFolder.append
 
     def half_written(writer, line):
         if line.file != file or not Path("run/attempts.jsonl").exists():
@@ -175,7 +176,7 @@ def test_a_full_disk_loses_no_finished_attempt(cli, study, monkeypatch, file):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as full:
-        full.setattr(Writer, "append", half_written)
+        full.setattr(RunFolder, "append", half_written)
         failed = cli(*run, "--out", "run")
     assert failed.status == 1
     assert "No space left" in failed.err
@@ -195,7 +196,7 @@ def test_until_cuts_off_an_attempt_that_would_run_over(cli, study, monkeypatch):
     Path("p.py").write_text("import time\ndef slow(history): time.sleep(600)")
     monkeypatch.setattr(deadline, "SHUTDOWN_S", 0)
     job = make_job(study, ["p.py:slow"], {"agent.max_calls": 2})
-    summary = job.finish("run", time.time() + 3).summary
+    summary = finish(job, "run", time.time() + 3).summary
     assert [arm["attempts"] for arm in summary["arms"]] == [1, 0]
     assert [attempt["reason"] for attempt in summary["invalid"]] == ["stopped by --until"]
 

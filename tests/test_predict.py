@@ -10,7 +10,7 @@ from helpers import conversation, counts, lines, run_script
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rig.engines.cache_model import BoundedCache, UnboundedCache
+from rig.cache.full_attention import BoundedCache, UnboundedCache
 from rig.report.sentences import costs
 
 
@@ -113,7 +113,7 @@ def test_it_needs_neither_torch_nor_transformers(recordings):
     command = [sys.executable, "-c", script, "predict", *map(str, recordings)]
     for _ in range(2):  # the first use converts the tokenizer
         modules = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
-    assert "rig.recorded" in modules
+    assert "rig.api.recorded" in modules
     assert not {"torch", "transformers", "pandas", "matplotlib"} & set(modules)
 
 

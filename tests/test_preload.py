@@ -4,11 +4,11 @@ from pathlib import Path
 import pytest
 from helpers import lines
 
-from rig.errors import RigError
-from rig.hub import download
-from rig.preload.blocks import code_blocks
-from rig.record.schema import Attempt, Preload
-from rig.runner.unit import _charge
+from rig.core.errors import RigError
+from rig.core.hub import download
+from rig.record.schema import Preload
+from rig.runner.attempts import charge_search
+from rig.workloads.preload.blocks import definitions_in
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -17,14 +17,14 @@ def test_blocks_are_functions_classes_and_methods_outside_tests(tmp_path):
     (tmp_path / "a.py").write_text("x = 1\n\f\nclass A:\n  def m(self):\n    def inner(): 1\n")
     (tmp_path / "old.py").write_text("print 'python 2'")
     (tmp_path / "test_a.py").write_text("def test(): 1")
-    blocks, unparsed = code_blocks(tmp_path, max_chars=14)
+    blocks, unparsed = definitions_in(tmp_path, max_chars=14)
     assert [(b.line, b.code) for b in blocks] == [(3, "class A:\n  def"), (4, "  def m(self):")]
     assert unparsed == 1
 
 
 def test_preloaded_arms_start_with_the_same_nearest_code(cli, study, minutes):
     try:
-        download(ENCODER, None, print)
+        download(ENCODER, None)
     except RigError:
         pytest.skip(f"{ENCODER} cannot be downloaded")
     arms = "arms=[eager, {name: mini, policy: eager, preload: false}, compact]"
@@ -52,6 +52,6 @@ def test_preloaded_arms_start_with_the_same_nearest_code(cli, study, minutes):
 
 @pytest.mark.parametrize(("query_net_j", "charged"), [(3, (108, 63)), (None, (None, None))])
 def test_the_querys_energy_is_charged(query_net_j, charged):
-    line = Attempt.model_construct(energy_j=100, net_energy_j=60)
-    _charge(line, Preload.model_construct(sha256="", query_s=0.25, query_net_j=query_net_j), 20)
-    assert (line.energy_j, line.net_energy_j) == charged
+    preload = Preload.model_construct(sha256="", query_s=0.25, query_net_j=query_net_j)
+    line = charge_search(100, 60, preload, idle_w=20)
+    assert (line["energy_j"], line["net_energy_j"]) == charged

@@ -21,11 +21,11 @@ from real_vllm import (
     serving,
 )
 
-from rig.agent.prompt import load_prompt
-from rig.engines.vllm import VllmEngine
-from rig.meters.calls import Caller
-from rig.study_file import load_study
+from rig.calls.sender import Sender
+from rig.engines.kinds.vllm import VllmEngine
+from rig.study.load import load_study
 from rig.tokens.tokenizer import Tokenizer
+from rig.workloads.agent.prompt import load_prompt
 
 pytestmark = pytest.mark.slow
 THREE = ("--policy", "mask-5", "--policy", "compact")
@@ -168,14 +168,14 @@ def test_caching_is_off_only_if_the_study_says_so(cli, study, tiny, vllm_program
 
 def during_third_call(monkeypatch, act):
     """Have `act(engine)` happen once, in the middle of the first attempt."""
-    extend, pending = Caller.extend, [act]
+    extend, pending = Sender.extend, [act]
 
-    def interfering(caller, *request):
-        if caller.attempt_id and caller.calls == 2 and pending:
-            pending.pop()(caller.engine)
-        return extend(caller, *request)
+    def interfering(sender, *request):
+        if sender.attempt_id and len(sender.calls) == 2 and pending:
+            pending.pop()(sender.engine)
+        return extend(sender, *request)
 
-    monkeypatch.setattr(Caller, "extend", interfering)
+    monkeypatch.setattr(Sender, "extend", interfering)
 
 
 def other_client(url, model, tokens=1):

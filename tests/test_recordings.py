@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from helpers import conversation
 
-from rig.errors import BadInput
+from rig.core.errors import BadInput
 from rig.policies.check import find_problem
-from rig.traces.load import load_recordings
+from rig.workloads.traces.load import load_recordings
 
 
 def read(*paths):

@@ -12,12 +12,12 @@ from pathlib import Path
 import pytest
 from helpers import contents, eventually, lines
 
-from rig.errors import BadInput
-from rig.study import Study, TaskSettings
-from rig.tasks import harness, images
-from rig.tasks.grade import grade
-from rig.tasks.load import load_tasks
-from rig.tasks.sites import Sites
+from rig.core.errors import BadInput
+from rig.study.settings import Study, TaskSettings
+from rig.workloads.tasks import harness, images
+from rig.workloads.tasks.grade import grade
+from rig.workloads.tasks.load import load_tasks
+from rig.workloads.tasks.workspaces import Workspaces
 
 PATCH = "--- a/answer\n+++ b/answer\n@@ -1 +1 @@\n-41\n+42\n"
 ROW = {
@@ -105,9 +105,9 @@ def test_real_instances_resolve_with_the_gold_patch_only(cli, study, shared, min
         assert any("not SWE-bench scores" in note for note in ran.json["notes"])
     # An empty patch is judged without a test run. One that changes nothing of use must fail them.
     useless = "--- /dev/null\n+++ b/note\n@@ -0,0 +1 @@\n+x\n"
-    sites = Sites(Study(model="m"))
+    workspaces = Workspaces(Study(model="m"))
     for task in load_tasks(TaskSettings(source=str(source))):
-        verdict, _ = grade(task, useless, lambda task=task: sites.open(task), 300)
+        verdict, _ = grade(task, useless, lambda task=task: workspaces.open(task), 300)
         assert set(verdict.failed_tests) >= set(task.FAIL_TO_PASS), task.instance_id
 
 
@@ -180,8 +180,8 @@ def test_a_containers_shell(tmp_path, podman):
     (tmp_path / "rows.json").write_text(json.dumps(ROW))
     settings = {"source": str(tmp_path / "rows.json"), "containers": "podman"}
     (task,) = load_tasks(TaskSettings(**settings))
-    sites = Sites(Study(model="m", tasks=settings))
-    with sites.open(task) as workspace:
+    workspaces = Workspaces(Study(model="m", tasks=settings))
+    with workspaces.open(task) as workspace:
         assert workspace.run("echo $PWD $ACTIVATED /sys/class/net/*", 30).output.split() == [
             *("/testbed", "yes", "/sys/class/net/lo")
         ]
@@ -189,7 +189,7 @@ def test_a_containers_shell(tmp_path, podman):
         assert "77" not in workspace.run("cat /proc/[0-9]*/cmdline", 30).output
         assert "printed more than" in workspace.run("yes", 5).problem
         assert (workspace.files() / "answer").read_text() == "41\n"
-    verdict, _ = grade(task, PATCH.replace("42", "43"), lambda: sites.open(task), 30)
+    verdict, _ = grade(task, PATCH.replace("42", "43"), lambda: workspaces.open(task), 30)
     assert (verdict.resolved, verdict.failed_tests, containers()) == (False, ["test_answer"], [])
 
 

@@ -8,21 +8,21 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, eventually, running
 
-from rig.errors import BadInput
-from rig.process import run_command
-from rig.study import Study, TaskSettings
-from rig.tasks.grade import grade, parse_pytest, parse_unittest
-from rig.tasks.load import load_tasks
-from rig.tasks.sites import Sites
+from rig.core.errors import BadInput
+from rig.core.process import run_command
+from rig.study.settings import Study, TaskSettings
+from rig.workloads.tasks.grade import grade, parse_pytest, parse_unittest
+from rig.workloads.tasks.load import load_tasks
+from rig.workloads.tasks.workspaces import Workspaces
 
 TASKS = load_tasks(TaskSettings()) + load_tasks(TaskSettings(source=str(ROOT / "tasks/long")))
 each_task = pytest.mark.parametrize("task", TASKS, ids=lambda task: task.instance_id)
 
 
 def open_workspace(task, sandboxed):
-    return Sites(Study(model="m", agent={"sandbox": "bubblewrap" if sandboxed else "none"})).open(
-        task
-    )
+    return Workspaces(
+        Study(model="m", agent={"sandbox": "bubblewrap" if sandboxed else "none"})
+    ).open(task)
 
 
 def graded(task, patch, sandboxed=False, timeout_s=60):

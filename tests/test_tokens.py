@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from rig.errors import BadInput
-from rig.study import Study
+from rig.core.errors import BadInput
+from rig.study.settings import Study
 from rig.tokens.template import SEAM
 from rig.tokens.tokenizer import Tokenizer
 

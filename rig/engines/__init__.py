@@ -1,35 +1,35 @@
 """Engines: what answers a prompt, and says how much of it came from the cache."""
 
-from pathlib import Path
+from importlib import import_module
 
+from rig.core.errors import BadInput, unknown
+from rig.core.registry import members
 from rig.engines.base import Engine
-from rig.errors import missing_extra
-from rig.study import Study
-from rig.tokens.tokenizer import Tokenizer
+from rig.study.settings import Study
+
+KINDS = "rig.engines.kinds"
+# The settings that only some engines take, and the message for the others.
+ONLY_FOR = {
+    "engine.url": "the {} engine has no URL. Add --engine vllm.",
+    "engine.block_size": "block_size is for rig predict. vLLM takes it in engine.args.",
+    "engine.blocks": "blocks is for rig predict and for vLLM.",
+    "engine.random_weights": "random_weights is for the embedded engine.",
+    "agent.force_tool_call": "agent.force_tool_call needs a server as engine.",
+    "agent.sampling": "agent.sampling needs a server as engine.",
+    "protocol.concurrency": "the {} engine keeps one prompt. Concurrency needs a server.",
+}
 
 
-def make_engine(study: Study, tokenizer: Tokenizer, log: Path) -> Engine:
-    """The study's engine, not yet started. One that the rig launches writes its output to `log`."""
-    if study.engine.kind == "simulated":
-        from rig.engines.simulated import SimulatedEngine
-
-        return SimulatedEngine(study.engine)
-    if study.engine.kind == "vllm":
-        from rig.engines.vllm import VllmEngine
-
-        return VllmEngine(study, tokenizer, log)
-    if study.engine.kind == "sglang":
-        from rig.engines.sglang import SglangEngine
-
-        return SglangEngine(study, tokenizer)
-    if study.engine.kind == "openai":
-        from rig.engines.openai import OpenAIEngine
-
-        return OpenAIEngine(study, tokenizer)
-    try:
-        from rig.engines.embedded import EmbeddedEngine
-    except ModuleNotFoundError as error:
-        if error.name != "torch":
-            raise
-        raise missing_extra("the embedded engine", "embedded") from None
-    return EmbeddedEngine(study, tokenizer)
+def engine_for(study: Study) -> type[Engine]:
+    """The study's kind of engine, if that can run the study."""
+    kind = study.engine.kind
+    if kind not in members(KINDS):
+        raise BadInput(unknown("engine.kind", kind, members(KINDS)))
+    engine: type[Engine] = import_module(f"{KINDS}.{kind}").ENGINE
+    for key, refusal in ONLY_FOR.items():
+        section, name = key.split(".")
+        given = getattr(study, section).model_dump(exclude_defaults=True)
+        if name in given and key not in engine.takes:
+            raise BadInput(refusal.format(kind))
+    engine.check(study)
+    return engine

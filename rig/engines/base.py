@@ -1,11 +1,16 @@
 """The interface of every engine."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any, ClassVar
 
-from rig.errors import RigError
-from rig.policies.history import Message, Tools
-from rig.tokens.tokenizer import Ids
+from rig.core.arrays import Ids
+from rig.core.clock import Clock
+from rig.core.errors import BadInput, RigError
+from rig.core.messages import Message, Tools
+from rig.study.settings import Study
+from rig.tokens.tokenizer import Tokenizer
 
 
 class EngineFault(RigError):
@@ -60,37 +65,49 @@ class Traffic:
     """Changes when the engine is restarted."""
 
 
-class Engine(Protocol):
+class Engine(ABC):
     """Requests under different salts should share no cache entry. No method retries."""
 
-    writes_the_reply: bool
+    clock = Clock()
+    writes_the_reply = True
     """Whether `extend` leaves the given reply in the cache, and not tokens of its own."""
+    takes: ClassVar[set[str]] = set()
+    """The settings that it accepts, of those that only some engines do."""
 
+    def __init__(self, study: Study, tokenizer: Tokenizer, log: Path) -> None:
+        """An engine that the rig launches writes its output to `log`."""
+        self._study = study
+        self._tokenizer = tokenizer
+
+    @classmethod
+    def check(cls, study: Study) -> None:
+        """Refuse a study that this engine cannot run, before anything starts."""
+
+    @abstractmethod
     def start(self) -> EngineFacts:
         """Get ready for requests, for the first time or after `stop`."""
 
     def stop(self) -> None:
         """Release all that `start` took, even if it failed halfway."""
 
+    @abstractmethod
+    def extend(self, prompt: Ids, reply: Ids, salt: str) -> Reply:
+        """Continue `prompt` by as many tokens as `reply` has, with those or with any others."""
+
     def chat(
         self, messages: list[Message], tools: Tools, max_tokens: int, salt: str, prose: bool = False
     ) -> Reply:
         """Let the model answer. For `prose`, the tools stay in the prompt and none is called."""
-
-    def extend(self, prompt: Ids, reply: Ids, salt: str) -> Reply:
-        """Continue `prompt` by as many tokens as `reply` has, with those or with any others."""
+        raise BadInput(f"the {self._study.engine.kind} engine has no live model.")
 
     def reset(self) -> bool:
         """Empty the cache, or give False if the engine offers no way to."""
+        return False
 
     def traffic(self) -> Traffic | None:
         """None where the engine does not tell, or can have no other client."""
+        return None
 
     def prompt_text(self, messages: list[Message], tools: Tools) -> str | None:
         """The prompt that `chat` would make of these, where the engine tells."""
-
-
-def common_prefix(a: Ids, b: Ids) -> int:
-    size = min(len(a), len(b))
-    differs = a[:size] != b[:size]
-    return first if size and differs[first := int(differs.argmax())] else size
+        return None

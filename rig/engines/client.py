@@ -10,9 +10,9 @@ from urllib.parse import urlsplit
 
 import requests
 
+from rig.core.clock import now_s
+from rig.core.messages import Message
 from rig.engines.base import ContextOverflow, EngineFault, Refused, Reply
-from rig.meters.clock import now_s
-from rig.policies.history import Message
 
 TOO_LONG = re.compile(
     r"maximum (context|model|allowed) length"  # vLLM and SGLang

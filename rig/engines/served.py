@@ -1,28 +1,37 @@
 """What all engines behind an OpenAI-style API have in common."""
 
 from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
-from rig.engines.base import ContextOverflow, EngineFault, Refused, Reply
+from rig.core.arrays import Ids
+from rig.core.errors import BadInput
+from rig.core.messages import Message, Tools
+from rig.engines.base import ContextOverflow, Engine, EngineFault, Refused, Reply
 from rig.engines.client import Client
-from rig.errors import BadInput
-from rig.policies.history import Message, Tools
-from rig.study import Study
-from rig.tokens.tokenizer import Ids, Tokenizer
+from rig.study.settings import Study
+from rig.tokens.tokenizer import Tokenizer
 
 
-class ServedEngine:
+class ServedEngine(Engine):
     writes_the_reply = False
+    takes = {"engine.url", "agent.force_tool_call", "agent.sampling", "protocol.concurrency"}
 
-    def __init__(self, study: Study, tokenizer: Tokenizer) -> None:
-        self._study = study
-        self._tokenizer = tokenizer
+    def __init__(self, study: Study, tokenizer: Tokenizer, log: Path) -> None:
+        super().__init__(study, tokenizer, log)
         self._client = Client(study.engine.url or "", study.engine.timeout_s)
         self._model = study.model
         self._max_context = 0
+
+    @classmethod
+    def check(cls, study: Study) -> None:
+        if not study.engine.url:
+            raise BadInput(
+                f"the rig does not start {study.engine.kind}. Give its address with --url."
+            )
 
     def stop(self) -> None:
         self._client.close()
@@ -61,9 +70,6 @@ class ServedEngine:
                 f"read {answer.prompt_tokens} and wrote {len(answer.token_ids)} known ones."
             )
         return answer
-
-    def prompt_text(self, messages: list[Message], tools: Tools) -> str | None:
-        return None
 
     def _complete(self, body: dict[str, Any], salt: str) -> Reply:
         return self._generate("/v1/completions", body | {"return_token_ids": True}, salt)

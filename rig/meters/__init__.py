@@ -1,1 +1,1 @@
-"""Meters for time, tokens and energy."""
+"""Meters for energy, and for what would disturb a measurement."""

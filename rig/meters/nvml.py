@@ -5,7 +5,7 @@ from typing import Any
 
 import pynvml
 
-from rig.meters.clock import now_s
+from rig.core.clock import now_s
 from rig.record.schema import PowerSample
 
 THERMAL = 0x20 | 0x40  # the reasons for slower clocks that are heat, in software and in hardware

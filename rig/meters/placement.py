@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 import psutil
 
-from rig.errors import BadInput, unknown
+from rig.core.errors import BadInput, unknown
 from rig.meters.nvml import Card, find_cards
 
 
 class Placement:
     """Made before the engine starts, so that it can tell what the engine added."""
 
-    def __init__(self, named: Sequence[str], wanted: bool = True) -> None:
-        self._cards, self._why_none = find_cards() if wanted else ([], "")
+    def __init__(self, named: Sequence[str]) -> None:
+        self._cards, self._why_none = find_cards()
         by_uuid = {card.uuid: card for card in self._cards}
         for uuid in named:
             if uuid not in by_uuid:
@@ -37,7 +37,7 @@ class Placement:
             why = "NVML does not list the engine's device" if uuids else "the engine is on the CPU"
         elif pids:
             found = [card for card in self._cards if card.computing_pids() & pids]
-            found = found or self._named or self._gained_a_stranger()
+            found = found or self._named or self._with_new_foreign_pid()
             why = "NVML shows the engine on no card; if it is on one, name it in meters.gpus"
         else:
             found = self._named
@@ -49,7 +49,7 @@ class Placement:
             return [], "the engine's GPU reports neither energy nor power"
         return found, ""
 
-    def tenants(self, card: Card, pids: set[int]) -> set[int]:
+    def engine_pids(self, card: Card, pids: set[int]) -> set[int]:
         """The processes on a metered card that are the engine's, just after it has started."""
         if not pids:  # attached: whatever is there must be taken for the engine
             return card.computing_pids()
@@ -59,7 +59,7 @@ class Placement:
             if not psutil.pid_exists(pid)
         }
 
-    def _gained_a_stranger(self) -> list[Card]:
+    def _with_new_foreign_pid(self) -> list[Card]:
         """In a container NVML gives the host's process ids, which name no process in here."""
         return [
             card

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Self
 
-from rig.meters.clock import now_s
+from rig.core.clock import now_s
 from rig.meters.energy import Energy, window_energy
 from rig.meters.nvml import Card
 from rig.record.schema import PowerSample
@@ -13,7 +13,7 @@ from rig.record.schema import PowerSample
 SHORTEST_GAP_S = 2.0
 
 
-class Window:
+class EnergyWindow:
     """A `with` block whose cards are sampled at both ends and every `interval_s` between."""
 
     def __init__(

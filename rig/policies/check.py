@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from rig.policies.history import Message
+from rig.core.messages import Message
 
 ROLES = ("system", "user", "assistant", "tool")
 

@@ -1,5 +1,6 @@
+from rig.core.messages import Message
 from rig.policies import edits
-from rig.policies.history import History, Message
+from rig.policies.history import History
 
 CLEARED = "[This tool result was cleared.]"
 

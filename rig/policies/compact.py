@@ -1,8 +1,9 @@
 import re
 import shlex
 
+from rig.core.messages import Action, Message
 from rig.policies.edits import at_least, prose_and_command
-from rig.policies.history import Action, History, Message
+from rig.policies.history import History
 
 SOURCE_FILE = re.compile(
     r"\.(py[ix]?|[ch](pp|xx)?|cc|cs|cu|go|java|[cm]?[jt]sx?|kt|lua|php|pl|rb|rs|scala|sh|swift)$"

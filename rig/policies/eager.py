@@ -1,4 +1,5 @@
-from rig.policies.history import History, Message
+from rig.core.messages import Message
+from rig.policies.history import History
 
 
 def eager(history: History) -> list[Message]:

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 
-from rig.policies.history import History, Message
+from rig.core.messages import Message
+from rig.policies.history import History
 
 COMMAND_BLOCK = re.compile(r"\n*```(mswea_bash_command|bash)\s*\n.*?\n```", re.DOTALL)
 

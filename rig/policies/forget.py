@@ -1,5 +1,6 @@
+from rig.core.messages import Message
 from rig.policies.edits import at_least, prose_and_command
-from rig.policies.history import History, Message
+from rig.policies.history import History
 
 SCOPES = ("reasoning", "output", "both")
 

@@ -1,8 +1,9 @@
 from bisect import bisect_left
 from itertools import accumulate
 
+from rig.core.messages import Message
 from rig.policies.edits import at_least, masked, with_masked
-from rig.policies.history import History, Message
+from rig.policies.history import History
 
 Schedule = list[tuple[int, list[int]]]
 """For each edit, the length of the history then, and the indexes that it masks."""

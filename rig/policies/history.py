@@ -1,21 +1,9 @@
 """What a policy is given."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any, Protocol
 
-Message = dict[str, Any]
-Tools = list[dict[str, Any]] | None
-
-
-@dataclass(frozen=True)
-class Action:
-    """The command behind an observation."""
-
-    command: str
-    exit_status: int | None
-    output: str
-    """What it printed, before the agent's template wrapped or shortened it."""
+from rig.core.messages import Action, Message
 
 
 class Services(Protocol):
@@ -81,11 +69,3 @@ class History(list[Message]):
     def save(self, name: str, text: str) -> str:
         """Write a file that the agent can read and no patch can hold, and give its path."""
         return self._services.save(name, text)
-
-
-def copy_message(message: Message) -> Message:
-    # As deep as a message goes. copy.deepcopy would take milliseconds on a long history.
-    copy = dict(message)
-    if copy.get("tool_calls"):
-        copy["tool_calls"] = [{**c, "function": dict(c["function"])} for c in copy["tool_calls"]]
-    return copy

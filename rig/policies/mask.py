@@ -1,5 +1,6 @@
+from rig.core.messages import Message
 from rig.policies.edits import at_least, with_masked
-from rig.policies.history import History, Message
+from rig.policies.history import History
 
 
 def mask(history: History, keep: int = 5, every: int = 1) -> list[Message]:

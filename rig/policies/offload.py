@@ -1,5 +1,6 @@
+from rig.core.messages import Message
 from rig.policies.edits import at_least
-from rig.policies.history import History, Message
+from rig.policies.history import History
 
 
 def offload(history: History, over: int = 2000, preview: int = 500) -> list[Message]:

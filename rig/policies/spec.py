@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import json
 import re
 import sys
 import traceback
@@ -12,9 +13,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, cast
 
-from rig.errors import BadInput, unknown
-from rig.files import digest, parse_yaml, read_text
-from rig.policies import edits
+from rig.core.errors import BadInput, unknown
+from rig.core.files import parse_yaml, read_text
+from rig.core.ids import digest
 from rig.policies.clear import clear
 from rig.policies.compact import compact
 from rig.policies.eager import eager
@@ -24,14 +25,16 @@ from rig.policies.history import History, Services
 from rig.policies.mask import mask
 from rig.policies.offload import offload
 from rig.policies.summary import reset, summary
-from rig.policies.sweep import links, split
 from rig.policies.thrifty import thrifty
 from rig.policies.trim import trim
 from rig.policies.truncate import truncate
+from rig.study.policy_text import links, split
 
 FUNCTIONS: list[Callable[..., Any]] = [eager, mask, compact, clear, truncate, trim, offload]
 FUNCTIONS += [summary, reset, forget, thrifty, hindsight]
 BUILT_IN = {function.__name__: function for function in FUNCTIONS}
+# Give a built-in policy a number here when it is added, and raise it when its behaviour changes.
+VERSIONS: dict[str, int] = {}
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Link:
     settings: dict[str, Any]
     file: Path
     fingerprint: str
-    """Covers the settings and the whole file's code, but not its comments or layout."""
+    """Of the settings, and a built-in policy's version or the code of a user's whole file."""
 
     @property
     def place(self) -> str:
@@ -104,8 +107,19 @@ def _link(spec: str, ratio: float | None) -> Link:
     except ValueError as error:
         raise BadInput(f"policy '{spec}': {error}.") from None
     file = Path(inspect.getfile(function))
-    code = [_code(read_text(path)) for path in (file, Path(edits.__file__))]
-    return Link(function, settings, file, digest([name, settings, code]))
+    return Link(function, settings, file, digest([name, settings, _version(name)]))
+
+
+@cache
+def _version(name: str) -> object:
+    """The first release took a built-in policy's code for its version, and folders hold that hash.
+
+    So its text is frozen in a file, which is never run or edited, and the code is free to move.
+    """
+    if name in VERSIONS:
+        return VERSIONS[name]
+    frozen = json.loads(Path(__file__).with_name("first_release.json").read_bytes())
+    return [_code(frozen["summary" if name == "reset" else name]), _code(frozen["edits"])]
 
 
 @cache

@@ -1,5 +1,6 @@
+from rig.core.messages import Message
 from rig.policies.edits import at_least
-from rig.policies.history import History, Message
+from rig.policies.history import History
 
 SUMMARIZE = "Summarize the work so far: what was tried, what was found and what is left to do."
 EXACT = " Keep every path, identifier, number and error message exactly as it appeared."

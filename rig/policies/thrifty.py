@@ -1,8 +1,9 @@
 from itertools import accumulate
 from statistics import fmean
 
+from rig.core.messages import Message
 from rig.policies.edits import at_least, masked, with_masked
-from rig.policies.history import History, Message
+from rig.policies.history import History
 
 
 def thrifty(history: History, keep: int = 5, ratio: float = 0.08) -> list[Message]:

@@ -1,5 +1,6 @@
+from rig.core.messages import Message
 from rig.policies.edits import at_least
-from rig.policies.history import History, Message
+from rig.policies.history import History
 
 
 def trim(history: History, head: int = 1000, tail: int = 1000) -> list[Message]:

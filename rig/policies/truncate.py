@@ -1,7 +1,8 @@
 from itertools import pairwise
 
+from rig.core.messages import Message
 from rig.policies.edits import at_least
-from rig.policies.history import History, Message
+from rig.policies.history import History
 
 
 def truncate(history: History, budget: int = 16_000) -> list[Message]:

@@ -1,24 +1,45 @@
 """Applies a policy call after call, and checks what it returns."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from rig.errors import BadInput, RigError
+from rig.core.errors import BadInput, RigError
+from rig.core.messages import Action, Message, copy_message
 from rig.policies.check import find_problem, only_text_differs
-from rig.policies.history import Action, History, Message, Services, copy_message
+from rig.policies.hindsight import hindsight
+from rig.policies.history import History, Services
 from rig.policies.spec import Link, Policy, failure
 
 ORIGIN = "_origin"  # follows a message down a chain, and never reaches the model
 
 
+class Recording(NamedTuple):
+    """A whole attempt, known beforehand."""
+
+    messages: list[Message]
+    actions: Mapping[int, Action]
+    lengths: list[int]
+    """How many of the messages each call sees."""
+
+
 class View:
     """What the model sees during one attempt, whose history only grows."""
 
-    def __init__(self, policy: Policy, services: Services, preload: str = "") -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        services: Services,
+        preload: str = "",
+        recording: Recording | None = None,
+    ) -> None:
+        """Only `hindsight` is shown the `recording`, since no other policy may know the future."""
         self.preload = preload
         self.states: list[dict[Any, Any]] = [{} for _ in policy.links]
         self.changed_prompts = 0
         self.links = policy.links
+        if recording and [link.function for link in self.links] == [hindsight]:
+            whole = History(recording.messages, recording.actions, services, {})
+            self.states[0]["recording"] = whole, recording.lengths
         self._services = services
         self._copies: list[Message] = []
 

@@ -1,11 +1,11 @@
 """Keeps a folder to one study, so that no table mixes measurements that do not belong together."""
 
+from pathlib import Path
 from typing import Any
 
-from rig.errors import BadInput
+from rig.core.errors import BadInput
 from rig.record.reader import read_attempts, read_manifest
-from rig.record.schema import MANIFEST, Manifest, Start
-from rig.record.writer import Writer
+from rig.record.schema import Manifest
 
 
 def differences(old: dict[str, Any], new: dict[str, Any]) -> str:
@@ -16,9 +16,8 @@ def differences(old: dict[str, Any], new: dict[str, Any]) -> str:
     )
 
 
-def claim(writer: Writer, wanted: Manifest) -> None:
-    """Start the folder's manifest, or check that `wanted` continues it and add its new arms."""
-    folder = writer.folder
+def continued(folder: Path, wanted: Manifest) -> Manifest:
+    """The manifest with which `wanted` goes on in a folder, unless that holds another study."""
     attempted, measured = set(), set()
     for attempt in read_attempts(folder):
         attempted.add(attempt.arm)
@@ -44,20 +43,4 @@ def claim(writer: Writer, wanted: Manifest) -> None:
             arms[arm.name] = arm.model_copy(update={"added_later": added_later})
         setup = stored.setup if measured else None
         wanted = wanted.model_copy(update={"arms": list(arms.values()), "setup": setup})
-    writer.save(MANIFEST, wanted.model_dump_json(indent=2))
-
-
-def record_start(writer: Writer, start: Start) -> None:
-    """Store this invocation's set-up, unless it differs from the one measured on so far."""
-    if not writer.keeps_files:
-        return writer.commit(start)
-    manifest = read_manifest(writer.folder)
-    if manifest.setup is None:
-        manifest.setup = start
-        writer.save(MANIFEST, manifest.model_dump_json(indent=2))
-    elif changes := differences(manifest.setup.conditions, start.conditions):
-        raise BadInput(
-            f"{writer.folder} was measured on a different set-up: {changes}. "
-            "Choose another folder with --out."
-        )
-    writer.commit(start)
+    return wanted

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from rig.errors import BadInput
+from rig.core.errors import BadInput
 from rig.record.claim import differences
 from rig.record.reader import Record, read_record
 from rig.record.schema import ArmEntry

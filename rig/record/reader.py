@@ -10,8 +10,8 @@ from typing import TypeVar
 
 from pydantic import ValidationError
 
-from rig.errors import BadInput
-from rig.files import read_text, validate
+from rig.core.errors import BadInput
+from rig.core.files import read_text, validate
 from rig.record.schema import (
     FORMAT,
     MANIFEST,

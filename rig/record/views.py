@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-Message = dict[str, Any]
+from rig.core.messages import Message
 
 
 @dataclass
-class Seen:
-    """One request. Each has a line in calls.jsonl, in the same order."""
+class Exchange:
+    """One request and its reply. Each has a line in calls.jsonl, in the same order."""
 
     prompt: list[Message] | None = None
     tools: list[dict[str, Any]] | None = None
@@ -24,7 +24,7 @@ class Seen:
     """How many messages the whole history had. None in a policy's own call, and in a log."""
 
 
-def pack(calls: Sequence[Seen]) -> dict[str, Any]:
+def pack(calls: Sequence[Exchange]) -> dict[str, Any]:
     table: list[Any] = []
     places: dict[object, list[int]] = {}
 
@@ -50,10 +50,10 @@ def pack(calls: Sequence[Seen]) -> dict[str, Any]:
     return {"items": table, "calls": packed}
 
 
-def unpack(views: dict[str, Any]) -> Iterator[Seen]:
+def unpack(views: dict[str, Any]) -> Iterator[Exchange]:
     table = views["items"]
     for call in views["calls"]:
         whole = {key: None if call[key] is None else table[call[key]] for key in ("tools", "reply")}
-        yield Seen(
+        yield Exchange(
             **call | whole | {"prompt": call["prompt"] and [table[i] for i in call["prompt"]]}
         )

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from rig.core.messages import Message
 from rig.record.reader import Record
 from rig.record.schema import Attempt
-from rig.record.views import Message
 
 BUDGET_BYTES = 7_000_000
 MOST_ATTEMPTS = 1000

@@ -7,16 +7,17 @@ from io import StringIO
 from pathlib import Path
 from typing import Any
 
-from rig.files import write_whole
+from rig.core.files import write_whole
+from rig.core.terminal import plain
 from rig.record.reader import Record
 from rig.report.figures import draw
-from rig.report.plain import plain
 from rig.report.table import tables
+from rig.stats.document import Summary
 
 
 def export(
     folder: Path,
-    summary: dict[str, Any],
+    summary: Summary,
     attempts: list[dict[str, Any]],
     record: Record,
     folders: Sequence[Path],
@@ -25,12 +26,10 @@ def export(
     for name, rows in tables(summary).items():
         write_whole(folder / f"{name}.md", markdown(rows) + f"\nSource: {summary['source']}.\n")
     data = {"arms": summary["arms"], "contrasts": summary["contrasts"], "attempts": attempts}
-    for key in ("arms", "contrasts") if summary["sweep"] else ():
-        data[f"sweep_{key}"] = [
-            {"rho": point["rho"], "concurrency": point["concurrency"]} | each
-            for point in summary["sweep"]["points"]
-            for each in point[key]
-        ]
+    for point in summary["sweep"]["points"] if summary["sweep"] else ():
+        load = {"rho": point["rho"], "concurrency": point["concurrency"]}
+        data.setdefault("sweep_arms", []).extend(load | each for each in point["arms"])
+        data.setdefault("sweep_contrasts", []).extend(load | each for each in point["contrasts"])
     for name, items in data.items():
         write_whole(
             folder / f"{name}.csv", _csv([i | {"source": summary["source"]} for i in items])

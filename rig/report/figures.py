@@ -16,12 +16,13 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from rig.core.terminal import plain
+from rig.record.profile import sizes
 from rig.record.reader import Record, read_lines
 from rig.record.schema import PowerSample
 from rig.report.findings import FIGURES
-from rig.report.plain import plain
 from rig.stats.contrast import method_for, paired
-from rig.stats.profile import sizes
+from rig.stats.document import Summary, Sweep
 from rig.stats.rows import attempt_rows, column
 
 # Okabe and Ito's, which readers with colour blindness can tell apart. Further arms are grey.
@@ -47,7 +48,7 @@ class Drawing:
 
 
 def draw(
-    summary: dict[str, Any], record: Record, folders: Sequence[Path], formats: Sequence[str]
+    summary: Summary, record: Record, folders: Sequence[Path], formats: Sequence[str]
 ) -> list[Drawing]:
     """Those figures for which the run has data."""
     drawings = []
@@ -82,7 +83,7 @@ Painted = tuple[str, str, str, Figure]
 
 
 class _Painter:
-    def __init__(self, summary: dict[str, Any], record: Record, folders: Sequence[Path]) -> None:
+    def __init__(self, summary: Summary, record: Record, folders: Sequence[Path]) -> None:
         self._summary = summary
         self._record = record
         self._folders = folders
@@ -112,6 +113,7 @@ class _Painter:
         figure.legend(lines, list(keys), loc="outside lower center", ncols=columns)
 
     def _points(self, axes: Axes, name: str, figure: str) -> None:
+        assert self._summary["sweep"]
         every = (each for point in self._summary["sweep"]["points"] for each in point["contrasts"])
         mine = [c for c in every if c["name"] == name and c["achieved_rho"] is not None]
         mine = [c for c in mine if c[f"delta_{figure}"] is not None]
@@ -161,7 +163,7 @@ class _Painter:
             return
         yield from self._rho_sweep(sweep) if sweep["over"] == "rho" else self._crowd_sweep(sweep)
 
-    def _rho_sweep(self, sweep: dict[str, Any]) -> Iterator[Painted]:
+    def _rho_sweep(self, sweep: Sweep) -> Iterator[Painted]:
         units = {"model_s": "s", "net_energy_j": "J"}
         shown = [key for key in units if any(f["crossings"][key] for f in sweep["findings"])]
         if not shown:
@@ -178,7 +180,7 @@ class _Painter:
         caption = "Each dot is a run at that ρ, with its 95% interval. The line is fitted to them."
         yield "rho_sweep", "The break-even in time and energy", caption, figure
 
-    def _crowd_sweep(self, sweep: dict[str, Any]) -> Iterator[Painted]:
+    def _crowd_sweep(self, sweep: Sweep) -> Iterator[Painted]:
         labels = {"uncached_tokens": "uncached tokens an attempt", "achieved_rho": "achieved ρ"}
         if self._summary["source"] != "predicted":
             labels["attempts_per_hour"] = "attempts an hour"

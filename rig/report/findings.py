@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from rig.stats.document import Figures, Summary
+
 FIGURES = {
     "uncached_tokens": "uncached tokens",
     "wall_s": "wall time",
@@ -13,14 +15,16 @@ FIGURES = {
 NO_CROSSING = {"always_saves": "it saves throughout", "always_costs": "it never saves"}
 
 
-def about_sweep(summary: dict[str, Any]) -> Iterator[str]:
+def about_sweep(summary: Summary) -> Iterator[str]:
     sweep, source = summary["sweep"], summary["source"]
-    for finding in sweep["findings"] if sweep else ():
+    if not sweep:
+        return
+    for finding in sweep["findings"]:
         text = _crossings(finding) if sweep["over"] == "rho" else _agents(finding)
         yield text if source == "measured" else f"{text} [{source}]"
 
 
-def _crossings(finding: dict[str, Any]) -> str:
+def _crossings(finding: Figures) -> str:
     parts = []
     for figure, found in finding["crossings"].items():
         if found is None:
@@ -39,7 +43,7 @@ def _crossings(finding: dict[str, Any]) -> str:
     return " ".join([f"{finding['name']}, over achieved ρ from {low:.2f} to {high:.2f}:", *parts])
 
 
-def _agents(finding: dict[str, Any]) -> str:
+def _agents(finding: Figures) -> str:
     name, tried, first = finding["name"], finding["tried"], finding["pays_from"]
     if not tried:
         return f"{name} cannot be judged at any number of agents: no pair is complete."

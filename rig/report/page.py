@@ -4,7 +4,6 @@ import base64
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
@@ -14,11 +13,12 @@ from rig.report.figures import draw
 from rig.report.findings import about_sweep
 from rig.report.sentences import about_the_run, costs, sentence
 from rig.report.table import tables
+from rig.stats.document import Summary
 
 MOST_VERDICTS = 6
 
 
-def page(summary: dict[str, Any], record: Record, folders: Sequence[Path]) -> str:
+def page(summary: Summary, record: Record, folders: Sequence[Path]) -> str:
     jinja = Environment(
         loader=FileSystemLoader(Path(__file__).with_name("assets")),
         autoescape=True,

@@ -1,9 +1,9 @@
 """A contrast in plain words."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from rig.stats.contrast import BREAK_EVENS
+from rig.stats.document import Figures, Summary
 from rig.stats.intervals import MIN_CLUSTERS
 from rig.stats.quality import GATE_POINTS
 
@@ -26,7 +26,7 @@ WHERE = {
 }
 
 
-def sentence(contrast: dict[str, Any], source: str = "measured") -> str:
+def sentence(contrast: Figures, source: str = "measured") -> str:
     """The verdict on one policy. It carries its source, because it will be quoted alone."""
     name = contrast["name"]
     if contrast["verdict"] == "unknown":
@@ -40,7 +40,7 @@ def sentence(contrast: dict[str, Any], source: str = "measured") -> str:
     return text if source == "measured" else f"{text} [{source}]"
 
 
-def _tokens(contrast: dict[str, Any]) -> str:
+def _tokens(contrast: Figures) -> str:
     sent, prefilled = contrast["delta_prompt_tokens"], contrast["delta_uncached_tokens"]
     return (
         f"sends {_change(contrast['prompt_ratio'], sent)} tokens "
@@ -66,7 +66,7 @@ def _digits(rho: float) -> int:
     return 2 if 0.005 <= rho < 0.995 else 4
 
 
-def _verdict(contrast: dict[str, Any]) -> str:
+def _verdict(contrast: Figures) -> str:
     if contrast["verdict"] == "always_saves":
         return "It never costs extra prefill, whatever share of these hits your cache serves."
     if contrast["verdict"] == "always_costs":
@@ -86,7 +86,7 @@ def _verdict(contrast: dict[str, Any]) -> str:
     )
 
 
-def _doubt(contrast: dict[str, Any]) -> str:
+def _doubt(contrast: Figures) -> str:
     if contrast["pairs"] is None:
         return ""
     if (bounds := contrast["delta_uncached_tokens_ci"]) is None:
@@ -99,7 +99,7 @@ def _doubt(contrast: dict[str, Any]) -> str:
     return ""
 
 
-def _quality(contrast: dict[str, Any]) -> str:
+def _quality(contrast: Figures) -> str:
     if contrast["gate"] is None:
         return ""
     low, high = contrast["delta_resolved_points_ci"]
@@ -118,7 +118,7 @@ def _quality(contrast: dict[str, Any]) -> str:
     return text
 
 
-def costs(contrast: dict[str, Any]) -> str:
+def costs(contrast: Figures) -> str:
     """The measured differences for an attempt, each with its interval."""
     parts = []
     for figure, (label, form) in COSTS.items():
@@ -139,7 +139,7 @@ def costs(contrast: dict[str, Any]) -> str:
     return text
 
 
-def about_the_run(summary: dict[str, Any]) -> Iterator[str]:
+def about_the_run(summary: Summary) -> Iterator[str]:
     for twin in summary["noise_floor"]:
         text = f"Noise floor: {twin['name']} is {twin['baseline']} again. {costs(twin)}"
         if twin["only_arm_resolved"] is not None:

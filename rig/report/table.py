@@ -1,16 +1,14 @@
 """The study's table, as text cells."""
 
 from collections.abc import Callable
-from typing import Any
 
+from rig.record.prices import PARTS
 from rig.record.schema import ALONE
-from rig.stats.prices import PARTS
-
-Arm = dict[str, Any]
+from rig.stats.document import Figures, Summary, Sweep
 
 
-def _figure(key: str, form: str, scale: float = 1) -> Callable[[Arm], str]:
-    def cell(arm: Arm) -> str:
+def _figure(key: str, form: str, scale: float = 1) -> Callable[[Figures], str]:
+    def cell(arm: Figures) -> str:
         if arm[key] is None:
             return "n/a"
         at_least = "≥" * (key == "uncached_tokens" and arm["uncached_is_lower_bound"])
@@ -21,15 +19,15 @@ def _figure(key: str, form: str, scale: float = 1) -> Callable[[Arm], str]:
     return cell
 
 
-def _per_resolved(key: str) -> Callable[[Arm], str]:
+def _per_resolved(key: str) -> Callable[[Figures], str]:
     return lambda arm: _figure(key, ",.1f")(arm["per_resolved"])
 
 
-def _nonzero(key: str, form: str) -> Callable[[Arm], str]:
+def _nonzero(key: str, form: str) -> Callable[[Figures], str]:
     return lambda arm: "0" if arm[key] == 0 else _figure(key, form)(arm)
 
 
-def _cost_part(part: str) -> Callable[[Arm], str]:
+def _cost_part(part: str) -> Callable[[Figures], str]:
     return lambda arm: money(arm["cost_parts"][part])
 
 
@@ -40,7 +38,7 @@ def money(amount: float | None) -> str:
     return f"{amount:,.0f}" if abs(amount) >= 1000 else f"{amount:.4g}"
 
 
-def _ended(status: str) -> Callable[[Arm], str]:
+def _ended(status: str) -> Callable[[Figures], str]:
     return lambda arm: str(arm["statuses"].get(status, 0))
 
 
@@ -94,7 +92,7 @@ IN_A_SWEEP = {
 }
 
 
-def tables(summary: dict[str, Any]) -> dict[str, list[list[str]]]:
+def tables(summary: Summary) -> dict[str, list[list[str]]]:
     """The tables that this run calls for, by name."""
     found = {"table": table_rows(summary)}
     if len(summary["arms"]) > 3 or (summary["prices"] and summary["contrasts"]):
@@ -104,7 +102,7 @@ def tables(summary: dict[str, Any]) -> dict[str, list[list[str]]]:
     return found
 
 
-def sweep_rows(sweep: dict[str, Any]) -> list[list[str]]:
+def sweep_rows(sweep: Sweep) -> list[list[str]]:
     rows = [["ρ set" if sweep["over"] == "rho" else "At once", "Arm", *IN_A_SWEEP.values()]]
     for point in sweep["points"]:
         for arm in point["arms"]:
@@ -114,7 +112,7 @@ def sweep_rows(sweep: dict[str, Any]) -> list[list[str]]:
     return [[row[i] for i in filled] for row in rows]
 
 
-def table_rows(summary: dict[str, Any]) -> list[list[str]]:
+def table_rows(summary: Summary) -> list[list[str]]:
     """A header, then a row for each figure with a cell for each arm."""
     arms = summary["arms"]
     header = [summary["source"], *(arm["name"] for arm in arms)]
@@ -125,7 +123,7 @@ def table_rows(summary: dict[str, Any]) -> list[list[str]]:
     return [header, *(row for row in rows if row[0] in always or set(row[1:]) - {"n/a", "0"})]
 
 
-def ranking_rows(summary: dict[str, Any]) -> list[list[str]]:
+def ranking_rows(summary: Summary) -> list[list[str]]:
     """The arms from cheapest to dearest. A star marks those unbeaten on cost and peak prompt."""
     figure = summary["ranked_by"]
     base = next(arm[figure] for arm in summary["arms"] if arm["name"] == summary["baseline"])

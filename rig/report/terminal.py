@@ -1,27 +1,23 @@
 """Prints the summary."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from rig.core.terminal import plain, plain_console
 from rig.report.findings import about_sweep
-from rig.report.plain import plain
 from rig.report.sentences import about_the_run, costs, sentence
 from rig.report.table import tables
+from rig.stats.document import Summary
 
 ARM_WIDTH = 14
 PADDING = 3
 PIPED_WIDTH = 160
 
 
-def plain_console(stderr: bool = False) -> Console:
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-
-
-def print_report(summary: dict[str, Any]) -> None:
+def print_report(summary: Summary) -> None:
     console = plain_console()
     if not console.is_terminal:
         console.width = PIPED_WIDTH

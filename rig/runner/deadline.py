@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime, time, timedelta
 
-from rig.meters.clock import now_s
+from rig.core.clock import now_s
 
 SHUTDOWN_S = 20  # kept for stopping the engine
 

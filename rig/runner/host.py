@@ -7,8 +7,8 @@ from typing import Any
 
 import psutil
 
-from rig.files import BUNDLED
-from rig.process import run_command
+from rig.core.files import BUNDLED
+from rig.core.process import run_command
 
 PACKAGES = ["prefix-rig", "mini-swe-agent", "transformers", "tokenizers", "nvidia-ml-py"]
 PACKAGES += ["swebench", "sentence-transformers"]

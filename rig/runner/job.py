@@ -6,36 +6,30 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from rig.errors import BadInput, RigError
-from rig.files import digest, read_text
+from rig.core.checklist import Checklist
+from rig.core.errors import BadInput
+from rig.core.files import read_text
+from rig.core.ids import digest
+from rig.core.terminal import say
+from rig.engines import engine_for
 from rig.policies.eager import eager
 from rig.policies.spec import load_policy
-from rig.record.claim import claim
-from rig.record.memory import MemoryWriter
-from rig.record.reader import read_attempts
-from rig.record.schema import ArmEntry, Manifest
-from rig.record.writer import Writer
-from rig.results import Results, load
-from rig.runner.attempt import Arm
-from rig.runner.bench import Bench
-from rig.runner.checklist import Checklist
+from rig.record.claim import continued
+from rig.record.folder import RunFolder
+from rig.record.prices import load_prices
+from rig.record.profile import load_profile
+from rig.record.reader import Record, read_attempts
+from rig.record.schema import MANIFEST, ArmEntry, Manifest
+from rig.record.store import MemoryStore, Store
+from rig.runner.attempts import Arm
 from rig.runner.deadline import Deadline, TimeUp
 from rig.runner.loop import Loop
 from rig.runner.machine import check_disk
 from rig.runner.plan import PlannedBlock, count_shards, plan_blocks
-from rig.runner.progress import Progress, say
-from rig.runner.workload import Workload
-from rig.stats.prices import load_prices
-from rig.stats.profile import load_profile
-from rig.study import ArmSettings, Study
-
-
-class Incomplete(RigError):
-    """The run ended, but faults left some attempts unmeasured."""
-
-    def __init__(self, missing: int, results: Results) -> None:
-        super().__init__(f"faults left {missing} attempts unmeasured. Run again to try them again.")
-        self.results = results
+from rig.runner.progress import Progress
+from rig.runner.session import MeteredSession, Session
+from rig.study.settings import ArmSettings, Study
+from rig.workloads.base import Workload
 
 
 class Job:
@@ -46,6 +40,8 @@ class Job:
         self.study = study
         self.workload = workload
         self.tasks = tasks
+        engine_for(study)
+        self._session = Session if workload.source == "predicted" else MeteredSession
         self._prices = load_prices(study.prices) if study.prices else None
         self._profile = load_profile(study.profile) if study.profile else None
         ratio = basis.ratio if (basis := self._prices or self._profile) else None
@@ -74,36 +70,27 @@ class Job:
             "blocks": [vars(block) | {"tasks": len(block.tasks)} for block in blocks],
         }
 
-    def finish(self, out: str | Path | None, until_s: float | None = None) -> Results:
-        baseline = self.study.arms[0].name
-        if self.workload.source == "predicted" and not out:
-            memory = MemoryWriter(self._manifest())
-            self._measure(memory, Checklist(stop_at_failure=True, say=say), Deadline(None))
-            return Results(memory.record(), baseline)
-        folder = Path(out) if out else Path("runs", self.name)
-        missing = self.fill(folder, until_s)
-        results = load(folder, baseline=baseline)
-        results.write_html(folder / "report.html")
-        if missing:
-            raise Incomplete(missing, results)
-        return results
+    def in_memory(self) -> Record:
+        store = MemoryStore(self._manifest())
+        self._measure(self.blocks(), store, Checklist(stop_at_failure=True), Deadline(None))
+        return store.record()
 
     def fill(self, folder: Path, until_s: float | None = None) -> int:
         """Do what the folder lacks, and give the number of attempts that faults left undone."""
-        checks, deadline = Checklist(stop_at_failure=True, say=say), Deadline(until_s)
+        checks, deadline = Checklist(stop_at_failure=True), Deadline(until_s)
         self._check(checks, folder)
-        with Writer(folder) as writer:
-            claim(writer, self._manifest())
+        with RunFolder(folder) as store:
+            store.save(MANIFEST, continued(folder, self._manifest()).model_dump_json(indent=2))
             self.workload.take_over(folder)
             try:
                 with deadline.enforced():
                     try:
-                        self._measure(writer, checks, deadline)
+                        self._measure(self.blocks(folder), store, checks, deadline)
                     except TimeUp:
                         if deadline.allows(0):  # stopped early, to start nothing that would not end
-                            self.workload.settle(writer)
+                            self.workload.grade(store)
                         raise
-                    self.workload.settle(writer)
+                    self.workload.grade(store)
             except TimeUp:
                 say("Stopped in time for --until. The same command goes on from here.")
                 return 0
@@ -115,9 +102,11 @@ class Job:
         with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
 
             def start() -> str:
-                writer = stack.enter_context(Writer(Path(folder)))
-                bench = stack.enter_context(Bench(self.study, self.workload, writer, checks))
-                return str(bench.start().conditions["engine"])
+                store = stack.enter_context(RunFolder(Path(folder)))
+                session = stack.enter_context(
+                    self._session(self.study, self.workload, store, checks)
+                )
+                return str(session.start().conditions["engine"])
 
             checks.do("engine", start)
 
@@ -125,23 +114,27 @@ class Job:
         checks.do("disk", lambda: check_disk(folder))
         self.workload.check(self.tasks, checks)
 
-    def _measure(self, writer: Writer, checks: Checklist, deadline: Deadline) -> None:
-        if not (blocks := self.blocks(writer.folder if writer.keeps_files else None)):
+    def _measure(
+        self, blocks: list[PlannedBlock], store: Store, checks: Checklist, deadline: Deadline
+    ) -> None:
+        if not blocks:
             return
         preloaded = {arm.name for arm in self.study.arms if self.study.preloads(arm)}
         wanted = {task for block in blocks if block.arm in preloaded for task in block.tasks}
-        preloads = self.workload.preloads(sorted(wanted), writer, say) if wanted else {}
+        preloads = self.workload.preloads(sorted(wanted), store) if wanted else {}
         arms = {
             name: Arm(policy, preloads if name in preloaded else {})
             for name, policy in self._policies.items()
         }
         if self.workload.source != "predicted":
-            say(f"Starting {self.study.model}; the record goes to {writer.folder}.")
+            say(f"Starting {self.study.model}; the record goes to {store.folder}.")
         with (
             Progress(self.workload.source, (b.arm for b in blocks for _ in b.tasks)) as progress,
-            Bench(self.study, self.workload, writer, checks) as bench,
+            self._session(self.study, self.workload, store, checks) as session,
         ):
-            Loop(bench, arms, progress, deadline).run(blocks)
+            Loop(self.study.protocol, self.workload, session, store, progress, arms, deadline).run(
+                blocks
+            )
 
     def _manifest(self) -> Manifest:
         study = self.study

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rig.errors import BadInput
-from rig.hub import local_folder
+from rig.core.checklist import Caution
+from rig.core.errors import BadInput
+from rig.core.hub import local_folder
 from rig.meters.nvml import Card, find_cards
-from rig.runner.checklist import Caution
-from rig.study import Study
+from rig.study.settings import Study
 
 GIB = 2**30
 MIN_DISK_GIB = 0.5

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import TypeVar
 
-from rig.study import Study
+from rig.study.settings import Study
 
 T = TypeVar("T")
 TASKS_PER_SHARD = 10

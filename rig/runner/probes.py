@@ -1,84 +1,23 @@
 """Probes that find out, before the night, whether the engine's counts would mean anything."""
 
-import json
 import re
-from collections.abc import Callable
-from itertools import pairwise
 
 import numpy as np
 
+from rig.calls.sender import Sender
+from rig.core.arrays import Ids
+from rig.core.checklist import Caution
+from rig.core.errors import BadInput
+from rig.core.ids import new_id
+from rig.core.messages import Tools
 from rig.engines.base import EngineFacts, Refused
-from rig.errors import BadInput
-from rig.meters.calls import Caller, new_id
-from rig.policies.history import Message, Tools
 from rig.record.schema import ALONE
-from rig.runner.checklist import Caution
-from rig.study import Study
-from rig.tokens.tokenizer import Ids, Tokenizer
+from rig.study.settings import Study
+from rig.tokens.tokenizer import Tokenizer
 
 FILLER = "The quick brown fox jumps over the lazy dog. "
 OTHER_FILLER = "Pack my box with five dozen liquor jugs. "
 UNPARSED_CALL = re.compile(r"<tool_call>|<function=|\[TOOL_CALLS\]|<\|python_tag\|>")
-
-
-Render = Callable[[list[Message], Tools], str]
-DROPS_CALLS = "the model's chat template drops tool calls or their results from the prompt."
-REWRITES = (
-    "The chat template rewrites earlier turns as the history grows, so every arm prefills some "
-    "text again. Its arguments (chat_template_kwargs) may have a way to keep them, such as "
-    "preserve_thinking."
-)
-
-
-def _growing_prompts(render: Render, tools: Tools, calls: bool, reasoning: bool) -> list[str]:
-    history: list[Message] = [
-        {"role": "system", "content": "Be brief."},
-        {"role": "user", "content": "Go on."},
-    ]
-    prompts = [render(history, tools)]
-    for turn in (1, 2):
-        reply: Message = {"role": "assistant", "content": f"said_{turn}"}
-        result: Message = {"role": "user", "content": f"seen_{turn}"}
-        if reasoning:
-            reply["reasoning"] = f"thought_{turn}"
-        if calls:
-            function = {"name": "bash", "arguments": json.dumps({"command": f"said_{turn}"})}
-            call = {"id": f"call0000{turn}", "type": "function", "function": function}
-            reply |= {"content": "", "tool_calls": [call]}
-            result |= {"role": "tool", "tool_call_id": call["id"]}
-        history += [reply, result]
-        prompts.append(render(history, tools))
-    return prompts
-
-
-def _only_grow(prompts: list[str]) -> bool:
-    return all(later.startswith(earlier) for earlier, later in pairwise(prompts))
-
-
-def check_template(render: Render, tools: Tools) -> str:
-    """A history that only grows should give a prompt that only grows, with nothing left out."""
-    prompts = _growing_prompts(render, tools, calls=bool(tools), reasoning=True)
-    if "said_1" not in prompts[-1] or "seen_1" not in prompts[-1]:
-        raise BadInput(
-            f"{DROPS_CALLS} Use --set agent.actions=text, or another template, such as "
-            "--chat-template chatml.jinja."
-        )
-    if not _only_grow(prompts):
-        return Caution(REWRITES)
-    return "a history that only grows gives a prompt that only grows"
-
-
-def check_template_on_recordings(tokenizer: Tokenizer, messages: list[Message]) -> str | None:
-    if not messages:
-        return None
-    calls, reasoning = (any(key in m for m in messages) for key in ("tool_calls", "reasoning"))
-    prompts = _growing_prompts(tokenizer.template.render, None, calls, reasoning)
-    found = [] if _only_grow(prompts) else [REWRITES]
-    if "said_1" not in prompts[-1] or "seen_1" not in prompts[-1]:
-        found.append(f"Every count is too low: {DROPS_CALLS} Try --chat-template chatml.jinja.")
-    if reasoning and "thought_1" not in prompts[-1]:
-        found.append("The chat template strips earlier reasoning, so the prompts do not count it.")
-    return Caution(" ".join(found)) if found else None
 
 
 def check_attention(tokenizer: Tokenizer, facts: EngineFacts, predicting: bool) -> str | None:
@@ -101,10 +40,10 @@ def check_attention(tokenizer: Tokenizer, facts: EngineFacts, predicting: bool) 
 
 class CacheProbe:
     def __init__(
-        self, study: Study, caller: Caller, tokenizer: Tokenizer, facts: EngineFacts
+        self, study: Study, sender: Sender, tokenizer: Tokenizer, facts: EngineFacts
     ) -> None:
         self._study = study
-        self._caller = caller
+        self._sender = sender
         size = min(2 * max(facts.block_size or 256, 32) + 1, facts.max_context - 2)
         self._prompts = [np.resize(tokenizer.encode(t), size) for t in (FILLER, OTHER_FILLER)]
         self._salt = new_id()
@@ -112,7 +51,7 @@ class CacheProbe:
         """Whether only a reset, and no salt, gives an attempt a cold cache."""
 
     def _cached(self, prompt: Ids, salt: str) -> int | None:
-        return self._caller.extend(prompt, prompt[:2], salt).cached_tokens
+        return self._sender.extend(prompt, prompt[:2], salt).cached_tokens
 
     def reports(self) -> str:
         if self._cached(self._prompts[0], self._salt) is None:
@@ -140,7 +79,7 @@ class CacheProbe:
             raise BadInput("the engine ignores cache_salt, which rho and concurrency rely on.")
         # Two prompts, since a server may set one aside in a second cache that a reset spares.
         self._cached(self._prompts[1], self._salt)
-        if self._study.engine.allow_other_traffic or not self._caller.engine.reset():
+        if self._study.engine.allow_other_traffic or not self._sender.engine.reset():
             raise BadInput(
                 "the engine ignores cache_salt and cannot be reset, so attempts would not start "
                 "cold. Start llama-server with --parallel 1 --cache-ram 0 --slot-save-path DIR."
@@ -153,13 +92,13 @@ class CacheProbe:
         return "salts are ignored, but a reset starts cold"
 
 
-def check_tool_calls(study: Study, caller: Caller, tools: Tools) -> str | None:
-    if not tools or caller.source != "measured":
+def check_tool_calls(study: Study, sender: Sender, tools: Tools) -> str | None:
+    if not tools or sender.source != "measured":
         return None
     fix = "Start vLLM with --enable-auto-tool-choice and the --tool-call-parser for this model."
     ask = [{"role": "user", "content": "Use the bash tool to run: ls"}]
     try:
-        reply = caller.chat(ask, tools, min(study.agent.max_output_tokens, 1024), new_id())
+        reply = sender.chat(ask, tools, min(study.agent.max_output_tokens, 1024), new_id())
     except Refused as refusal:
         raise BadInput(f"{refusal}\n{fix}") from None
     if reply.message.get("tool_calls"):
@@ -169,11 +108,11 @@ def check_tool_calls(study: Study, caller: Caller, tools: Tools) -> str | None:
     return Caution(f"Asked to call a tool, the model did not. It may be too weak. Or: {fix}")
 
 
-def warm_up(caller: Caller, tokenizer: Tokenizer, tools: Tools) -> None:
+def warm_up(sender: Sender, tokenizer: Tokenizer, tools: Tools) -> None:
     """A small request of the kind that the attempts will send, under a salt of its own."""
     messages = [{"role": "user", "content": FILLER * 4}]
-    if caller.source == "measured":
-        caller.chat(messages, tools, 8, new_id())
+    if sender.source == "measured":
+        sender.chat(messages, tools, 8, new_id())
     else:
         prompt = tokenizer.prompt_ids(messages, None)
-        caller.extend(prompt, prompt[:8], new_id())
+        sender.extend(prompt, prompt[:8], new_id())

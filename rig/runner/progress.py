@@ -1,6 +1,5 @@
 """Shows on standard error how far the run is, and how long it has left."""
 
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from datetime import timedelta
@@ -10,14 +9,9 @@ from typing import Self
 from rich.progress import BarColumn, MofNCompleteColumn, TextColumn
 from rich.progress import Progress as Bar
 
-from rig.meters.clock import now_s
+from rig.core.clock import now_s
+from rig.core.terminal import plain, plain_console
 from rig.record.schema import ALONE, Attempt
-from rig.report.plain import plain
-from rig.report.terminal import plain_console
-
-
-def say(text: str) -> None:
-    print(plain(text), file=sys.stderr, flush=True)
 
 
 class Progress:

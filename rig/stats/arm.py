@@ -3,8 +3,9 @@
 from collections import Counter, defaultdict
 from typing import Any
 
+from rig.record.prices import PARTS
 from rig.stats.contrast import achieved_rho
-from rig.stats.prices import PARTS
+from rig.stats.document import Figures
 from rig.stats.rows import SECONDS, TOKENS, Row, column, mean, total
 
 MEANS = ["calls", "policy_calls", *TOKENS, "peak_prompt_tokens", *SECONDS, "energy_j"]
@@ -59,7 +60,7 @@ def _busy_s(rows: list[Row]) -> float | None:
     return busy_s
 
 
-def rank(arms: list[dict[str, Any]], figure: str, live: bool) -> None:
+def rank(arms: list[Figures], figure: str, live: bool) -> None:
     """Give each arm its `rank` by `figure`, and say if it is `unbeaten` on that and peak prompt.
 
     An arm that did less work than the others would win for that reason, and gets neither.

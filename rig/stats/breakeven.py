@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from rig.errors import BadInput
+from rig.core.errors import BadInput
 
 
 def judge(delta_prompt: float | None, delta_cached: float | None) -> tuple[str, float | None]:

@@ -4,9 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from rig.record.merge import MAY_DIFFER
+from rig.record.profile import Profile
 from rig.record.reader import Record
 from rig.record.schema import ALONE, ArmEntry, Load
-from rig.stats.profile import Profile
+from rig.stats.document import Caveats
 from rig.stats.rows import Row
 
 IDLE_DRIFT, IDLE_DRIFT_W = 0.2, 2
@@ -28,8 +29,7 @@ SOURCES = {
 
 def caveats(
     record: Record, loads: dict[Load, dict[str, list[Row]]], profile: Profile | None
-) -> dict[str, list[str]]:
-    """`notes` say how the figures came about; `warnings`, why they may not mean what they seem."""
+) -> Caveats:
     names = [arm.name for arm in record.manifest.arms]
     arms = {name: [row for each in loads.values() for row in each[name]] for name in names}
     notes = [SOURCES[record.manifest.source]] if record.manifest.source in SOURCES else []

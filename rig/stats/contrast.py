@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from rig.core.arrays import Floats
 from rig.stats.breakeven import judge, token_contrast
-from rig.stats.intervals import METHODS, Floats, Method
+from rig.stats.intervals import METHODS, Method
 from rig.stats.quality import quality
 from rig.stats.rows import TOKENS, Row, column, mean, total
 

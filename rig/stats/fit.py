@@ -3,10 +3,11 @@
 import numpy as np
 from scipy.optimize import nnls
 
-from rig.errors import BadInput
+from rig.core.arrays import Floats
+from rig.core.errors import BadInput
+from rig.record.profile import SIZES, TERMS, Fit, Profile, sizes, terms
 from rig.record.reader import Record
-from rig.stats.intervals import Floats, student_t
-from rig.stats.profile import SIZES, TERMS, Fit, Profile, sizes, terms
+from rig.stats.intervals import student_t
 
 MIN_TASKS = 4
 PULL = 0.1
@@ -64,7 +65,7 @@ def _fit(
             pull = np.diag(PULL * weighted.mean(axis=0))
             weighted, target = np.vstack([weighted, pull]), np.concatenate([target, pull @ lean])
         per: Floats = nnls(weighted / scale, target)[0] / scale
-        return per * float(y.sum() / (x @ per).sum())  # those weights lean low
+        return per * float(y.sum() / (x @ per).sum())  # weighting makes the total too low
 
     held_out = {task: solve(task) for task in set(task_of)}
     guesses = [x @ held_out[task] for x, task in zip(rows, task_of, strict=True)]

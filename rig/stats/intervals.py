@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
+
+from rig.core.arrays import Floats
 
 MIN_CLUSTERS = 3
 DRAWS = 10_000
-Floats = NDArray[np.float64]
 Interval = list[float] | None
 
 

@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from rig.stats.intervals import Floats, Jackknife, Method
+from rig.core.arrays import Floats
+from rig.stats.intervals import Jackknife, Method
 from rig.stats.rows import mean
 
 GATE_POINTS = 5

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rig.errors import BadInput, RigError, unknown
-from rig.files import read_text
+from rig.core.errors import BadInput, RigError, unknown
+from rig.core.files import read_text
+from rig.stats.document import Figures, Summary
 
 
 class Regression(RigError):
@@ -31,7 +32,7 @@ class Check:
                 raise BadInput(f"--max-increase {limit}: write it like uncached_tokens=2% or =500.")
             self._limits.append((parts[1], float(parts[2]), parts[3]))
 
-    def enforce(self, summary: dict[str, Any]) -> None:
+    def enforce(self, summary: Summary) -> None:
         if summary["fingerprint"] != self._fingerprint:
             raise BadInput(
                 f"{self._path} is of different inputs: the recordings, model, template, cache or "
@@ -43,7 +44,7 @@ class Check:
         if worse:
             raise Regression("\n  ".join([f"worse than {self._path}:", *worse]))
 
-    def _pairs(self, arms: list[dict[str, Any]]) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+    def _pairs(self, arms: list[Figures]) -> list[tuple[dict[str, Any], dict[str, Any]]]:
         """By name. One arm may have a new name, since a policy's settings are part of it."""
         gone = [arm for name, arm in self._arms.items() if name not in [a["name"] for a in arms]]
         fresh = [arm["name"] for arm in arms if arm["name"] not in self._arms]
@@ -51,7 +52,7 @@ class Check:
             raise BadInput(f"{self._path} has other arms: {', '.join(self._arms)}.")
         return [(self._arms.get(arm["name"]) or gone[0], arm) for arm in arms]
 
-    def _compare(self, old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    def _compare(self, old: Figures, new: Figures) -> list[str]:
         worse = []
         name = new["name"] + f" (against {old['name']})" * (old["name"] != new["name"])
         if new["statuses"].get("ContextOverflow", 0) > old["statuses"].get("ContextOverflow", 0):

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from rig.core.arrays import Floats
+from rig.record.prices import Prices
+from rig.record.profile import Profile
 from rig.record.reader import Record
 from rig.record.schema import ALONE, Attempt, Call
-from rig.stats.intervals import Floats
-from rig.stats.prices import Prices
-from rig.stats.profile import Profile
 
 Row = dict[str, Any]
 TOKENS = ["prompt_tokens", "cached_tokens", "uncached_tokens", "output_tokens"]

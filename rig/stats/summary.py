@@ -2,17 +2,17 @@
 
 import math
 from itertools import combinations
-from typing import Any
 
-from rig.errors import BadInput, unknown
+from rig.core.errors import BadInput, unknown
+from rig.record.prices import Prices
+from rig.record.profile import Profile
 from rig.record.reader import Record
 from rig.record.schema import Load
 from rig.stats.arm import describe_arm, rank
 from rig.stats.caveats import caveats
 from rig.stats.contrast import contrast
+from rig.stats.document import Figures, Summary
 from rig.stats.intervals import METHODS
-from rig.stats.prices import Prices
-from rig.stats.profile import Profile
 from rig.stats.projection import study_hours
 from rig.stats.rows import PREDICTED, Row, attempt_rows
 from rig.stats.sweep import describe_sweep
@@ -24,7 +24,7 @@ def summarize(
     intervals: str = "jackknife",
     prices: Prices | None = None,
     profile: Profile | None = None,
-) -> dict[str, Any]:
+) -> Summary:
     manifest = record.manifest
     loads: dict[Load, dict[str, list[Row]]] = {
         load: {arm.name: [] for arm in manifest.arms} for load in manifest.loads
@@ -86,9 +86,7 @@ def summarize(
     }
 
 
-def _add_margins(
-    arms: list[dict[str, Any]], contrasts: list[dict[str, Any]], profile: Profile
-) -> None:
+def _add_margins(arms: list[Figures], contrasts: list[Figures], profile: Profile) -> None:
     """A profile's error is the same in every attempt, so no number of them averages it away."""
     for figure in ("wall_s", *PREDICTED):
         margin = profile.margin(figure)

@@ -8,6 +8,7 @@ from rig.record.schema import Load
 from rig.stats.arm import describe_arm
 from rig.stats.breakeven import judge
 from rig.stats.contrast import achieved_rho, contrast, method_for, paired
+from rig.stats.document import Point, Sweep
 from rig.stats.rows import Row, column
 
 CROSSED = ("uncached_tokens", "wall_s", "model_s", "net_energy_j", "cost")
@@ -16,14 +17,14 @@ Arms = dict[str, list[Row]]
 
 def describe_sweep(
     loads: dict[Load, Arms], baseline: str, live: bool, intervals: str, figure: str
-) -> dict[str, Any] | None:
+) -> Sweep | None:
     """`figure` is the one by which a policy pays, or does not."""
     if len(loads) < 2:
         return None
     loads = dict(sorted(loads.items()))
-    over = "rho" if len({rho for rho, _ in loads}) > 1 else "concurrency"
+    over_rho = len({rho for rho, _ in loads}) > 1
     others = [name for name in next(iter(loads.values())) if name != baseline]
-    points: list[dict[str, Any]] = [
+    points: list[Point] = [
         {
             "rho": rho,
             "concurrency": concurrency,
@@ -34,12 +35,12 @@ def describe_sweep(
         }
         for (rho, concurrency), arms in loads.items()
     ]
-    if over == "rho":
+    if over_rho:
         sides = {n: [paired(a[baseline], a[n], live) for a in loads.values()] for n in others}
         findings = [{"name": name, **_crossings(sides[name], intervals)} for name in others]
     else:
         findings = [_pays_from(points, i, figure) for i in range(len(others))]
-    return {"over": over, "points": points, "findings": findings}
+    return {"over": "rho" if over_rho else "concurrency", "points": points, "findings": findings}
 
 
 def _crossings(sides: list[tuple[list[Row], list[Row]]], intervals: str) -> dict[str, Any]:
@@ -76,7 +77,7 @@ def _crossings(sides: list[tuple[list[Row], list[Row]]], intervals: str) -> dict
     return found | {"achieved_range": [low, high]}
 
 
-def _pays_from(points: list[dict[str, Any]], i: int, figure: str) -> dict[str, Any]:
+def _pays_from(points: list[Point], i: int, figure: str) -> dict[str, Any]:
     """The numbers of agents at which the policy pays, and the least from which it always does."""
     deltas = {p["concurrency"]: p["contrasts"][i][f"delta_{figure}"] for p in points}
     tried = [agents for agents, delta in deltas.items() if delta is not None]

@@ -10,9 +10,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from rig.errors import BadInput
-from rig.files import cache_folder, digest, write_whole
-from rig.hub import local_folder
+from rig.core.errors import BadInput
+from rig.core.files import cache_folder, write_whole
+from rig.core.hub import local_folder
+from rig.core.ids import digest
 
 VERSION = 2  # of what _convert returns
 PROBE = "def f(x):\n\treturn 12345  # naïve 字\n"

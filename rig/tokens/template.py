@@ -10,8 +10,8 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from rig.errors import BadInput
-from rig.policies.history import Message, Tools
+from rig.core.errors import BadInput
+from rig.core.messages import Message, Tools
 
 SEAM = "\0between messages\0"
 # Whatever could carry something from one message's text to another's, or from render to render.

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 import tokenizers
-from numpy.typing import NDArray
 
-from rig.errors import BadInput
-from rig.files import digest, read_text
-from rig.policies.history import Message, Tools, copy_message
-from rig.study import NO_MODEL, Study
+from rig.core.arrays import Ids
+from rig.core.errors import BadInput
+from rig.core.files import read_text
+from rig.core.ids import digest
+from rig.core.messages import Message, Tools, copy_message
+from rig.study.settings import NO_MODEL, Study
 from rig.tokens.convert import converted
 from rig.tokens.template import ChatTemplate
 
-Ids = NDArray[np.int32]
 Key = tuple[str, str | None]
 SHORT_CHARS = 500  # not worth waking the tokenizer's threads for
 QUESTION: Message = {"role": "user", "content": "Go on."}

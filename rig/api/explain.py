@@ -1,0 +1,111 @@
+"""Where and why the prefix broke, for a run, a trajectory or a request log."""
+
+import json
+import tempfile
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from rig.api.recorded import make_job
+from rig.calls.breaks import Explainer
+from rig.core.errors import BadInput
+from rig.core.files import read_text
+from rig.record.reader import read_record
+from rig.record.schema import MANIFEST
+from rig.record.views import unpack
+from rig.stats.summary import summarize
+from rig.study.load import override
+from rig.tokens.tokenizer import Tokenizer
+from rig.workloads.trace_workload import TraceWorkload
+from rig.workloads.traces.load import MAX_BYTES
+from rig.workloads.traces.trace import Trace
+
+SPIKE_TOKENS = 1024
+SPIKE_FACTOR = 4
+
+
+def explain_paths(
+    paths: Sequence[str], policies: Sequence[str], settings: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A run is explained as it was measured. Anything else is predicted first."""
+    if len(paths) == 1 and Path(paths[0], MANIFEST).is_file() and not policies:
+        return _explain_run(Path(paths[0]), settings) | {"provider_spikes": []}
+    job = make_job(paths, policies, {"arms": ["eager"], **settings}, predicting=True)
+    assert isinstance(job.workload, TraceWorkload)
+    spikes = [spike for trace in job.workload.recordings.traces for spike in _spikes(trace)]
+    with tempfile.TemporaryDirectory() as folder:
+        job.fill(Path(folder))
+        return _explain_run(Path(folder), {}) | {"provider_spikes": spikes}
+
+
+def _explain_run(folder: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
+    record = read_record(folder)
+    if not record.manifest.setup:
+        raise BadInput(f"{folder} holds no attempt yet.")
+    summary = summarize(record)
+    tokenizer = Tokenizer(override(record.manifest.study, settings, (), str(folder)))
+    block_size = record.manifest.setup.conditions.get("block_size") or 1
+    in_table = [a for a in record.attempts if a.valid and a.load == record.manifest.loads[0]]
+    arms, unlike = [], 0
+    for arm in record.manifest.arms:
+        causes, totals, breaks, lost = Counter[str](), Counter[str](), [], []
+        for attempt in (a for a in in_table if a.arm == arm.name):
+            views = json.loads(read_text(folder / str(attempt.trajectory), MAX_BYTES))["views"]
+            explainer = Explainer(tokenizer, block_size, live=attempt.source == "measured")
+            for sent, call in zip(unpack(views), record.calls[attempt.attempt_id], strict=True):
+                found = explainer.explain(sent, call)
+                breaks += [{"task": attempt.task, "call": call.call} | each for each in found]
+            causes += explainer.causes
+            totals += explainer.totals
+            lost += [{"task": attempt.task} | fact for fact in attempt.lost_facts]
+        unlike += totals["unlike"]
+        arms.append(
+            {
+                "name": arm.name,
+                "prompt_tokens": totals["prompt"],
+                "uncached_tokens": totals["uncached"],
+                "fixed_prefix_share": totals["fixed"] / totals["prompt"]
+                if totals["prompt"]
+                else None,
+                "causes": [{"cause": cause, "tokens": n} for cause, n in causes.most_common()],
+                "breaks": breaks,
+                "lost_facts": lost,
+            }
+        )
+    warnings = summary["warnings"]
+    if unlike:
+        warnings.append(
+            f"In {unlike} calls the engine counted another prompt length than this tokenizer and "
+            "template give. U is the engine's, but its split into causes is approximate."
+        )
+    return {
+        "source": summary["source"],
+        "arms": arms,
+        "notes": summary["notes"],
+        "warnings": warnings,
+    }
+
+
+def _spikes(trace: Trace) -> list[dict[str, Any]]:
+    """Calls for which the provider reported far more uncached tokens than is usual in the trace."""
+    calls = [
+        (number, turn.usage.prompt_tokens, turn.usage.prompt_tokens - turn.usage.cached_tokens)
+        for number, turn in enumerate(trace.turns, 1)
+        if turn.usage and turn.usage.cached_tokens is not None
+    ]
+    if len(calls) < 2:
+        return []
+    usual = median(uncached for _, _, uncached in calls[1:])
+    spikes = []
+    for (_, before, _), (number, prompt, uncached) in pairwise(calls):
+        growth = max(prompt - before, 0)  # new text is no spike, however much of it there is
+        if uncached - growth >= SPIKE_TOKENS and (
+            uncached >= SPIKE_FACTOR * usual or uncached > prompt / 2
+        ):
+            spikes.append(
+                {"task": trace.id, "call": number, "uncached_tokens": uncached, "growth": growth}
+            )
+    return spikes

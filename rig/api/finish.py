@@ -1,0 +1,28 @@
+"""Takes a job to its results, and writes the report."""
+
+from pathlib import Path
+
+from rig.api.results import Results, load
+from rig.core.errors import RigError
+from rig.runner.job import Job
+
+
+class Incomplete(RigError):
+    """The run ended, but faults left some attempts unmeasured."""
+
+    def __init__(self, missing: int, results: Results) -> None:
+        super().__init__(f"faults left {missing} attempts unmeasured. Run again to try them again.")
+        self.results = results
+
+
+def finish(job: Job, out: str | Path | None, until_s: float | None = None) -> Results:
+    baseline = job.study.arms[0].name
+    if job.workload.source == "predicted" and not out:
+        return Results(job.in_memory(), baseline)
+    folder = Path(out) if out else Path("runs", job.name)
+    missing = job.fill(folder, until_s)
+    results = load(folder, baseline=baseline)
+    results.write_html(folder / "report.html")
+    if missing:
+        raise Incomplete(missing, results)
+    return results

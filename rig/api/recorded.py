@@ -1,0 +1,113 @@
+"""Replaying and predicting recorded turns, for programs and for the command line."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rig.api.finish import finish
+from rig.api.results import Results
+from rig.core.errors import BadInput
+from rig.record.reader import read_manifest
+from rig.record.schema import MANIFEST
+from rig.runner.job import Job
+from rig.study.load import override
+from rig.study.settings import NO_MODEL, ArmSettings, ProtocolSettings, Study
+from rig.workloads.trace_workload import TraceWorkload
+from rig.workloads.traces.load import load_recordings
+from rig.workloads.traces.trace import Trace
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EVERY_CALL = 10**6
+FROM_A_RUN = ("model", "revision", "tokenizer", "chat_template", "chat_template_kwargs")
+Paths = str | Path | Sequence[str | Path]
+
+
+def study_for(
+    paths: Sequence[str | Path],
+    policies: Sequence[str],
+    settings: Mapping[str, Any],
+    predicting: bool,
+) -> tuple[Study, list[str]]:
+    """The settings for fixed turns, and what a reader must be told of their defaults."""
+    base: dict[str, Any] = {"model": DEFAULT_MODEL, "chat_template": "chatml.jinja"}
+    notes = [f"No --model was given, so tokens are those of {DEFAULT_MODEL}."]
+    if "model" in settings:
+        base, notes = {}, []
+    elif run := next((Path(path) for path in paths if Path(path, MANIFEST).is_file()), None):
+        stored = read_manifest(run).study
+        base, notes = {key: stored.get(key) for key in FROM_A_RUN}, []
+        if not predicting:  # how its model is built, but never a program that a folder names
+            kept = ("random_weights", "one_pass_replies")
+            served = (
+                "engine.url" in settings or settings.get("engine.kind", "embedded") != "embedded"
+            )
+            base["engine"] = {} if served else {key: stored["engine"][key] for key in kept}
+    base["agent"] = {"replies": "scripted", "max_calls": EVERY_CALL}
+    fixed = {"engine.kind": "simulated"} if predicting else {}
+    study = override(base, {**settings, **fixed}, policies, "the settings")
+    if study.engine.kind == "simulated" and not predicting:
+        raise BadInput("a replay needs a real engine. For the simulated one, use rig predict.")
+    return study, notes
+
+
+def make_job(
+    paths: Paths, policies: Sequence[str], settings: Mapping[str, Any], predicting: bool
+) -> Job:
+    paths = [paths] if isinstance(paths, str | Path) else paths
+    study, notes = study_for(paths, policies, settings, predicting)
+    recordings = load_recordings(paths, study.agent.max_calls)
+    requests = [request for trace in recordings.traces for request in trace.requests]
+    if requests:
+        study = _as_it_stands(study, recordings.traces, policies)
+    if requests and predicting and not any(request.messages for request in requests):
+        study, notes = study.model_copy(update={"model": NO_MODEL, "chat_template": None}), []
+    if predicting:
+        study = study.model_copy(update={"protocol": _for_predicting(study)})
+    workload = TraceWorkload(recordings, "predicted" if predicting else "replayed", notes)
+    name = "predict" if predicting else "replay"
+    return Job(name, study, workload, [task.id for task in workload.tasks])
+
+
+def _for_predicting(study: Study) -> ProtocolSettings:
+    protocol, (most, *more) = study.protocol, study.protocol.concurrency
+    if most == 1 and not more and protocol.cache_scope == "attempt":
+        # All arms of one recording in a row, so that its text is tokenized once.
+        return protocol.model_copy(update={"shards": EVERY_CALL})
+    if study.engine.blocks and not more and not protocol.rho[1:]:
+        # Fewer agents too, to tell from how many on a policy pays.
+        fewer = [2**power for power in range((most - 1).bit_length())]
+        return protocol.model_copy(update={"concurrency": [*fewer, most]})
+    return protocol
+
+
+def _as_it_stands(study: Study, traces: list[Trace], policies: Sequence[str]) -> Study:
+    if set(policies) - {"eager"}:
+        raise BadInput("a request log is taken as it stands: --policy needs trajectories.")
+    if conversation := next((trace for trace in traces if trace.turns), None):
+        log = next(trace for trace in traces if trace.requests)
+        raise BadInput(
+            f"{log.id} is a request log and {conversation.id} a trajectory. Give one kind only."
+        )
+    return study.model_copy(update={"arms": [ArmSettings(name="recorded", policy="eager")]})
+
+
+def predict(
+    paths: Paths,
+    *,
+    out: str | Path | None = None,
+    policies: Sequence[str] = (),
+    settings: Mapping[str, Any] | None = None,
+) -> Results:
+    """Do what `rig predict` does. `settings` are a study's, by dotted key."""
+    return finish(make_job(paths, policies, settings or {}, predicting=True), out)
+
+
+def replay(
+    paths: Paths,
+    *,
+    out: str | Path | None = None,
+    policies: Sequence[str] = (),
+    settings: Mapping[str, Any] | None = None,
+) -> Results:
+    """Do what `rig replay` does. `settings` are a study's, by dotted key."""
+    return finish(make_job(paths, policies, settings or {}, predicting=False), out)

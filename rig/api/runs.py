@@ -1,0 +1,73 @@
+"""Running a study, for programs and for the command line."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rig.api.finish import finish
+from rig.api.results import Results, load
+from rig.core.checklist import Checklist
+from rig.core.errors import BadInput
+from rig.record.claim import differences
+from rig.record.folder import RunFolder
+from rig.record.reader import read_attempts, read_manifest
+from rig.runner.job import Job
+from rig.study.load import find_study, load_study, override
+from rig.study.settings import PreloadSettings
+from rig.workloads.task_workload import TaskWorkload
+
+
+def make_job(
+    study: str | Path,
+    policies: Sequence[str] = (),
+    settings: Mapping[str, Any] | None = None,
+    limit: int | None = None,
+    shard: tuple[int, int] = (1, 1),
+) -> Job:
+    if limit is not None and limit < 1:
+        raise BadInput(f"the limit must be at least 1, not {limit}.")
+    loaded = load_study(study, settings, policies)
+    if loaded.engine.kind == "simulated":
+        raise BadInput("a run needs a real engine. For the simulated one, use rig predict.")
+    workload = TaskWorkload(loaded)
+    tasks = [task.id for task in workload.tasks][:limit][shard[0] - 1 :: shard[1]]
+    if not tasks:
+        raise BadInput(f"shard {shard[0]} of {shard[1]} is empty: there are too few tasks.")
+    return Job(find_study(study).stem, loaded, workload, tasks)
+
+
+def run(
+    study: str | Path,
+    *,
+    out: str | Path | None = None,
+    policies: Sequence[str] = (),
+    settings: Mapping[str, Any] | None = None,
+    limit: int | None = None,
+) -> Results:
+    """Do what `rig run` does. `settings` override the study's by dotted key, as `--set` does."""
+    return finish(make_job(study, policies, settings, limit), out)
+
+
+def prepare(job: Job) -> dict[str, Any]:
+    assert isinstance(job.workload, TaskWorkload)
+    return job.workload.prepare(job.tasks)
+
+
+def grade(folder: Path, settings: Mapping[str, Any]) -> Results:
+    """Grade what a folder's run left ungraded. `settings` say where things are on this machine."""
+    manifest = read_manifest(folder)
+    if manifest.source not in ("measured", "scripted"):
+        raise BadInput(f"{folder} holds {manifest.source} turns, which have no patches.")
+    study = override(manifest.study, {**settings, "tasks.grade": True}, (), str(folder))
+    workload = TaskWorkload(study.model_copy(update={"preload": PreloadSettings()}))
+    now = study.result_settings() | {"tasks": workload.fingerprint()}
+    then = {key: value for key, value in manifest.fingerprinted.items() if key != "chat_template"}
+    if changes := differences(then, now):
+        raise BadInput(f"these are not the tasks and settings of {folder}: {changes}.")
+    with RunFolder(folder) as store:
+        attempted = sorted({attempt.task for attempt in read_attempts(folder)})
+        workload.prepare_grading(attempted)
+        workload.check(attempted, Checklist(stop_at_failure=True))
+        workload.take_over(folder)
+        workload.grade(store)
+    return load(folder)

@@ -1,0 +1,1 @@
+"""The rules by which a prefix cache hits. Nothing here reads a file or a clock."""

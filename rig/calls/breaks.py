@@ -1,0 +1,199 @@
+"""Splits each call's uncached tokens by cause."""
+
+import json
+from bisect import bisect_right
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rig.cache.full_attention import UnboundedCache
+from rig.calls.expected import token_ids
+from rig.core.arrays import Ids, common_prefix
+from rig.core.messages import Message
+from rig.record.schema import Call
+from rig.record.views import Exchange
+from rig.tokens.tokenizer import Tokenizer
+
+NEW = "new text"
+ROUNDING = "block rounding"
+POLICY = "policy edit"
+POLICY_CALL = "policy's own call"
+SYSTEM = "system prompt changed"
+TOOLS = "tool list changed"
+TEMPLATE = "chat template"
+EVICTION = "eviction or expiry"
+SALT = "cache salt changed"
+TOKENS = "tokens changed"
+SHOWN_TOKENS = 16
+SENTINEL = "\ue000"
+
+
+@dataclass(frozen=True)
+class Earlier:
+    sent: Exchange
+    prompt_tokens: int
+    ids: Ids
+    """Its prompt and its reply."""
+
+
+class Explainer:
+    """Takes one attempt's calls in order. `causes` adds up to their uncached tokens."""
+
+    def __init__(self, tokenizer: Tokenizer, block_size: int, live: bool) -> None:
+        tokenizer.forget()
+        self._tokenizer = tokenizer
+        self._block_size = block_size
+        self._live = live
+        self._cache = UnboundedCache(block_size)
+        self._earlier: list[Earlier] = []
+        self.causes = Counter[str]()
+        self.totals = Counter[str]()
+
+    def explain(self, sent: Exchange, call: Call) -> list[dict[str, Any]]:
+        """Give the call's breaks: none, or one in the text, or a loss from the cache, or both."""
+        if call.error or not call.prompt_tokens or call.cached_tokens is None:
+            return []
+        ids, reply = token_ids(sent, self._tokenizer)
+        uncached = call.prompt_tokens - call.cached_tokens
+        self.totals.update(
+            prompt=call.prompt_tokens, uncached=uncached, fixed=self._fixed(sent, ids)
+        )
+        self.totals["unlike"] += len(ids) != call.prompt_tokens
+        if call.kind == "policy":
+            self.causes[POLICY_CALL] += uncached
+            return []
+
+        # How far the text is an earlier request's.
+        lengths = [common_prefix(ids, earlier.ids) for earlier in self._earlier]
+        shared = max(lengths, default=0)
+        perfect = self._cache.request(ids, reply, "")  # the hit of a cache that loses nothing
+        previous = self._predecessor(sent, lengths)
+        self._earlier.append(Earlier(sent, len(ids), np.concatenate([ids, reply])))
+
+        cause, again = POLICY, 0
+        if previous and shared < len(previous.ids):
+            again = max(0, self._old_tokens(sent, ids, previous) - shared)
+            cause = self._cause(sent, ids, previous, shared) if again else cause
+        # The engine's U is the whole. What it found cached beyond our figure comes off the start.
+        parts, left = {}, uncached
+        for name, tokens in (
+            (NEW, len(ids) - shared - again),
+            (cause, again),
+            (ROUNDING, shared - perfect),
+        ):
+            parts[name] = min(tokens, left)
+            left -= parts[name]
+        breaks = []
+        if previous and parts[cause]:
+            breaks.append(self._break(cause, parts[cause], sent, ids, shared, previous))
+        if left:
+            loss = self._loss(sent, call.cached_tokens, previous)
+            parts[loss] = parts.get(loss, 0) + left
+            breaks.append(self._break(loss, left, sent, ids, call.cached_tokens, None))
+        self.causes += Counter(parts)
+        return breaks
+
+    def _fixed(self, sent: Exchange, ids: Ids) -> int:
+        """The tokens before the first user message's text: the tools and the system prompt."""
+        first = next((i for i, m in enumerate(sent.prompt or ()) if m["role"] != "system"), None)
+        if not sent.prompt or first is None:
+            return 0
+        opening = [*sent.prompt[:first], {"role": "user", "content": SENTINEL}]
+        return common_prefix(ids, self._tokenizer.prompt_ids(opening, sent.tools))
+
+    def _predecessor(self, sent: Exchange, lengths: list[int]) -> Earlier | None:
+        """The request that this one continues. A log may interleave several conversations."""
+        if sent.new is not None or not self._earlier:
+            return self._earlier[-1] if self._earlier else None
+        if not sent.prompt:
+            best = max(range(len(lengths)), key=lambda i: (lengths[i], i))
+            return self._earlier[best] if lengths[best] >= self._block_size else None
+        spoken = [message for message in sent.prompt if message["role"] != "system"]
+        replies = [message for message in spoken if message["role"] == "assistant"]
+        for earlier in reversed(self._earlier):
+            theirs = [m for m in earlier.sent.prompt or () if m["role"] != "system"]
+            if theirs[:1] == spoken[:1] or any(reply in theirs for reply in replies[:1]):
+                return earlier
+        return None
+
+    def _old_tokens(self, sent: Exchange, ids: Ids, previous: Earlier) -> int:
+        """How many of the prompt's tokens come before the messages that are new in it."""
+        if not sent.prompt:
+            return min(len(ids), len(previous.ids))
+        new = sent.new
+        if new is None:
+            roles = [message["role"] for message in sent.prompt]
+            since_reply = roles[::-1].index("assistant") + 1 if "assistant" in roles else 0
+            new = max(since_reply, len(roles) - len(previous.sent.prompt or ()))
+        starts = self._starts(sent.prompt, sent)
+        first_new = max(0, len(sent.prompt) - new)
+        return starts[first_new] if first_new < len(starts) else len(ids)
+
+    def _starts(self, messages: list[Message], sent: Exchange) -> list[int]:
+        """The token at which each message starts, found by marking each in the rendered text."""
+        tokenizer = self._tokenizer
+        marked = [
+            {**m, "content": SENTINEL + m["content"].replace(SENTINEL, "?")} for m in messages
+        ]
+        pieces = tokenizer.template.render(marked, sent.tools).split(SENTINEL)
+        starts, tokens, carried = [], 0, ""
+        for piece in pieces[:-1]:
+            cut = piece.rfind(tokenizer.marker) if tokenizer.marker else -1
+            cut = len(piece) if cut < 0 else cut  # a message begins with its header
+            tokens += len(tokenizer.encode(carried + piece[:cut]))
+            carried = piece[cut:]
+            starts.append(tokens)
+        return starts
+
+    def _message_at(self, sent: Exchange, position: int) -> int | None:
+        if not sent.prompt:
+            return None
+        return min(
+            max(0, bisect_right(self._starts(sent.prompt, sent), position) - 1),
+            len(sent.prompt) - 1,
+        )
+
+    def _cause(self, sent: Exchange, ids: Ids, previous: Earlier, shared: int) -> str:
+        if not sent.prompt:
+            return TOKENS
+        before = [*(previous.sent.prompt or ()), *filter(None, [previous.sent.reply])]
+        pairs = enumerate(zip(sent.prompt, before, strict=False))
+        edited = next((i for i, (now, then) in pairs if now != then), None)
+        if json.dumps(sent.tools) != json.dumps(previous.sent.tools):
+            with_old_tools = self._tokenizer.prompt_ids(sent.prompt, previous.sent.tools)
+            if common_prefix(with_old_tools, previous.ids) > shared:
+                return TOOLS
+        if edited is None or edited > (self._message_at(sent, shared) or 0):
+            return TEMPLATE
+        return (
+            SYSTEM if sent.prompt[edited]["role"] == before[edited]["role"] == "system" else POLICY
+        )
+
+    def _loss(self, sent: Exchange, cached: int, previous: Earlier | None) -> str:
+        """Why text that had not changed was computed again."""
+        if previous and previous.sent.salt != sent.salt:
+            return SALT if sent.new is None else EVICTION
+        # A live model's own tokens need not be those that the template makes of its reply.
+        if previous and self._live and cached + self._block_size > previous.prompt_tokens:
+            return TEMPLATE
+        return EVICTION
+
+    def _break(
+        self, cause: str, tokens: int, sent: Exchange, ids: Ids, at: int, previous: Earlier | None
+    ) -> dict[str, Any]:
+        def text(some: Ids) -> str:
+            return self._tokenizer.decode(some.tolist()) if sent.prompt else str(some.tolist())
+
+        index = self._message_at(sent, at)
+        return {
+            "cause": cause,
+            "tokens": tokens,
+            "position": at,
+            "message": index,
+            "role": sent.prompt[index]["role"] if sent.prompt and index is not None else None,
+            "before": text(ids[max(0, at - SHOWN_TOKENS) : at]),
+            "after": text(ids[at : at + SHOWN_TOKENS]),
+            "was": text(previous.ids[at : at + SHOWN_TOKENS]) if previous else None,
+        }

@@ -1,0 +1,32 @@
+"""The command line's exit status. It imports the rest only once the arguments are parsed."""
+
+import signal
+import sys
+from collections.abc import Sequence
+
+from rig.cli.arguments import make_parser
+from rig.core.errors import RigError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = make_parser().parse_args(argv)
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        from rig.cli import commands
+
+        return getattr(commands, args.command)(args) or 0
+    except RigError as error:
+        return _fail(str(error), error.exit_status)
+    except OSError as error:
+        return _fail(f"{error}. What was recorded until then is kept.", 1)
+    except KeyboardInterrupt:
+        return _fail("interrupted. Finished attempts are kept; the same command goes on.", 130)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _fail(message: str, status: int) -> int:
+    from rig.core.terminal import plain
+
+    print(f"rig: {plain(message)}", file=sys.stderr)
+    return status

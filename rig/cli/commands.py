@@ -1,0 +1,231 @@
+"""What each command does. Each imports what it alone needs, so that the quick ones stay quick."""
+
+import gc
+import json
+import os
+import sys
+from argparse import Namespace
+from contextlib import redirect_stdout
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rig.core.errors import BadInput
+from rig.core.terminal import plain
+
+if TYPE_CHECKING:
+    from rig.runner.job import Job
+    from rig.stats.document import Summary
+
+FLAG_SETTINGS = {
+    "engine": "engine.kind",
+    "url": "engine.url",
+    "model": "model",
+    "chat_template": "chat_template",
+    "tasks": "tasks.source",
+    "block_size": "engine.block_size",
+    "blocks": "engine.blocks",
+    "max_context": "engine.max_context",
+    "max_calls": "agent.max_calls",
+    "prices": "prices",
+    "profile": "profile",
+    "rho": "protocol.rho",
+    "concurrency": "protocol.concurrency",
+}
+
+
+def run(args: Namespace) -> None:
+    job = _job(args)
+    if args.dry_run and job.study.profile:
+        from rig.api.calibration import estimate_night
+
+        with redirect_stdout(sys.stderr):
+            night = estimate_night(job)
+        _print(args, job.describe() | night)
+    elif args.dry_run:
+        _print(args, job.describe())
+    else:
+        _finish(args, job)
+
+
+def replay(args: Namespace) -> None:
+    from rig.api.recorded import make_job
+
+    with redirect_stdout(sys.stderr):
+        job = make_job(args.paths, args.policy, _settings(args), predicting=False)
+    _finish(args, job)
+
+
+def predict(args: Namespace) -> None:
+    # It makes millions of objects without cycles, and multiplies no matrix worth a pool of threads.
+    gc.set_threshold(200_000)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    from rig.api.recorded import make_job
+    from rig.stats.regression import Check
+
+    if args.max_increase and not args.against:
+        raise BadInput("--max-increase needs --against, with a prediction saved by --json.")
+    check = args.against and Check(Path(args.against), args.max_increase)
+    with redirect_stdout(sys.stderr):
+        job = make_job(args.paths, args.policy, _settings(args), predicting=True)
+    summary = _finish(args, job)
+    if check:
+        check.enforce(summary)
+        print(f"Within the limits against {args.against}.", file=sys.stderr)
+
+
+def explain(args: Namespace) -> None:
+    from rig.api.explain import explain_paths
+    from rig.report.explanation import explanation_text
+
+    with redirect_stdout(sys.stderr):
+        document = explain_paths(args.paths, args.policy, _settings(args))
+    print(_json(document) if args.json else plain("\n".join(explanation_text(document, args.top))))
+
+
+def prepare(args: Namespace) -> None:
+    from rig.api.runs import prepare
+
+    _print(args, prepare(_job(args)))
+
+
+def doctor(args: Namespace) -> int:
+    from rig.core.checklist import Checklist
+    from rig.runner.machine import check_disk, check_gpus
+    from rig.workloads.tasks.bubblewrap import check_sandbox
+
+    checks = Checklist(stop_at_failure=False)
+    checks.do("GPU", check_gpus)
+    if args.study:
+        _job(args).examine(checks)
+    else:
+        checks.do("disk", lambda: check_disk(Path()))
+        checks.do("sandbox", check_sandbox)
+    passed = all(finding.status != "failed" for finding in checks.findings)
+    lines = (f"{found.status:8}{found.check}: {found.detail}" for found in checks.findings)
+    document = {"passed": passed, "checks": [vars(finding) for finding in checks.findings]}
+    print(_json(document) if args.json else plain("\n".join(lines)))
+    return 0 if passed else 1
+
+
+def report(args: Namespace) -> None:
+    from rig.api.results import load
+
+    options = {key: getattr(args, key) for key in ("baseline", "intervals", "prices", "profile")}
+    results = load(*args.folders, **options)
+    if args.html:
+        results.write_html(args.html)
+    if args.export:
+        results.export(args.export)
+    _show(args, results.summary)
+
+
+def calibrate(args: Namespace) -> None:
+    from rig.api.calibration import calibrate
+    from rig.report.findings import about_profile
+
+    with redirect_stdout(sys.stderr):
+        profile = calibrate(args.paths, Path(args.out), args.minutes, _settings(args))
+    document = profile.model_dump() | {"ratio": profile.ratio}
+    lines = [*about_profile(document), f"Use it with: --profile {args.out}"]
+    print(_json(document) if args.json else plain("\n".join(lines)))
+
+
+def policies(args: Namespace) -> None:
+    from rig.policies.spec import describe_built_in
+
+    if args.json:
+        print(_json({"policies": describe_built_in()}))
+        return
+    for policy in describe_built_in():
+        settings = ",".join(f"{key}={value}".lower() for key, value in policy["settings"].items())
+        print(f"{policy['name']}:{settings}".removesuffix(":") + f"\n    {policy['summary']}")
+    print("\nmask-K is mask:keep=K. keep=3/5/10 makes three arms, and trim+mask-5 chains.")
+
+
+def grade(args: Namespace) -> None:
+    from rig.api.runs import grade
+
+    settings = {key: value for key, value in _settings(args).items() if key != "tasks.ids"}
+    _show(args, grade(Path(args.folder), settings).summary)
+
+
+def breakeven(args: Namespace) -> None:
+    from rig.stats.breakeven import breakeven
+
+    contrast = breakeven(args.baseline, args.policy)
+    if args.json:
+        print(_json(contrast))
+        return
+    from rig.report.sentences import sentence
+
+    print(sentence(contrast | {"name": "The policy"}))
+    if contrast["rho_star"] is not None:
+        print(
+            f"ρ* = {contrast['rho_star']:.4f} (ΔP = {contrast['delta_prompt_tokens']:,.0f}, "
+            f"ΔC = {contrast['delta_cached_tokens']:,.0f})"
+        )
+
+
+def _job(args: Namespace) -> "Job":
+    from rig.api.runs import make_job
+
+    with redirect_stdout(sys.stderr):
+        return make_job(args.study, args.policy, _settings(args), args.limit, args.shard)
+
+
+def _finish(args: Namespace, job: "Job") -> "Summary":
+    from rig.api.finish import Incomplete, finish
+    from rig.runner.deadline import next_time
+
+    until = getattr(args, "until", None)
+    try:
+        with redirect_stdout(sys.stderr):  # a user's policy may print
+            results = finish(job, args.out, until and next_time(until, datetime.now()))
+    except Incomplete as incomplete:
+        _show(args, incomplete.results.summary)
+        raise
+    _show(args, results.summary)
+    return results.summary
+
+
+def _settings(args: Namespace) -> dict[str, Any]:
+    from rig.core.files import parse_yaml
+
+    given = {key: getattr(args, flag, None) for flag, key in FLAG_SETTINGS.items()}
+    settings = {key: value for key, value in given.items() if value is not None}
+    if "tasks.source" in settings:
+        settings["tasks.ids"] = []  # the study's ids name tasks of its own source
+    if "paths" in args and args.study:
+        from rig.study.load import ENGINE_KEYS, read_study
+
+        keys = ("arms", "prices", *(ENGINE_KEYS if "engine" in args else ()))
+        settings = {k: v for k, v in read_study(args.study).items() if k in keys} | settings
+    for item in args.set:
+        key, equals, value = item.partition("=")
+        if not equals:
+            raise BadInput(f"--set {item}: write KEY=VALUE, as in agent.max_calls=20.")
+        settings[key.strip()] = parse_yaml(value, f"--set {key}")
+    return settings
+
+
+def _show(args: Namespace, summary: "Summary") -> None:
+    if not args.json:
+        from rig.report.terminal import print_report
+
+        print_report(summary)
+        return
+    print(_json(summary))
+    for warning in summary["warnings"]:
+        print(f"Warning: {plain(warning)}", file=sys.stderr)
+
+
+def _print(args: Namespace, document: dict[str, Any]) -> None:
+    import yaml
+
+    text = yaml.safe_dump(document, sort_keys=False, default_flow_style=None, allow_unicode=True)
+    print(_json(document) if args.json else plain(text.rstrip()))
+
+
+def _json(document: object) -> str:
+    return json.dumps(document, indent=2, allow_nan=False)

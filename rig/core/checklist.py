@@ -1,0 +1,44 @@
+"""The checks that come before a run, and what they found."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from rig.core.errors import RigError
+from rig.core.terminal import say
+
+
+class Caution(str):
+    """What a check returns when the run may go on, but its reader must know something."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    status: Literal["ok", "warning", "failed"]
+    detail: str
+
+
+class Checklist:
+    """A run stops at the first failure; `rig doctor` goes on, to show them all."""
+
+    def __init__(self, stop_at_failure: bool) -> None:
+        self._stop_at_failure = stop_at_failure
+        self.findings: list[Finding] = []
+
+    def do(self, name: str, check: Callable[[], str | None]) -> bool:
+        """A check raises RigError with the fix, or returns what it saw, or None if it is moot."""
+        try:
+            detail = check()
+        except RigError as error:
+            if self._stop_at_failure:
+                raise
+            self.findings.append(Finding(name, "failed", str(error)))
+            return False
+        if isinstance(detail, Caution):
+            self.findings.append(Finding(name, "warning", detail))
+            if self._stop_at_failure:
+                say(f"Warning: {detail}")
+        elif detail:
+            self.findings.append(Finding(name, "ok", detail))
+        return True

@@ -1,0 +1,130 @@
+"""Where the rig's own files are, and how the ones that users write are read."""
+
+import json
+import os
+import threading
+from collections.abc import Hashable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import yaml
+from platformdirs import user_cache_path
+from pydantic import BaseModel, ValidationError
+
+from rig.core.errors import BadInput, unknown
+
+MAX_BYTES = 10_000_000
+PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel holds configs/ and tasks/ inside the package; a clone has them beside it.
+BUNDLED = PACKAGE / "_bundled" if (PACKAGE / "_bundled").is_dir() else PACKAGE.parent
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, of which PyYAML would keep the last in silence."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(
+                    problem=f"the key '{key.value}' appears twice", problem_mark=key.start_mark
+                )
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
+    try:
+        if path.stat().st_size > max_bytes:
+            raise BadInput(f"{path} is larger than the limit of {max_bytes // 10**6} MB.")
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise BadInput(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def parse_yaml(text: str, origin: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        context = f" ({error.context})" if error.context else ""
+        raise BadInput(f"{origin}{line}: broken YAML: {error.problem}{context}.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise BadInput(f"{origin}: broken YAML: {error}") from None
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    data = parse_yaml(read_text(path), str(path))
+    if not isinstance(data, dict):
+        raise BadInput(f"{path} should be YAML with 'key: value' lines.")
+    return data
+
+
+def validate(model: type[Model], data: object, origin: str) -> Model:
+    """Build `model` from a user's data, or say which keys are wrong and why."""
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        problems = [_explain(model, problem) for problem in error.errors()]
+        raise BadInput(f"{origin}: " + "\n  ".join(problems)) from None
+
+
+def _explain(model: type[BaseModel], problem: Mapping[str, Any]) -> str:
+    where = [str(part) for part in problem["loc"]]
+    key = ".".join(where)
+    if problem["type"] == "extra_forbidden":
+        return unknown("key", key, _keys_beside(model, where))
+    if problem["type"] == "missing":
+        return f"'{key}' is missing."
+    if problem["type"] == "literal_error":
+        choices = problem["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
+        return unknown(key, str(problem["input"]), choices)
+    if problem["type"] == "value_error":
+        return f"{key}: {problem['ctx']['error']}".removeprefix(": ")
+    return f"{key or 'its content'} is {problem['input']!r:.80}: {problem['msg']}."
+
+
+def _keys_beside(model: Any, where: list[str]) -> list[str]:
+    """The valid keys of the section that `where` is in, or those of its name one section down."""
+    for part in where[:-1]:
+        model = get_args(model)[0] if part.isdigit() else model.model_fields[part].annotation
+    misplaced = [
+        f"{name}.{where[-1]}"
+        for name, field in model.model_fields.items()
+        if where[-1] in getattr(field.annotation, "model_fields", ())
+    ]
+    return [".".join([*where[:-1], name]) for name in misplaced or model.model_fields]
+
+
+def read_json_lines(path: Path, text: str) -> Iterator[tuple[int, Any]]:
+    """Each line's number and value."""
+    for number, line in enumerate(text.split("\n"), 1):
+        try:
+            if line.strip():
+                yield number, json.loads(line)
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", error)
+            raise BadInput(f"{path}, line {number} is not JSON, or is cut off: {cause}.") from None
+
+
+def cache_folder() -> Path:
+    """For what can be made again."""
+    return user_cache_path("prefix-rig")
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Write a file in full, or leave the old one as it was."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{threading.get_native_id()}")
+    try:
+        with partial.open("w", encoding="utf-8", errors="replace", newline="") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

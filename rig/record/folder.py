@@ -1,0 +1,130 @@
+"""Appends to a run folder, so that a crash at any moment loses no committed line."""
+
+import fcntl
+import json
+import mmap
+import os
+import re
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO, Any, Self
+
+from rig.core.errors import BadInput
+from rig.core.files import write_whole
+from rig.core.ids import digest
+from rig.record.claim import differences
+from rig.record.reader import L, read_lines, read_manifest
+from rig.record.schema import MANIFEST, Attempt, Line, Start
+from rig.record.views import Exchange, pack
+
+LOCK = ".lock"
+
+
+def safe_name(name: str) -> str:
+    """A file name for any text, and a different one for each."""
+    plain = re.sub(r"[^a-z0-9_-]+", "_", name.lower())[:60].lstrip("-")
+    return plain if plain == name else f"{plain}.{digest(name)[:8]}"
+
+
+def patch_file(patch_digest: str) -> str:
+    return f"patches/{patch_digest}.patch"
+
+
+class RunFolder:
+    """Holds a folder for one process, until the `with` block or the process ends."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._files: dict[str, IO[bytes]] = {}
+        self._open = ExitStack()
+        self._turn = threading.Lock()
+
+    def __enter__(self) -> Self:
+        folder = self.folder
+        if folder.exists() and not folder.is_dir():
+            raise BadInput(f"{folder} is a file, not a folder. Choose another --out.")
+        folder.mkdir(parents=True, exist_ok=True)
+        names = {path.name for path in folder.iterdir()}
+        if names and not names & {MANIFEST, LOCK}:
+            raise BadInput(f"{folder} holds files that are not a run's. Choose another --out.")
+        lock = self._open.enter_context((folder / LOCK).open("a"))
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._open.close()
+            raise BadInput(f"another rig is at work in {folder}.") from None
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._open.close()
+
+    def append(self, line: Line) -> None:
+        data = line.model_dump_json().encode() + b"\n"
+        with self._turn:
+            if line.file not in self._files:
+                path = self.folder / line.file
+                _mend_last_line(path)
+                self._files[line.file] = self._open.enter_context(path.open("ab", buffering=0))
+            try:
+                while data:
+                    data = data[self._files[line.file].write(data) :]
+            except OSError:
+                del self._files[line.file]  # the next line must not be glued to half of this one
+                raise
+
+    def commit(self, *lines: Line) -> None:
+        """Append lines that vouch for earlier ones, which therefore reach the disk first."""
+        for file in list(self._files.values()):
+            os.fsync(file.fileno())
+        for line in lines:
+            self.append(line)
+        for name in {line.file for line in lines}:
+            os.fsync(self._files[name].fileno())
+
+    def save(self, name: str, text: str) -> None:
+        write_whole(self.folder / name, text)
+
+    def read(self, kind: type[L]) -> Iterator[L]:
+        return read_lines(self.folder, kind)
+
+    def save_trajectory(
+        self, attempt: Attempt, document: Callable[[], dict[str, Any]], calls: Sequence[Exchange]
+    ) -> str:
+        a = attempt
+        name = f"trajectories/{safe_name(a.arm)}/{safe_name(a.task)}.{a.attempt_id}.traj.json"
+        labels = {"instance_id": a.task, "attempt_id": a.attempt_id, "arm": a.arm}
+        more = {"source": a.source, "valid": a.valid, "views": pack(calls)}
+        self.save(name, json.dumps(document() | labels | more))
+        return name
+
+    def record_start(self, start: Start) -> None:
+        """Store this invocation's set-up, unless it differs from the one measured on so far."""
+        manifest = read_manifest(self.folder)
+        if manifest.setup is None:
+            manifest.setup = start
+            self.save(MANIFEST, manifest.model_dump_json(indent=2))
+        elif changes := differences(manifest.setup.conditions, start.conditions):
+            raise BadInput(
+                f"{self.folder} was measured on a different set-up: {changes}. "
+                "Choose another folder with --out."
+            )
+        self.commit(start)
+
+
+def _mend_last_line(path: Path) -> None:
+    """End a whole last line that lacks its newline; remove one that a crash cut off."""
+    if not path.exists() or not path.stat().st_size:
+        return
+    with path.open("r+b") as file:
+        with mmap.mmap(file.fileno(), 0) as data:
+            start = data.rfind(b"\n") + 1
+            last = data[start:]
+        try:
+            json.loads(last)
+        except ValueError:
+            file.truncate(start)
+        else:
+            file.seek(0, os.SEEK_END)
+            file.write(b"\n")

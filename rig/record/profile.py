@@ -1,0 +1,99 @@
+"""An engine's seconds and joules for a call, as `rig calibrate` measured them."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import BaseModel, Field, FiniteFloat
+
+from rig.core.arrays import Floats
+from rig.core.errors import BadInput
+from rig.core.files import read_text, validate
+from rig.record.schema import Call
+
+FILE = "profile.json"
+TERMS = ("call", "uncached", "uncached_x_context", "output", "output_x_context", "context")
+SIZES = ("prompt_tokens", "uncached_tokens", "output_tokens")
+# The study's mean call. It says how much a token of context costs each time that it is read.
+USUAL_PROMPT, USUAL_UNCACHED, USUAL_OUTPUT = 8800, 390, 130
+
+
+def sizes(calls: Sequence[Call]) -> Floats:
+    """A row of `SIZES` for each call that the engine did not refuse."""
+    counts = [(c.prompt_tokens, c.cached_tokens, c.output_tokens) for c in calls if not c.error]
+    table = np.array(counts, float).reshape(-1, 3)
+    table[:, 1] = table[:, 0] - table[:, 1]
+    return table
+
+
+def terms(table: Floats) -> Floats:
+    """A row of `TERMS` for each call. A token's attention grows with the context before it."""
+    prompt, uncached, output = table.T
+    decoded = output - 1  # the first token comes with the prefill
+    prefill_context, decode_context = prompt - uncached / 2, prompt + decoded / 2
+    columns = [uncached, uncached * prefill_context, decoded, decoded * decode_context, prompt]
+    return np.column_stack([np.ones(len(table)), *columns])
+
+
+class Fit(BaseModel):
+    per: Annotated[dict[str, FiniteFloat], Field(min_length=len(TERMS), max_length=len(TERMS))]
+    """The cost of one of each of `TERMS`."""
+    call_error: FiniteFloat | None
+    """The median relative error on held-out calls. Energy is not metered call by call."""
+    attempt_error: FiniteFloat
+    """The root mean square of the relative errors on held-out attempts."""
+    margin: FiniteFloat
+    """The relative half-width of a prediction's 95% interval."""
+
+    def total(self, table: Floats) -> float:
+        return float((terms(table) @ [self.per.get(term, np.nan) for term in TERMS]).sum())
+
+
+class Profile(BaseModel):
+    format: Literal[1] = 1
+    model: str
+    conditions: dict[str, Any]
+    notes: list[str] = []
+    calls: int
+    largest: dict[str, float]
+    """Of each of `SIZES`, among the measured calls."""
+    seconds: Fit
+    net_joules: Fit | None = None
+    idle_w: FiniteFloat | None = None
+
+    @property
+    def ratio(self) -> float:
+        """The time to read one more cached token in a usual call, over the time to prefill it."""
+        usual = np.array([[USUAL_PROMPT, USUAL_UNCACHED, USUAL_OUTPUT]], float)
+        base, read, written = (
+            self.seconds.total(usual + step) for step in ([0, 0, 0], [1, 0, 0], [1, 1, 0])
+        )
+        return round((read - base) / (written - base), 4) if written > base else 1
+
+    def estimate(self, calls: Sequence[Call]) -> dict[str, float]:
+        """Each figure for these calls, and how much more it would be if every hit missed."""
+        table = sizes(calls)
+        missing = table[:, [0, 0, 2]]
+        found: dict[str, float] = {}
+        for figure, fit in (("model_s", self.seconds), ("net_energy_j", self.net_joules)):
+            if fit:
+                found[figure] = fit.total(table)
+                found[f"cache_saving_{figure}"] = fit.total(missing) - found[figure]
+        if self.net_joules and self.idle_w is not None:
+            found["energy_j"] = found["net_energy_j"] + self.idle_w * found["model_s"]
+        beyond = table > [self.largest.get(size, 0) for size in SIZES]
+        return found | {"calls_beyond_profile": int(beyond.any(axis=1).sum())}
+
+    def margin(self, figure: str) -> float:
+        energy = self.net_joules.margin if self.net_joules and "energy" in figure else 0
+        return energy if figure == "net_energy_j" else max(energy, self.seconds.margin)
+
+
+def load_profile(path: str | Path) -> Profile:
+    file = Path(path, FILE) if Path(path).is_dir() else Path(path)
+    try:
+        return validate(Profile, json.loads(read_text(file)), str(file))
+    except json.JSONDecodeError as error:
+        raise BadInput(f"{file} is not a profile from rig calibrate: {error}.") from None

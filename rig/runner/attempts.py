@@ -1,0 +1,192 @@
+"""Plays attempts under the meters, and writes each one's line: its status, time and joules."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from rig.calls.conversation import Conversation
+from rig.calls.review import TaskMemory, review
+from rig.calls.sender import Sender
+from rig.core.ids import digest, new_id
+from rig.meters.station import Reading
+from rig.policies.spec import Policy
+from rig.record.folder import patch_file
+from rig.record.schema import ALONE, Attempt, Block, Preload
+from rig.record.store import Store
+from rig.runner.cache_losses import cache_kept
+from rig.runner.progress import Progress
+from rig.runner.seats import REST_INVALID, Seats
+from rig.runner.session import Session
+from rig.study.settings import ProtocolSettings
+from rig.workloads.base import Episode, Workload
+
+
+@dataclass(frozen=True)
+class Arm:
+    policy: Policy
+    preloads: dict[str, Preload]
+    """By task. Empty for an arm without a preload."""
+
+
+class _Play:
+    """One attempt. It is set up before the meters start, and written down after they stop."""
+
+    episode: Episode
+
+    def __init__(self, sender: Sender, memory: TaskMemory, pause_s: float) -> None:
+        self.sender, self.memory = sender, memory
+        self.status: str | None = None
+        self.fault: BaseException | None = None
+        self.start_s: float | None = None
+        self.end_s: float | None = None
+        self.paused_s = 0.0
+        self._pause_s = pause_s
+        self._wait_for_turn: Callable[[], None] = lambda: None
+
+    def run(self, wait_for_turn: Callable[[], None]) -> None:
+        """Whatever the model does ends in a status. An exception is never the model's doing."""
+        self._wait_for_turn, clock = wait_for_turn, self.sender.engine.clock
+        self.start_s = clock.stamp()
+        try:
+            self.status = self.episode.play()
+        except BaseException as fault:
+            self.status, self.fault = type(fault).__name__, fault
+            raise
+        finally:
+            self.end_s = clock.stamp()
+
+    def before_call(self) -> None:
+        if self.sender.calls and self._pause_s:
+            self.sender.engine.clock.sleep(self._pause_s)
+            self.paused_s += self._pause_s
+        self._wait_for_turn()
+
+
+@dataclass(frozen=True)
+class BlockRunner:
+    """Runs the attempts of one block."""
+
+    protocol: ProtocolSettings
+    workload: Workload
+    session: Session
+    store: Store
+    progress: Progress
+    block: Block
+    arm: Arm
+
+    def run(self, tasks: Sequence[str]) -> None:
+        """These are valid, or are run again, together. Each that began gets a line in any case."""
+        lines: list[Attempt] = []
+        shared_salt = new_id() if self.protocol.cache_scope == "block" else None
+        # Calls that overlap cannot be metered one by one, so such attempts are metered as a whole.
+        groups = [tasks] if self.block.concurrency > 1 else [[task] for task in tasks]
+        try:
+            for group in groups:
+                self._measure(group, shared_salt, lines)
+        except BaseException as fault:
+            reason = str(fault) if all(line.valid for line in lines) else REST_INVALID
+            for line in (line for line in lines if line.valid):
+                line.valid, line.invalid_reason = False, reason or "interrupted"
+                self.progress.again(line)
+            raise
+        finally:
+            for line in lines:
+                line.together = len(lines)
+            self.store.commit(*lines)
+
+    def _measure(self, tasks: Sequence[str], salt: str | None, lines: list[Attempt]) -> None:
+        self.progress.doing(f"{', '.join(tasks[:3])} under {self.block.arm}")
+        reading, fault = Reading(), None
+        with ExitStack() as workspaces:
+            plays = [self._set_up(task, salt or new_id(), workspaces) for task in tasks]
+            try:
+                with self.session.meters.measure(play.sender.calls for play in plays) as reading:
+                    Seats(self.block.concurrency, self.session.take_turns).run(plays, _Play.run)
+            except BaseException as error:
+                fault = error
+        began = [play for play in plays if play.status]
+        for play in began:
+            share = self._share(reading, len(began), play is began[0], str(play.sender.task))
+            lines.append(self._line(play, play.fault or fault, share))
+            if not fault:
+                self.progress.finished(lines[-1])
+        if fault:
+            raise fault
+
+    def _set_up(self, task: str, salt: str, workspaces: ExitStack) -> _Play:
+        block, engine, source = self.block, self.session.engine, self.workload.source
+        sender = Sender(engine, self.store.append, source, block.block, block.arm, task, new_id())
+        play = _Play(sender, self.session.memory_for(task), self.protocol.tool_pause_s)
+        preload = self.arm.preloads.get(task)
+        converse = partial(
+            Conversation,
+            *(self.arm.policy, sender, play.memory.tokenizer, salt, play.before_call),
+            cache_kept(block.rho, [self.protocol.seed, task, block.repeat]),
+            preload=preload.text if preload else "",
+        )
+        play.episode = workspaces.enter_context(self.workload.episode(task, converse))
+        return play
+
+    def _share(self, reading: Reading, among: int, first: bool, task: str) -> dict[str, Any]:
+        """An attempt's equal share of what the meters read. The first gets all the preemptions."""
+        energy, idle_w = reading.energy, self.block.idle_w
+        totals = {
+            "energy_j": energy.gross_j,
+            "net_energy_j": energy.above(idle_w),
+            "counter_j": energy.counter_j,
+            "sampled_j": energy.sampled_j,
+            "kv_occupancy_s": reading.kv_occupancy_s,
+        }
+        share: dict[str, Any] = {key: total and total / among for key, total in totals.items()}
+        share["preemptions"] = reading.preemptions and reading.preemptions * first
+        if preload := self.arm.preloads.get(task):
+            share |= charge_search(share["energy_j"], share["net_energy_j"], preload, idle_w)
+        return share | {"flags": reading.flags}
+
+    def _line(self, play: _Play, fault: BaseException | None, share: dict[str, Any]) -> Attempt:
+        block, sender, episode = self.block, play.sender, play.episode
+        conversation, alone = episode.conversation, (block.rho, block.concurrency) == ALONE
+        patch = None if fault or episode.patch is None else digest(episode.patch)
+        if patch:
+            self.store.save(patch_file(patch), episode.patch or "")
+        if not fault:
+            share |= review(conversation, sender, play.memory, alone, self.session.block_size)
+        line = Attempt(
+            attempt_id=str(sender.attempt_id),
+            block=block.block,
+            arm=block.arm,
+            task=str(sender.task),
+            repeat=block.repeat,
+            rho=block.rho,
+            concurrency=block.concurrency,
+            source=sender.source,
+            status=str(play.status),
+            valid=fault is None,
+            invalid_reason=(str(fault) or "interrupted") if fault else None,
+            calls=len(sender.calls),
+            format_errors=episode.format_errors,
+            changed_prompts=conversation.view.changed_prompts,
+            saved_files=conversation.saved_files,
+            start_s=play.start_s,
+            end_s=play.end_s,
+            tool_s=None if play.start_s is None else episode.tool_s + play.paused_s,
+            patch=patch,
+            **share,
+        )
+        line.trajectory = self.store.save_trajectory(
+            line, episode.trajectory, conversation.exchanges
+        )
+        return line
+
+
+def charge_search(
+    gross_j: float | None, net_j: float | None, preload: Preload, idle_w: float | None
+) -> dict[str, Any]:
+    """A preload's search ran once, before the engine started. Each attempt that uses it pays."""
+    charged = {"preload": preload.sha256, "preload_s": preload.query_s}
+    if preload.query_net_j is None or idle_w is None or gross_j is None or net_j is None:
+        return charged | {"energy_j": None, "net_energy_j": None}
+    gross_j += preload.query_net_j + idle_w * preload.query_s
+    return charged | {"energy_j": gross_j, "net_energy_j": net_j + preload.query_net_j}

@@ -1,0 +1,245 @@
+"""The settings of a study. docs/reference.md describes each of them."""
+
+import re
+import shlex
+from itertools import product
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from rig.core.errors import unknown
+
+Count = Annotated[int, Field(ge=1, strict=True)]
+Seconds = Annotated[float, Field(gt=0, le=1e6)]
+NO_MODEL = "token ids"  # stands for the model where a log needs none
+
+# Arguments that the rig must know the value of, or must not record, and what to use instead.
+RESERVED_ARGS = {
+    "--host": "engine.url with a server of your own: the rig's listens on loopback only",
+    "--port": "engine.port",
+    "--model": "model",
+    "--revision": "revision",
+    "--tokenizer": "tokenizer",
+    "--chat-template": "chat_template",
+    "--default-chat-template-kwargs": "chat_template_kwargs",
+    "--num-gpu-blocks-override": "engine.blocks",
+    "--api-key": "the environment variable VLLM_API_KEY, which stays out of the record",
+    "--hf-token": "the environment variable HF_TOKEN, which stays out of the record",
+}
+# A server accepts a misspelt field in silence.
+SAMPLING = {"top_p", "top_k", "min_p", "seed", "logit_bias", "reasoning_effort"}
+SAMPLING |= {"presence_penalty", "frequency_penalty", "repetition_penalty"}
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_means_default(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {k: v for k, v in data.items() if v is not None or k not in cls.model_fields}
+
+
+class EngineSettings(Section):
+    kind: str = "embedded"
+    url: str | None = None
+    max_context: Count | None = None
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    prefix_caching: bool = True
+    timeout_s: Seconds = 600
+    reconnect_s: Seconds = 60
+    allow_other_traffic: bool = False
+    # A server that the rig starts:
+    program: str = "vllm"
+    args: list[str] = []
+    port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    start_timeout_s: Seconds = 3600
+    # The embedded engine:
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    random_weights: bool = False
+    one_pass_replies: bool = False
+    # The simulated one, and for `blocks` also vLLM:
+    block_size: Count = 16
+    blocks: Annotated[int, Field(ge=2, le=10_000_000)] | None = None
+
+    @field_validator("args", mode="before")
+    @classmethod
+    def _split(cls, args: Any) -> Any:
+        return shlex.split(args) if isinstance(args, str) else args
+
+    @field_validator("args")
+    @classmethod
+    def _not_reserved(cls, args: list[str]) -> list[str]:
+        for arg in args:
+            flag = arg.split("=")[0].replace("_", "-")
+            if flag in RESERVED_ARGS:
+                raise ValueError(f"instead of {flag}, use {RESERVED_ARGS[flag]}.")
+        return args
+
+    @field_validator("url")
+    @classmethod
+    def _server_root(cls, url: str) -> str:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError("write it like http://127.0.0.1:8000.")
+        if parts.username or parts.password or parts.query:
+            raise ValueError("it would be recorded; put a key in the variable VLLM_API_KEY.")
+        return url.rstrip("/").removesuffix("/v1")
+
+
+class AgentSettings(Section):
+    replies: Literal["live", "scripted"] = "live"
+    script: Literal["walkthrough", "gold", "empty"] = "walkthrough"
+    actions: Literal["tool", "text"] = "tool"
+    prompt: Literal["swebench", "short"] = "swebench"
+    max_calls: Count = 32
+    max_seconds: Count = 1800
+    max_output_tokens: Count = 4096
+    temperature: Annotated[float, Field(ge=0, le=2)] = 0
+    sampling: dict[str, Any] = {}
+    force_tool_call: bool = False
+    command_timeout_s: Seconds = 60
+    sandbox: Literal["auto", "bubblewrap", "none"] = "auto"
+
+
+class TaskSettings(Section):
+    source: str = "bundled"
+    ids: list[str] = []
+    select: Count | None = None
+    seed: int = 0
+    containers: Literal["auto", "docker", "podman"] = "auto"
+    registry: str | None = None
+    grade: bool = True
+    grading_network: bool = False
+    test_timeout_s: Seconds = 1800
+
+
+class PreloadSettings(Section):
+    encoder: str | None = None
+    blocks: Count = 10
+    block_chars: Count = 2000
+
+
+class ArmSettings(Section):
+    name: Annotated[str, Field(min_length=1)]
+    policy: str
+    preload: bool | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _named_after_policy(cls, data: Any) -> Any:
+        if isinstance(data, str):
+            return {"name": data, "policy": data}
+        if isinstance(data, dict):
+            return {"name": data.get("policy", "unnamed"), **data}
+        return data
+
+
+class ProtocolSettings(Section):
+    shards: Count | None = None
+    repeats: Annotated[int, Field(ge=1, le=1000)] = 1
+    cache_scope: Literal["attempt", "block"] = "attempt"
+    idle_s: Seconds = 30
+    patience_s: Seconds = 600
+    max_tries: Count = 3
+    max_restarts: Annotated[int, Field(ge=0)] = 3
+    rho: Annotated[list[Annotated[float, Field(ge=0, le=1)]], Field(min_length=1)] = [1]
+    seed: int = 0
+    concurrency: Annotated[list[Annotated[int, Field(ge=1, le=1024)]], Field(min_length=1)] = [1]
+    take_turns: bool = False
+    tool_pause_s: Annotated[float, Field(ge=0, le=3600)] = 0
+
+    @field_validator("rho", "concurrency", mode="before")
+    @classmethod
+    def _one_or_a_sweep(cls, values: Any) -> Any:
+        # Not at commas: 0,5 is a half in much of the world.
+        listed = re.split(r"\s*/\s*", values) if isinstance(values, str) else values
+        return listed if isinstance(listed, list) else [listed]
+
+    @model_validator(mode="after")
+    def _one_sweep(self) -> Self:
+        if self.rho[1:] and self.concurrency[1:]:
+            raise ValueError("sweep either rho or concurrency, and give the other one value.")
+        return self
+
+    @property
+    def loads(self) -> list[tuple[float, int]]:
+        """Each ρ with each number of agents, the table's first. A sweep of ρ always has 1."""
+        rhos = {*self.rho, 1.0} if self.rho[1:] else self.rho
+        return sorted(set(product(rhos, self.concurrency)), reverse=True)
+
+
+class MeterSettings(Section):
+    gpus: list[str] = []
+    interval_s: Annotated[float, Field(ge=0.01, le=60)] = 1
+
+
+class Study(Section):
+    model: str
+    revision: str | None = None
+    tokenizer: str | None = None
+    chat_template: Path | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    engine: EngineSettings = EngineSettings()
+    agent: AgentSettings = AgentSettings()
+    tasks: TaskSettings = TaskSettings()
+    arms: Annotated[list[ArmSettings], Field(min_length=1)] = [
+        ArmSettings(name=name, policy=name) for name in ("eager", "mask-5", "compact")
+    ]
+    preload: PreloadSettings = PreloadSettings()
+    prices: str | None = None
+    profile: Path | None = None
+    protocol: ProtocolSettings = ProtocolSettings()
+    meters: MeterSettings = MeterSettings()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        names = [arm.name for arm in self.arms]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"two arms are named '{twice[0]}'. Give one another name.")
+        if others := set(self.agent.sampling) - SAMPLING:
+            raise ValueError(unknown("key of agent.sampling", min(others), SAMPLING))
+        if self.protocol.tool_pause_s and self.agent.replies == "live":
+            raise ValueError("protocol.tool_pause_s is for fixed turns. A live agent's tools run.")
+        if not self.preload.encoder and any(arm.preload for arm in self.arms):
+            raise ValueError("an arm asks for a preload. Name the model in preload.encoder.")
+        return self
+
+    def preloads(self, arm: ArmSettings) -> bool:
+        return bool(self.preload.encoder) and arm.preload is not False
+
+    @property
+    def source(self) -> Literal["measured", "scripted"]:
+        return "scripted" if self.agent.replies == "scripted" else "measured"
+
+    def result_settings(self) -> dict[str, Any]:
+        """The settings that affect results, by dotted key.
+
+        Those at their default are left out, so that a release may add a setting without turning
+        every stored folder into a different study. Files are fingerprinted by content, elsewhere.
+        """
+        data = self.model_dump(
+            mode="json",
+            exclude_defaults=True,
+            exclude={
+                "arms": True,
+                "prices": True,
+                "profile": True,
+                "chat_template": True,
+                "tasks": {"source", "ids", "select", "seed", "containers", "registry", "grade"},
+                "engine": {"url", "port", "program", "timeout_s", "start_timeout_s", "reconnect_s"},
+                "protocol": {"repeats", "patience_s", "max_tries", "max_restarts"},
+                "meters": {"gpus"},
+            },
+        )
+        flat: dict[str, Any] = {}
+        for key, value in data.items():
+            if isinstance(value, dict):
+                flat |= {f"{key}.{name}": inner for name, inner in value.items()}
+            else:
+                flat[key] = value
+        return flat

@@ -1,0 +1,1 @@
+"""The work that is measured: an agent on tasks, or recorded turns."""

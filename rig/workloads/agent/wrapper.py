@@ -1,0 +1,85 @@
+"""Runs a policy inside a stock mini-swe-agent."""
+
+import base64
+import shlex
+from typing import Any
+
+from minisweagent.exceptions import FormatError
+
+from rig.core.messages import Message
+from rig.policies.spec import load_policy
+from rig.policies.view import View, without_origin
+from rig.workloads.traces.formats.mini_swe_agent import read_mini
+
+CHARS_PER_TOKEN = 4  # a hosted model's tokenizer is not to be had
+CHUNK = 60_000  # of base64, well within a command's length
+
+
+def wrap(model: Any, policy: str, *, env: Any = None) -> Any:
+    """A mini-swe-agent model that sees its history through `policy`. `offload` needs the `env`."""
+    return _Wrapped(model, policy, env)
+
+
+class _Wrapped:
+    def __init__(self, model: Any, policy: str, env: Any) -> None:
+        self._model = model
+        self._env = env
+        self._policy = load_policy(policy)
+        self._view = View(self._policy, self)
+        self._length = 0
+        self._unbilled = 0.0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def query(self, messages: list[Message], **kwargs: Any) -> Message:
+        if len(messages) <= self._length:  # the model has been given a new task
+            self._view = View(self._policy, self)
+        self._length = len(messages)
+        read = read_mini({"messages": messages})
+        # A provider's own fields, such as signed thinking, go back to it untouched.
+        history = [
+            {key: value for key, value in raw.items() if key != "extra" and value is not None}
+            | {"content": clean["content"]}
+            for raw, clean in zip(messages, read.messages, strict=True)
+        ]
+        reply: Message = self._model.query(self._view.of(history, read.actions), **kwargs)
+        extra = reply.setdefault("extra", {})
+        extra["cost"], self._unbilled = extra.get("cost", 0) + self._unbilled, 0
+        return reply
+
+    def tokens(self, message: Message) -> int:
+        calls = message.get("tool_calls") or ()
+        chars = len(message["content"]) + sum(len(call["function"]["arguments"]) for call in calls)
+        return chars // CHARS_PER_TOKEN
+
+    def shorten(self, text: str, share: float) -> str:
+        return text[: round(len(text) * share)]
+
+    def ask(self, messages: list[Message], max_tokens: int) -> str:
+        try:
+            reply = self._model.query(list(map(without_origin, messages)), max_tokens=max_tokens)
+            extra = reply.get("extra", {})
+        except FormatError as error:  # an answer in words is what was wanted
+            extra = error.messages[0]["extra"]
+            reply = {"content": extra.get("model_response")}
+            if isinstance(extra.get("response"), dict):
+                reply = extra["response"]["choices"][0]["message"]
+        self._unbilled += extra.get("cost", 0)
+        return str(reply["content"] or "")
+
+    def save(self, name: str, text: str) -> str:
+        if self._env is None:
+            raise ValueError("this policy writes files: call rig.wrap(model, policy, env=env)")
+        folder = self._run("mktemp -d").strip()
+        data = base64.b64encode(text.encode(errors="replace")).decode()
+        for start in range(0, len(data) + 1, CHUNK):
+            path = shlex.quote(f"{folder}/{name}")
+            self._run(f"printf %s '{data[start : start + CHUNK]}' | base64 -d >> {path}")
+        return f"{folder}/{name}"
+
+    def _run(self, command: str) -> str:
+        result = self._env.execute({"command": command})
+        if result["returncode"]:
+            raise OSError(f"cannot write a file in the environment: {result['output']}")
+        return str(result["output"])

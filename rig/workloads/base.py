@@ -1,0 +1,71 @@
+"""What the loop needs to know of the work that it measures."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, Protocol
+
+from rig.calls.conversation import Conversation
+from rig.core.checklist import Checklist
+from rig.core.errors import BadInput
+from rig.core.messages import Tools
+from rig.record.schema import Preload, Source, TaskEntry
+from rig.record.store import Store
+from rig.tokens.tokenizer import Tokenizer
+
+Converse = Callable[..., Conversation]
+"""Starts an attempt's conversation, given those of its arguments that only the workload knows."""
+
+
+class Episode(Protocol):
+    """One attempt, set up and ready. Only `play` is measured; the rest is read after it."""
+
+    @property
+    def conversation(self) -> Conversation: ...
+
+    @property
+    def tool_s(self) -> float: ...
+
+    @property
+    def format_errors(self) -> int: ...
+
+    @property
+    def patch(self) -> str | None: ...
+
+    def play(self) -> str: ...
+
+    def trajectory(self) -> dict[str, Any]: ...
+
+
+class Workload(ABC):
+    source: Source
+    tasks: list[TaskEntry]
+    tools: Tools = None
+    details: dict[str, Any]
+    notes: list[str]
+    warnings: list[str]
+
+    @abstractmethod
+    def fingerprint(self) -> str: ...
+
+    @abstractmethod
+    def check_template(self, tokenizer: Tokenizer, checks: Checklist) -> None: ...
+
+    @abstractmethod
+    def episode(self, task: str, converse: Converse) -> AbstractContextManager[Episode]: ...
+
+    def check(self, tasks: Sequence[str], checks: Checklist) -> None:
+        """Before the engine starts, find what cannot be done here."""
+
+    def pretokenize(self, task: str, tokenizer: Tokenizer) -> None:
+        """Before an attempt's time starts, tokenize what is known of it."""
+
+    def take_over(self, folder: Path) -> None:
+        """Clear away what a dead run in this folder left behind."""
+
+    def preloads(self, tasks: Sequence[str], store: Store) -> dict[str, Preload]:
+        raise BadInput("recorded turns cannot be given a preload.")
+
+    def grade(self, store: Store) -> None:
+        """Between blocks, judge what the attempts made. It stays outside the measured time."""

@@ -1,0 +1,107 @@
+"""A workspace in a task's own image, started by mini-swe-agent's Docker environment."""
+
+import logging
+import re
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rig.core.errors import RigError
+from rig.core.process import Result
+from rig.workloads.tasks.images import Images
+from rig.workloads.tasks.workspace import LIMITED_SHELL, TESTBED, Workspace
+
+LABEL = "prefix-rig"
+# Those of mini-swe-agent's SWE-bench runs. BASH_ENV activates the image's Python environment.
+ENVIRONMENT = ("PAGER=cat", "MANPAGER=cat", "LESS=-R", "PIP_PROGRESS_BAR=off", "TQDM_DISABLE=1")
+ENGINE_GONE = ("Cannot connect to the Docker daemon", "failed to connect to the docker API")
+KILLED = 137
+
+
+class ContainerWorkspace:
+    """Runs commands itself, because mini-swe-agent's `execute` keeps endless output in memory and
+    leaves a command that timed out running in the container."""
+
+    root = TESTBED
+
+    def __init__(self, images: Images, container: str, folder: Path) -> None:
+        self._images = images
+        self._container = container
+        self._folder = folder
+
+    def run(self, command: str, timeout_s: float) -> Result:
+        variables = (f"--env={item}" for item in (*ENVIRONMENT, "BASH_ENV=/root/.bashrc"))
+        start_s = time.monotonic()
+        result = self._images.run(
+            *("exec", "--workdir", TESTBED, *variables, self._container),
+            *(
+                "timeout",
+                "--signal=KILL",
+                f"{timeout_s:g}",
+                "sh",
+                "-c",
+                LIMITED_SHELL,
+                "sh",
+                command,
+            ),
+            timeout_s=timeout_s + 5,
+        )
+        if result.exit_status and result.output.startswith(ENGINE_GONE):
+            raise RigError(f"the container engine stopped: {result.output.strip()}")
+        if result.exit_status == KILLED and time.monotonic() - start_s >= timeout_s:
+            return Result(result.output, -1, f"timed out after {timeout_s:g} seconds")
+        return result
+
+    def put(self, name: str, text: str) -> str:
+        (self._folder / name).write_bytes(text.encode(errors="replace"))
+        self._copy(str(self._folder / name), f"{self._container}:/tmp/{name}")
+        return f"/tmp/{name}"
+
+    def files(self) -> Path:
+        self._copy(f"{self._container}:{TESTBED}", str(self._folder / "files"))
+        return self._folder / "files"
+
+    def _copy(self, source: str, target: str) -> None:
+        if (copied := self._images.run("cp", source, target)).exit_status:
+            raise RigError(f"cannot copy {source}: {copied.problem or copied.output}")
+
+
+@contextmanager
+def container_workspace(
+    images: Images, image: str, folder: Path, owner: str, network: bool
+) -> Iterator[Workspace]:
+    import rig.workloads.mini  # noqa: F401 (it makes importing mini-swe-agent quiet)
+
+    # isort: split
+    from minisweagent.environments.docker import DockerEnvironment
+
+    class Environment(DockerEnvironment):
+        def cleanup(self) -> None:
+            """Its own is left running in the background, into the next attempt's time."""
+
+    arguments = ["--rm", "--pull=never", f"--label={LABEL}={owner}"]
+    try:
+        try:
+            environment = Environment(
+                image=images.name(image),
+                cwd=TESTBED,
+                executable=images.program,
+                run_args=arguments if network else [*arguments, "--network=none"],
+                container_timeout="24h",
+                logger=logging.getLogger(__name__),
+            )
+        except subprocess.SubprocessError as error:
+            cause = getattr(error, "stderr", None) or error
+            raise RigError(f"cannot start a container of {image}: {cause}") from None
+        yield ContainerWorkspace(images, str(environment.container_id), folder)
+    finally:
+        remove_containers(images, owner)
+
+
+def remove_containers(images: Images, owner: str) -> None:
+    listed = images.run("ps", "--all", "--quiet", f"--filter=label={LABEL}={owner}")
+    if ids := re.findall(r"^[0-9a-f]{12,}$", listed.output, re.MULTILINE):
+        images.run("kill", *ids)  # Podman's rm would first wait ten seconds for each
+        images.run("rm", "--force", *ids)

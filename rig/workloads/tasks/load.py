@@ -1,0 +1,59 @@
+"""Finds a study's tasks. docs/tasks.md describes the sources."""
+
+from collections import defaultdict
+from itertools import zip_longest
+from pathlib import Path
+
+from rig.core.errors import BadInput, unknown
+from rig.core.files import BUNDLED, parse_yaml, read_mapping, read_text, validate
+from rig.core.ids import digest
+from rig.study.settings import TaskSettings
+from rig.workloads.tasks.rows import read_rows
+from rig.workloads.tasks.task import Task
+
+# A field may stand in a file of its own, where neither YAML nor an editor disturbs its spaces.
+FIELD_FILES = {"problem_statement": "issue.md", "patch": "gold.patch", "test_patch": "test.patch"}
+
+
+def load_tasks(settings: TaskSettings) -> list[Task]:
+    source = BUNDLED / "tasks" if settings.source == "bundled" else Path(settings.source)
+    files = sorted(source.glob("task.yaml")) or sorted(source.glob("*/task.yaml"))
+    found = [_read_folder(file.parent.resolve()) for file in files] or read_rows(settings.source)
+    tasks: dict[str, Task] = {}
+    for task in found:
+        if tasks.setdefault(task.instance_id, task) is not task:
+            raise BadInput(f"two tasks in {settings.source} have the id '{task.instance_id}'.")
+    for wanted in settings.ids:
+        if wanted not in tasks:
+            raise BadInput(f"tasks.ids: {unknown('task', wanted, tasks)}")
+    listed = [tasks[wanted] for wanted in dict.fromkeys(settings.ids) or tasks]
+    if settings.ids or not settings.select:
+        return listed
+    if settings.select > len(listed):
+        raise BadInput(f"tasks.select is {settings.select}, but there are {len(listed)} tasks.")
+    return balanced(listed, settings.seed)[: settings.select]
+
+
+def balanced(tasks: list[Task], seed: int) -> list[Task]:
+    """One task of each repository in turn, so that every first N are as even as they can be."""
+    by_repo = defaultdict(list)
+    for task in sorted(tasks, key=lambda task: digest([seed, task.instance_id])):
+        by_repo[task.repo].append(task)
+    queues = [by_repo[repo] for repo in sorted(by_repo, key=lambda repo: digest([seed, repo]))]
+    return [task for turn in zip_longest(*queues) for task in turn if task]
+
+
+def _read_folder(folder: Path) -> Task:
+    if not (folder / "repo").is_dir():
+        raise BadInput(f"the task in {folder} has no repo/ folder.")
+    row: dict[str, object] = {
+        "instance_id": folder.name,
+        "repo": folder.name,
+        "tree": folder / "repo",
+    }
+    for field, name in FIELD_FILES.items():
+        if (folder / name).is_file():
+            row[field] = read_text(folder / name)
+    if (script := folder / "walkthrough.yaml").is_file():
+        row["walkthrough"] = parse_yaml(read_text(script), str(script))
+    return validate(Task, row | read_mapping(folder / "task.yaml"), f"the task in {folder}")

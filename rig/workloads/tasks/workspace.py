@@ -1,0 +1,107 @@
+"""A fresh copy of a task's repository, and a shell in it."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Protocol
+
+from rig.core.errors import RigError
+from rig.core.process import Result, run_command
+from rig.workloads.tasks.bubblewrap import PYTHON, sandbox_command
+from rig.workloads.tasks.prepared import prepared_python, prepared_tree
+from rig.workloads.tasks.task import LEFT_OUT, Task
+
+TESTBED = "/testbed"  # where mini-swe-agent's prompt says the code is
+# The same output from run to run, and nothing of the user's environment.
+ENVIRONMENT = {
+    "LC_ALL": "C",
+    "TZ": "UTC",
+    "PAGER": "cat",
+    "PYTHONUTF8": "1",
+    "PYTHONHASHSEED": "0",
+    "PYTHONDONTWRITEBYTECODE": "1",
+    "GIT_CONFIG_NOSYSTEM": "1",
+    **{
+        f"GIT_{who}_{what}": value
+        for who in ("AUTHOR", "COMMITTER")
+        for what, value in [
+            ("NAME", "rig"),
+            ("EMAIL", "rig@localhost"),
+            ("DATE", "2020-01-01T00:00:00Z"),
+        ]
+    },
+}
+FIRST_COMMIT = "git init -q -b main && git add -Af && git -c gc.auto=0 commit -qm 'Initial commit'"
+# No core dumps, and no file above 2 GiB: a runaway command must not fill the record's disk.
+LIMITED_SHELL = 'ulimit -c 0; ulimit -f 2097152 2>/dev/null; exec bash -c "$1"'
+
+
+class Workspace(Protocol):
+    root: str
+    """The repository's path, as commands see it."""
+
+    def run(self, command: str, timeout_s: float) -> Result: ...
+
+    def put(self, name: str, text: str) -> str:
+        """Write a file outside the repository, and give its path as commands see it."""
+
+    def files(self) -> Path:
+        """A folder on this machine with the repository's files."""
+
+
+class LocalWorkspace:
+    """A folder on this machine, whose commands run under bubblewrap or directly."""
+
+    def __init__(self, task: Task, folder: Path, sandboxed: bool) -> None:
+        self._folder = folder
+        tree, python = prepared_tree(task), prepared_python(task)
+        shutil.copytree(
+            tree, folder / "testbed", symlinks=True, ignore=shutil.ignore_patterns(*LEFT_OUT)
+        )
+        for name in ("tmp", "rig"):
+            (folder / name).mkdir()
+        for name in ("python", "python3"):
+            (folder / "rig" / name).symlink_to(python)
+        self._base = "" if sandboxed else str(folder)
+        self.root = self._base + TESTBED
+        path = "/usr/local/bin:/usr/bin:/bin" if sandboxed else os.environ.get("PATH", os.defpath)
+        own = f"{self._base}/rig" if python == PYTHON else python.parent
+        self._env = ENVIRONMENT | {
+            "PATH": f"{own}:{path}",
+            "PYTHONPATH": self.root + ("/src" if (tree / "src").is_dir() else ""),
+            "HOME": f"{self._base}/tmp",
+            "TMPDIR": f"{self._base}/tmp",
+        }
+        self._prefix = []
+        if sandboxed:
+            bwrap, *system = sandbox_command(python, hidden=[tree.parent])
+            self._prefix = [
+                # /tmp first, or it would cover a Python that lives under the host's /tmp.
+                *(bwrap, "--bind", f"{folder}/tmp", "/tmp", *system),
+                *("--bind", f"{folder}/testbed", TESTBED, "--chdir", TESTBED),
+                *("--ro-bind", f"{folder}/rig", "/rig"),
+            ]
+
+    def run(self, command: str, timeout_s: float) -> Result:
+        argv = [*self._prefix, "bash", "-c", LIMITED_SHELL, "bash", command]
+        cwd = self._folder if self._prefix else self._folder / "testbed"
+        return run_command(argv, timeout_s, self._env, cwd)
+
+    def put(self, name: str, text: str) -> str:
+        (self._folder / "rig" / name).write_bytes(text.encode(errors="replace"))
+        return f"{self._base}/rig/{name}"
+
+    def files(self) -> Path:
+        return self._folder / "testbed"
+
+
+@contextmanager
+def local_workspace(task: Task, folder: Path, sandboxed: bool) -> Iterator[Workspace]:
+    workspace = LocalWorkspace(task, folder, sandboxed)
+    # A read-only installation gives read-only copies.
+    made = workspace.run(f"chmod -R u+w . && {FIRST_COMMIT}", 600)
+    if made.exit_status:
+        raise RigError(f"cannot set up {task.instance_id}: {made.output or made.problem}")
+    yield workspace
