@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 import yaml
@@ -10,6 +11,7 @@ from blank_model import write_blank_model
 from fakes import FakeVllm
 from helpers import SHARED, SMOL, write_recordings
 from hypothesis import settings
+from oracle import ask_oracle
 from real_vllm import TINY, serving
 
 from rig.cli import main
@@ -21,6 +23,19 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 # A shell starts a background job with Ctrl-C ignored, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="run every test, and take no samples")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+    for item in items:  # on one worker, so that each server starts once
+        if "vllm_program" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("vllm"))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -103,6 +118,15 @@ def vllm_program():
 
 
 @pytest.fixture(scope="session")
+def oracle(shared):
+    """Gives lines to the scheduler of the vLLM that users install, and returns its answers."""
+    program, source = os.environ.get("RIG_TEST_VLLM"), os.environ.get("RIG_TEST_VLLM_SOURCE")
+    if not (program and source):
+        pytest.skip("set RIG_TEST_VLLM, and RIG_TEST_VLLM_SOURCE to vLLM 0.35.0's unzipped wheel")
+    return partial(ask_oracle, shutil.which(program), source)
+
+
+@pytest.fixture(scope="session")
 def tiny_vllm(vllm_program, tiny, tmp_path_factory):
     """The URL of a real vLLM that serves the tiny model, with random weights."""
     with serving(vllm_program, tiny, tmp_path_factory.mktemp("vllm") / "log", TINY) as url:
@@ -110,8 +134,14 @@ def tiny_vllm(vllm_program, tiny, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def minutes():
-    if not os.environ.get("RIG_TEST_SLOW"):
+def everything(request):
+    """Whether a test should take all of its cases, and not a sample."""
+    return request.config.getoption("--all")
+
+
+@pytest.fixture(scope="session")
+def minutes(everything):
+    if not (everything or os.environ.get("RIG_TEST_SLOW")):
         pytest.skip("it takes minutes: set RIG_TEST_SLOW=1")
 
 

@@ -101,7 +101,7 @@ class FakeCard:
     """A card that draws `watts`, which a test may change."""
 
     def __init__(self, uuid, watts, counter=True):
-        self.uuid, self.counter = uuid, counter
+        self.uuid, self.counter, self.cuda, self.capability = uuid, counter, 13000, (8, 9)
         self.pids, self.drawing, self.clock_reasons, self.free = [], [], 0, 2**40
         self._watts, self._joules, self._since = watts, 1e6, time.monotonic()
 
@@ -121,6 +121,8 @@ def install_cards(monkeypatch, *cards):
     for name, function in {
         "nvmlInit": lambda: None,
         "nvmlSystemGetDriverVersion": lambda: "0.0",
+        "nvmlSystemGetCudaDriverVersion": lambda: cards[0].cuda,
+        "nvmlDeviceGetCudaComputeCapability": lambda card: card.capability,
         "nvmlDeviceGetCount": lambda: len(cards),
         "nvmlDeviceGetHandleByIndex": cards.__getitem__,
         "nvmlDeviceGetUUID": lambda card: card.uuid,

@@ -1,13 +1,16 @@
 """The product as users install it, outside the checkout."""
 
 import json
+import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-from helpers import ROOT, counts
+from helpers import ROOT, counts, write_recordings
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]
 
 
 def test_the_demo_from_a_wheel_and_from_git(tmp_path, minutes, smol):
@@ -42,3 +45,17 @@ def test_the_demo_from_a_wheel_and_from_git(tmp_path, minutes, smol):
         run(rig, "run", "demo", "--policy", "eager", "--out", "git", "--json").stdout
     )
     assert counts(again)["eager"] == counts(demo)["eager"]
+
+
+def test_a_light_install_predicts_and_says_what_it_lacks(tmp_path, smol):
+    def run(*command):
+        return subprocess.run(command, cwd=clone, capture_output=True, text=True)
+
+    left_out = shutil.ignore_patterns(".*", "runs")
+    clone = Path(shutil.copytree(ROOT, tmp_path / "clone", ignore=left_out))
+    assert run("scripts/setup", "light").returncode == 0
+    assert not re.search("datasets|mini-swe|torch", run(".venv/bin/pip", "list").stdout)
+    logs = write_recordings(tmp_path / "logs", 2)
+    for command in (("predict", logs, "--out", "p"), ("explain", "p"), ("report", "p")):
+        assert run(".venv/bin/rig", *command).returncode == 0
+    assert "scripts/setup" in run(".venv/bin/rig", "run", "demo").stderr

@@ -202,16 +202,25 @@ def test_until_cuts_off_an_attempt_that_would_run_over(cli, study, monkeypatch):
 
 
 @pytest.mark.slow
-def test_twenty_kills_change_no_count(cli, study, minutes):
-    run = ["run", str(study), "--set", "tasks.ids=[]", "--set", "protocol.repeats=4", "--json"]
+def test_kills_change_no_count(cli, study, minutes, everything):
+    kills, repeats = (20, 4) if everything else (3, 1)
+    run = [
+        "run",
+        str(study),
+        "--set",
+        "tasks.ids=[]",
+        "--set",
+        f"protocol.repeats={repeats}",
+        "--json",
+    ]
     calm = cli(*run, "--out", "calm").json
     moments, calls, finished = random.Random(0), Path("run/calls.jsonl"), []
-    for _ in range(20):
+    for _ in range(kills):
         size = calls.stat().st_size if calls.exists() else 0
         with subprocess.Popen([sys.executable, "-m", "rig", *run, "--out", "run"]) as process:
             try:
                 eventually(lambda size=size: calls.exists() and calls.stat().st_size != size, 120)
-                time.sleep(moments.uniform(0, 1.2))
+                time.sleep(moments.uniform(0, 0.3 * repeats))
             finally:
                 process.kill()
         assert process.returncode == -9
@@ -221,7 +230,9 @@ def test_twenty_kills_change_no_count(cli, study, minutes):
         finished = now
     resumed = cli(*run, "--out", "run").json
     assert counts(resumed) == counts(calm)
-    assert [(arm["attempts"], arm["resolved"]) for arm in resumed["arms"]] == [(24, 24)] * 2
+    assert [(arm["attempts"], arm["resolved"]) for arm in resumed["arms"]] == [
+        (6 * repeats,) * 2
+    ] * 2
     assert not list(Path(tempfile.gettempdir()).glob(f"rig-{digest(str(Path('run').resolve()))}-*"))
 
 

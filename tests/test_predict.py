@@ -11,6 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rig.cache.full_attention import BoundedCache, UnboundedCache
+from rig.record.reader import read_record
+from rig.report.browser import pack_attempts
 from rig.report.sentences import costs
 
 
@@ -142,3 +144,17 @@ def test_a_break_even_in_cost_just_under_one_does_not_read_as_one(cli, recording
     (contrast,) = json.loads(cli("predict", *recordings, *options).out)["contrasts"]
     near = {"cost_verdict": "saves_below", "cost_rho_star": 0.9972}
     assert "only where ρ is under 0.9972" in costs(contrast | near)
+
+
+def test_a_large_prediction_packs_its_trajectories_and_loses_none(cli, recordings, monkeypatch):
+    arms = ("--policy", "mask-2", "--policy", "forget:delay=2")
+    cli("predict", *recordings, *arms, "--out", "plain")
+    monkeypatch.setattr("rig.runner.job.PACK_ABOVE", 5)
+    for some in (arms[:2], arms):  # the second invocation goes on in the folder
+        cli("predict", *recordings, *some, "--out", "packed")
+    assert not Path("packed/trajectories").exists()
+    for command in (("explain",), ("predict", "--policy", "mask-3")):
+        assert cli(*command, "packed", "--json").arms == cli(*command, "plain", "--json").arms
+    record = read_record(Path("packed"))
+    assert record.manifest.format == 2
+    assert all(pack_attempts(record, [Path("packed")])["packs"])

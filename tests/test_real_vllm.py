@@ -1,14 +1,26 @@
 """Against the real vLLM: with a real model where its replies matter, else with a tiny one."""
 
+import json
 import os
 import signal
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
 import psutil
 import pytest
 import requests
-from helpers import EVERY_POLICY, SMOL, conversation, counts, eventually, lines, write_recordings
+from helpers import (
+    EVERY_POLICY,
+    ROOT,
+    SMOL,
+    conversation,
+    counts,
+    eventually,
+    lines,
+    write_recordings,
+)
 from real_vllm import (
     BLOCK,
     DUMMY,
@@ -73,6 +85,7 @@ def check_live(ran):
     assert ran.arms["mask-2"]["cached_tokens"] < ran.arms["eager"]["cached_tokens"]
 
 
+@pytest.mark.exhaustive
 def test_attached_and_scripted(cli, smol_vllm):
     study, before = ("demo", "--limit", 1, *TOOLS), counters(smol_vllm)
     ran = cli("run", *study, *attached(smol_vllm), "--out", "run", "--json")
@@ -81,10 +94,43 @@ def test_attached_and_scripted(cli, smol_vllm):
     assert 0 < ran.arms["eager"]["kv_occupancy_s"] < ran.arms["eager"]["wall_s"]
 
 
+@pytest.mark.exhaustive
 def test_attached_and_live(cli, smol_vllm, live):
     before = counters(smol_vllm)
     check_live(cli("run", *live, *attached(smol_vllm), "--out", "run", "--json"))
     assert counters(smol_vllm) - before == recorded("run")
+
+
+def test_scripted_turns_hit_as_real_replies_would(cli, study, tiny_vllm):
+    ran = cli("run", study, *THREE, *attached(tiny_vllm), "--out", "run", "--json")
+    check_scripted(ran, cli, study, *THREE)
+
+
+def test_a_live_model_from_a_wheel_outside_the_checkout(cli, smol_vllm, live):
+    def run(*command):
+        done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr[-3000:]
+        return done.stdout
+
+    # The dependencies are borrowed from this environment. test_install.py installs them afresh.
+    run(sys.executable, "-m", "venv", "--without-pip", "env")
+    (packages,) = Path("env/lib").glob("*/site-packages")
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", packages, ROOT)
+    (packages / "borrowed.pth").write_text(str(Path(pytest.__file__).parents[1]))
+    assert "/env/" in run("env/bin/python", "-c", "import rig; print(rig.__file__)")
+    before, options = counters(smol_vllm), (*THREE, "--max-calls", 7, "--out", "run", "--json")
+    command = ("env/bin/python", "-m", "rig", "run", *live[:-2], *attached(smol_vllm), *options)
+    summary = json.loads(run(*command))
+    assert (summary["source"], summary["invalid"]) == ("measured", [])
+    assert [arm["resolved"] in (0, 1) for arm in summary["arms"]] == [True] * 3
+    assert [a["changed_prompts"] > 0 for a in lines("run/attempts.jsonl")][:2] == [False, True]
+    assert counters(smol_vllm) - before == recorded("run")
+
+
+def test_verify_finds_the_hits_as_predicted(cli, study, tiny_vllm):
+    ran = cli("verify", study, *attached(tiny_vllm), "--minutes", 0.1, "--json")
+    found = {check["check"]: check["status"] for check in json.loads(ran.out)["checks"]}
+    assert (found["hits under eager"], found["hits under mask-5"]) == ("pass", "pass")
 
 
 @pytest.fixture
@@ -114,12 +160,14 @@ def check_launch(seen):
     assert "Application startup complete" in Path("run/engine.log").read_text()
 
 
+@pytest.mark.exhaustive
 def test_launched_and_scripted(cli, study, vllm_program, at_stop):
     engine = launched(vllm_program, port=at_stop["port"])
     check_scripted(cli("run", study, *THREE, *engine, "--out", "run", "--json"), cli, study, *THREE)
     check_launch(at_stop)
 
 
+@pytest.mark.exhaustive
 def test_launched_and_live(cli, vllm_program, live, at_stop):
     engine = launched(vllm_program, "", at_stop["port"])
     check_live(cli("run", *live, *engine, "--out", "run", "--json"))
@@ -148,6 +196,7 @@ def test_a_prompt_past_the_limit_is_a_charged_failure(cli, study, tiny_vllm, bub
     assert counters(tiny_vllm) - before == recorded("run")
 
 
+@pytest.mark.exhaustive
 def test_a_server_without_cached_counts(cli, study, tiny, vllm_program, tmp_path):
     with serving(vllm_program, tiny, tmp_path / "log", DUMMY) as url:
         ran = cli("run", study, *attached(url))
@@ -155,6 +204,7 @@ def test_a_server_without_cached_counts(cli, study, tiny, vllm_program, tmp_path
     assert "reports no cached tokens" in ran.err
 
 
+@pytest.mark.exhaustive
 def test_caching_is_off_only_if_the_study_says_so(cli, study, tiny, vllm_program, tmp_path):
     extra = f"{DUMMY} --enable-prompt-tokens-details --no-enable-prefix-caching"
     with serving(vllm_program, tiny, tmp_path / "log", extra) as url:
@@ -205,6 +255,7 @@ def test_a_busy_server_is_left_alone(cli, study, tiny, tiny_vllm):
     assert not Path("run/calls.jsonl").exists()
 
 
+@pytest.mark.exhaustive
 def test_a_killed_server_is_started_again(cli, study, vllm_program, tiny_vllm, monkeypatch):
     run = ("run", study, "--max-calls", 5, "--json")
     calm = cli(*run, *attached(tiny_vllm), "--out", "calm").json
@@ -235,6 +286,7 @@ def call_by_call(folder):
     return sorted([call[key] for key in keys] for call in calls)
 
 
+@pytest.mark.exhaustive
 def test_predict_matches_a_replay_of_real_tool_calls(cli, smol_vllm, shared):
     sample = shared / "data/trajectories/samples/mini-v2/django__django-14752.traj.json"
     both = (sample, "--model", SMOL, "--chat-template", shared / "data/chatml-tools.jinja")
@@ -277,16 +329,17 @@ def test_a_sweep_of_rho_crosses_at_rho_star(cli, recordings, tiny_vllm):
     assert crossings["model_s"]["verdict"] != "unknown"
 
 
-def test_attempts_that_take_turns_evict_as_predicted(cli, recordings, vllm_program):
+def test_attempts_that_take_turns_evict_as_predicted(cli, recordings, vllm_program, at_stop):
     both = (*recordings, "--policy", "mask-2", "--concurrency", 3, "--blocks", 65, "--json")
-    engine = launched(vllm_program, "--load-format dummy --max-model-len 2048")
-    real = cli("replay", *engine, *both, "--set", "protocol.take_turns=true", "--out", "real")
+    engine = launched(vllm_program, "--load-format dummy --max-model-len 2048", at_stop["port"])
+    real = cli("replay", *engine, *both, "--set", "protocol.take_turns=true", "--out", "run")
+    check_launch(at_stop)
     assert 0 < real.arms["eager"]["achieved_rho"] < 0.9
     model = cli("predict", *both, "--block-size", BLOCK, "--out", "model")
     crowded = {a["block"] for a in lines("model/attempts.jsonl") if a["concurrency"] == 3}
     keys = ("arm", "task", "call", "prompt_tokens", "cached_tokens")
     predicted = [c for c in lines("model/calls.jsonl") if c["block"] in crowded]
-    assert [[c[k] for k in keys] for c in agent_calls("real")] == [
+    assert [[c[k] for k in keys] for c in agent_calls("run")] == [
         [c[k] for k in keys] for c in predicted
     ]
     assert real.arms["eager"]["achieved_rho"] == model.arms["eager"]["achieved_rho"]

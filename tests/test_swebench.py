@@ -95,13 +95,20 @@ def test_wrong_rows(tmp_path, name, text, message):
 
 
 @pytest.mark.slow
-def test_real_instances_resolve_with_the_gold_patch_only(cli, study, shared, minutes, bubblewrap):
-    source = shared / "data/swebench/runnable.jsonl"
-    for script, resolved in (("gold", 18), ("empty", 0)):
+def test_real_instances_resolve_with_the_gold_patch_only(
+    cli, study, shared, minutes, bubblewrap, everything
+):
+    rows = (shared / "data/swebench/runnable.jsonl").read_text().splitlines(keepends=True)
+    rows, source = rows if everything else rows[::9], Path("rows.jsonl").absolute()
+    source.write_text("".join(rows))
+    for script, resolved in (("gold", len(rows)), ("empty", 0)):
         agent = f"agent={{replies: scripted, script: {script}, sandbox: bubblewrap, prompt: short}}"
         options = ("--tasks", source, "--policy", "eager", "--set", agent, "--out", script)
         ran = cli("run", study, *options, "--json")
-        assert (ran.arms["eager"]["attempts"], ran.arms["eager"]["resolved"]) == (18, resolved)
+        assert (ran.arms["eager"]["attempts"], ran.arms["eager"]["resolved"]) == (
+            len(rows),
+            resolved,
+        )
         assert any("not SWE-bench scores" in note for note in ran.json["notes"])
     # An empty patch is judged without a test run. One that changes nothing of use must fail them.
     useless = "--- /dev/null\n+++ b/note\n@@ -0,0 +1 @@\n+x\n"

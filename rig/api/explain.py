@@ -1,9 +1,9 @@
 """Where and why the prefix broke, for a run, a trajectory or a request log."""
 
-import json
 import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -12,19 +12,40 @@ from typing import Any
 from rig.api.recorded import make_job
 from rig.calls.breaks import Explainer
 from rig.core.errors import BadInput
-from rig.core.files import read_text
 from rig.record.reader import read_record
 from rig.record.schema import MANIFEST
+from rig.record.trajectories import Trajectories
 from rig.record.views import unpack
 from rig.stats.summary import summarize
 from rig.study.load import override
 from rig.tokens.tokenizer import Tokenizer
 from rig.workloads.trace_workload import TraceWorkload
-from rig.workloads.traces.load import MAX_BYTES
 from rig.workloads.traces.trace import Trace
 
 SPIKE_TOKENS = 1024
 SPIKE_FACTOR = 4
+
+
+@dataclass
+class _Explained:
+    """What was found in one arm's attempts."""
+
+    causes: Counter[str] = field(default_factory=Counter)
+    totals: Counter[str] = field(default_factory=Counter)
+    breaks: list[dict[str, Any]] = field(default_factory=list)
+    lost: list[dict[str, Any]] = field(default_factory=list)
+
+    def describe(self, name: str) -> dict[str, Any]:
+        prompt = self.totals["prompt"]
+        return {
+            "name": name,
+            "prompt_tokens": prompt,
+            "uncached_tokens": self.totals["uncached"],
+            "fixed_prefix_share": self.totals["fixed"] / prompt if prompt else None,
+            "causes": [{"cause": cause, "tokens": n} for cause, n in self.causes.most_common()],
+            "breaks": self.breaks,
+            "lost_facts": self.lost,
+        }
 
 
 def explain_paths(
@@ -49,32 +70,18 @@ def _explain_run(folder: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
     tokenizer = Tokenizer(override(record.manifest.study, settings, (), str(folder)))
     block_size = record.manifest.setup.conditions.get("block_size") or 1
     in_table = [a for a in record.attempts if a.valid and a.load == record.manifest.loads[0]]
-    arms, unlike = [], 0
-    for arm in record.manifest.arms:
-        causes, totals, breaks, lost = Counter[str](), Counter[str](), [], []
-        for attempt in (a for a in in_table if a.arm == arm.name):
-            views = json.loads(read_text(folder / str(attempt.trajectory), MAX_BYTES))["views"]
-            explainer = Explainer(tokenizer, block_size, live=attempt.source == "measured")
-            for sent, call in zip(unpack(views), record.calls[attempt.attempt_id], strict=True):
-                found = explainer.explain(sent, call)
-                breaks += [{"task": attempt.task, "call": call.call} | each for each in found]
-            causes += explainer.causes
-            totals += explainer.totals
-            lost += [{"task": attempt.task} | fact for fact in attempt.lost_facts]
-        unlike += totals["unlike"]
-        arms.append(
-            {
-                "name": arm.name,
-                "prompt_tokens": totals["prompt"],
-                "uncached_tokens": totals["uncached"],
-                "fixed_prefix_share": totals["fixed"] / totals["prompt"]
-                if totals["prompt"]
-                else None,
-                "causes": [{"cause": cause, "tokens": n} for cause, n in causes.most_common()],
-                "breaks": breaks,
-                "lost_facts": lost,
-            }
-        )
+    arms = {arm.name: _Explained() for arm in record.manifest.arms}
+    trajectories, order = Trajectories(folder), [task.id for task in record.manifest.tasks]
+    for attempt in sorted(in_table, key=lambda attempt: order.index(attempt.task)):
+        arm, views = arms[attempt.arm], trajectories.of(attempt)["views"]
+        explainer = Explainer(tokenizer, block_size, live=attempt.source == "measured")
+        for sent, call in zip(unpack(views), record.calls[attempt.attempt_id], strict=True):
+            found = explainer.explain(sent, call)
+            arm.breaks += [{"task": attempt.task, "call": call.call} | each for each in found]
+        arm.causes += explainer.causes
+        arm.totals += explainer.totals
+        arm.lost += [{"task": attempt.task} | fact for fact in attempt.lost_facts]
+    unlike = sum(arm.totals["unlike"] for arm in arms.values())
     warnings = summary["warnings"]
     if unlike:
         warnings.append(
@@ -83,7 +90,7 @@ def _explain_run(folder: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
         )
     return {
         "source": summary["source"],
-        "arms": arms,
+        "arms": [arm.describe(name) for name, arm in arms.items()],
         "notes": summary["notes"],
         "warnings": warnings,
     }

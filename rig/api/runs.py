@@ -8,10 +8,13 @@ from rig.api.finish import finish
 from rig.api.results import Results, load
 from rig.core.checklist import Checklist
 from rig.core.errors import BadInput
+from rig.core.terminal import say
+from rig.meters.nvml import find_cards
 from rig.record.claim import differences
 from rig.record.folder import RunFolder
 from rig.record.reader import read_attempts, read_manifest
 from rig.runner.job import Job
+from rig.runner.machine import check_card
 from rig.study.load import find_study, load_study, override
 from rig.study.settings import PreloadSettings
 from rig.workloads.task_workload import TaskWorkload
@@ -50,6 +53,11 @@ def run(
 
 def prepare(job: Job) -> dict[str, Any]:
     assert isinstance(job.workload, TaskWorkload)
+    checks = Checklist(stop_at_failure=False)
+    check_card(job.study, find_cards()[0], checks)
+    for finding in checks.findings:  # only a warning, since the run may be for another machine
+        if finding.status == "failed":
+            say(f"Warning: on this machine, {finding.detail}")
     return job.workload.prepare(job.tasks)
 
 

@@ -17,6 +17,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         return getattr(commands, args.command)(args) or 0
     except RigError as error:
         return _fail(str(error), error.exit_status)
+    except ModuleNotFoundError as error:
+        if error.name not in ("minisweagent", "datasets"):
+            raise
+        return _fail(
+            f'this needs {error.name}, which a light install lacks. Run: scripts/setup ""', 2
+        )
     except OSError as error:
         return _fail(f"{error}. What was recorded until then is kept.", 1)
     except KeyboardInterrupt:

@@ -51,6 +51,13 @@ def make_parser() -> ArgumentParser:
     _with_study(command("prepare", "fetch a study's weights and images, and build its indexes"))
     _with_study(command("doctor", "find what would waste the night"), optional=True)
 
+    verify = command("verify", "test the rig's figures on this card, engine and model")
+    add = _with_model(verify)
+    _with_engine(verify)
+    add("study", metavar="STUDY", help="whose model and engine to test")
+    add("--minutes", metavar="M", type=float, default=10, help="about how long to measure")
+    add("--out", metavar="FILE", default="rig-verify.json", help="where to write the findings")
+
     calibrate = command("calibrate", "measure an engine's seconds and joules for a call")
     add = _with_model(calibrate)
     _with_engine(calibrate)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rig.core.errors import BadInput
-from rig.core.terminal import plain
+from rig.core.terminal import plain, say
 
 if TYPE_CHECKING:
     from rig.runner.job import Job
@@ -90,22 +90,32 @@ def prepare(args: Namespace) -> None:
 
 
 def doctor(args: Namespace) -> int:
-    from rig.core.checklist import Checklist
-    from rig.runner.machine import check_disk, check_gpus
-    from rig.workloads.tasks.bubblewrap import check_sandbox
+    from rig.api.doctor import examine_machine, examine_study
+    from rig.study.load import load_study
 
-    checks = Checklist(stop_at_failure=False)
-    checks.do("GPU", check_gpus)
     if args.study:
-        _job(args).examine(checks)
+        study = load_study(args.study, _settings(args), args.policy)
+        checks = examine_study(study, lambda: _job(args))
     else:
-        checks.do("disk", lambda: check_disk(Path()))
-        checks.do("sandbox", check_sandbox)
-    passed = all(finding.status != "failed" for finding in checks.findings)
-    lines = (f"{found.status:8}{found.check}: {found.detail}" for found in checks.findings)
-    document = {"passed": passed, "checks": [vars(finding) for finding in checks.findings]}
+        checks = examine_machine()
+    document = {"passed": checks.passed, "checks": [vars(finding) for finding in checks.findings]}
+    return _show_checks(args, document)
+
+
+def verify(args: Namespace) -> int:
+    from rig.api.verify import verify
+
+    with redirect_stdout(sys.stderr):
+        document = verify(args.study, _settings(args), args.minutes, Path(args.out))
+    status = _show_checks(args, document)
+    say(f"{'Failed' if status else 'Passed'}. For a bug report, attach {args.out}.")
+    return status
+
+
+def _show_checks(args: Namespace, document: dict[str, Any]) -> int:
+    lines = ("{status:9}{check}: {detail}".format(**found) for found in document["checks"])
     print(_json(document) if args.json else plain("\n".join(lines)))
-    return 0 if passed else 1
+    return 0 if document["passed"] else 1
 
 
 def report(args: Namespace) -> None:

@@ -26,14 +26,18 @@ class Checklist:
         self._stop_at_failure = stop_at_failure
         self.findings: list[Finding] = []
 
-    def do(self, name: str, check: Callable[[], str | None]) -> bool:
+    @property
+    def passed(self) -> bool:
+        return all(finding.status != "failed" for finding in self.findings)
+
+    def do(self, name: str, check: Callable[[], str | None], fatal: bool = True) -> bool:
         """A check raises RigError with the fix, or returns what it saw, or None if it is moot."""
         try:
             detail = check()
         except RigError as error:
             if self._stop_at_failure:
                 raise
-            self.findings.append(Finding(name, "failed", str(error)))
+            self.findings.append(Finding(name, "failed" if fatal else "warning", str(error)))
             return False
         if isinstance(detail, Caution):
             self.findings.append(Finding(name, "warning", detail))

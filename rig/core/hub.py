@@ -1,9 +1,13 @@
 """A model's files, on the hub or in a folder."""
 
+import json
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from rig.core.errors import RigError
+from rig.core.files import read_text
 from rig.core.ids import digest
 from rig.core.terminal import say
 
@@ -33,6 +37,44 @@ def revision_of(name: str, revision: str | None) -> str | None:
         return folder.name
     files = sorted(path for path in folder.iterdir() if path.is_file())
     return digest([p.read_bytes() if p.name == "config.json" else p.stat().st_size for p in files])
+
+
+def model_config(name: str, revision: str | None) -> dict[str, Any]:
+    """The language model's part of config.json, which is fetched alone if it is not here."""
+    if (folder := local_folder(name, revision)) is None:
+        from huggingface_hub import hf_hub_download
+
+        folder = Path(_asking(name, hf_hub_download, "config.json", revision=revision)).parent
+    config: dict[str, Any] = json.loads(read_text(folder / "config.json"))
+    return config | (config.get("text_config") or {})
+
+
+def weight_bytes(name: str, revision: str | None) -> tuple[int, int]:
+    """The size of a model's weights, and how much of that is here. No weight is downloaded."""
+    folder = local_folder(name, revision)
+    here = {f.name: f.stat().st_size for f in folder.glob("*.safetensors")} if folder else {}
+    sizes = here
+    if not Path(name).is_dir():
+        from huggingface_hub import model_info
+
+        try:
+            listed = _asking(name, model_info, revision=revision, files_metadata=True, timeout=10)
+            sizes = {file.rfilename: file.size or 0 for file in listed.siblings}
+        except RigError:
+            if not here:
+                raise
+    weights = [file for file in sizes if file.endswith(".safetensors") and "/" not in file]
+    # Mistral's repositories hold the same weights twice, the second time as "consolidated".
+    weights = [file for file in weights if not file.startswith("consolidated")] or weights
+    return sum(sizes[file] for file in weights), sum(here.get(file, 0) for file in weights)
+
+
+def _asking(name: str, question: Callable[..., Any], *args: object, **options: object) -> Any:
+    try:
+        return question(name, *args, **options)
+    except Exception as error:  # its HTTP library's errors share no base with its own
+        cause = str(error).partition("\n")[0]
+        raise RigError(f"the hub gives no answer about {name}: {cause}") from None
 
 
 def download(name: str, revision: str | None) -> None:

@@ -1,9 +1,7 @@
 """A `vllm serve` that the rig starts and stops."""
 
 import os
-import shutil
 import socket
-import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,9 +9,10 @@ from pathlib import Path
 
 import psutil
 
-from rig.core.errors import BadInput, missing_extra
+from rig.core.errors import BadInput
 from rig.core.process import ProcessGroup
 from rig.engines.base import EngineFault
+from rig.engines.vllm_install import find_program
 from rig.study.settings import Study
 
 HOST = "127.0.0.1"
@@ -32,7 +31,7 @@ class VllmProcess:
         self._study = study
         self._log = log
         self._log_start = 0
-        self._program = _find_program(study.engine.program)
+        self._program = find_program(study.engine.program)
         self._group: ProcessGroup | None = None
         self.command: list[str] = []
 
@@ -104,17 +103,6 @@ def serve_arguments(study: Study, port: int) -> list[str]:
         # Last, so that no abbreviation among the user's arguments can override them.
         *("--host", HOST, "--port", str(port)),
     ]
-
-
-def _find_program(name: str) -> str:
-    beside_rig = str(Path(sys.executable).parent)
-    if found := shutil.which(name, path=beside_rig) or shutil.which(name):
-        return found
-    raise BadInput(
-        f"there is no program '{name}'. Run scripts/install-vllm, or name one in another "
-        f"environment with --set engine.program=PATH, or attach to a server with --url. "
-        f"Otherwise {missing_extra('starting vLLM', 'vllm')}"
-    )
 
 
 def _free_port(wanted: int | None) -> int:

@@ -52,6 +52,15 @@ class Card:
         memory = self._ask(pynvml.nvmlDeviceGetMemoryInfo)
         return int(memory.free) if memory else None
 
+    def compute_capability(self) -> tuple[int, int] | None:
+        found = self._ask(pynvml.nvmlDeviceGetCudaComputeCapability)
+        return (found[0], found[1]) if found else None
+
+    def newest_cuda(self) -> int | None:
+        """The newest major version of CUDA that the driver runs."""
+        version = self._ask(lambda _: pynvml.nvmlSystemGetCudaDriverVersion())
+        return version // 1000 if version else None
+
     def describe(self) -> dict[str, Any]:
         return {
             "name": self.name,

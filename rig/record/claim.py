@@ -43,4 +43,5 @@ def continued(folder: Path, wanted: Manifest) -> Manifest:
             arms[arm.name] = arm.model_copy(update={"added_later": added_later})
         setup = stored.setup if measured else None
         wanted = wanted.model_copy(update={"arms": list(arms.values()), "setup": setup})
+        wanted.format = max(wanted.format, stored.format)
     return wanted

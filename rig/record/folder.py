@@ -16,7 +16,8 @@ from rig.core.files import write_whole
 from rig.core.ids import digest
 from rig.record.claim import differences
 from rig.record.reader import L, read_lines, read_manifest
-from rig.record.schema import MANIFEST, Attempt, Line, Start
+from rig.record.schema import MANIFEST, Attempt, Line, PackedViews, Start
+from rig.record.trajectories import Packer
 from rig.record.views import Exchange, pack
 
 LOCK = ".lock"
@@ -35,8 +36,9 @@ def patch_file(patch_digest: str) -> str:
 class RunFolder:
     """Holds a folder for one process, until the `with` block or the process ends."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, packed: bool = False) -> None:
         self.folder = folder
+        self._packer = Packer() if packed else None
         self._files: dict[str, IO[bytes]] = {}
         self._open = ExitStack()
         self._turn = threading.Lock()
@@ -96,6 +98,9 @@ class RunFolder:
         name = f"trajectories/{safe_name(a.arm)}/{safe_name(a.task)}.{a.attempt_id}.traj.json"
         labels = {"instance_id": a.task, "attempt_id": a.attempt_id, "arm": a.arm}
         more = {"source": a.source, "valid": a.valid, "views": pack(calls)}
+        if self._packer:
+            self.append(self._packer.pack(attempt, document() | labels | more))
+            return PackedViews.file
         self.save(name, json.dumps(document() | labels | more))
         return name
 

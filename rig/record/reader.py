@@ -15,6 +15,7 @@ from rig.core.files import read_text, validate
 from rig.record.schema import (
     FORMAT,
     MANIFEST,
+    PACKED_FORMAT,
     Attempt,
     Block,
     Call,
@@ -49,10 +50,10 @@ def read_manifest(folder: Path) -> Manifest:
         data = json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise BadInput(f"{path} is damaged: {error}.") from None
-    if isinstance(data, dict) and data.get("format") != FORMAT:
+    if isinstance(data, dict) and data.get("format") not in (FORMAT, PACKED_FORMAT):
         raise BadInput(
-            f"{path} has format {data.get('format')}, and this release reads {FORMAT}. "
-            "If a later release wrote it, upgrade prefix-rig."
+            f"{path} has format {data.get('format')}, and this release reads up to "
+            f"{PACKED_FORMAT}. If a later release wrote it, upgrade prefix-rig."
         )
     return validate(Manifest, data, str(path))
 

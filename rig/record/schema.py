@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import BaseModel
 
 FORMAT = 1
+PACKED_FORMAT = 2  # the same, with views.jsonl in the place of trajectories/
 MANIFEST = "manifest.json"
 
 Source = Literal["measured", "scripted", "replayed", "predicted"]
@@ -132,6 +133,19 @@ class Preload(Line):
     build_s: float
     query_s: float
     query_net_j: float | None
+
+
+class PackedViews(Line):
+    """An attempt's trajectory, less the messages that earlier lines of its task already hold."""
+
+    file = "views.jsonl"
+
+    attempt_id: str
+    task: str
+    known_items: int
+    """How many messages of the task's earlier lines it builds on."""
+    data: str
+    """JSON, compressed with zlib, in base64."""
 
 
 class KvSample(Line):

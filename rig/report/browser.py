@@ -5,12 +5,15 @@ import gzip
 import json
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from rig.core.errors import BadInput
 from rig.core.messages import Message
 from rig.record.reader import Record
 from rig.record.schema import Attempt
+from rig.record.trajectories import Trajectories
 
 BUDGET_BYTES = 7_000_000
 MOST_ATTEMPTS = 1000
@@ -28,9 +31,9 @@ def pack_attempts(record: Record, folders: Sequence[Path]) -> dict[str, Any]:
     listed: list[list[Any]] = []
     packs: list[str] = []
     tasks = max(1, len(by_task) * MOST_ATTEMPTS // max(len(record.attempts), MOST_ATTEMPTS))
-    left = BUDGET_BYTES
+    left, readers = BUDGET_BYTES, list(map(Trajectories, folders))
     for number, attempts in enumerate(list(by_task.values())[:tasks]):
-        packs.append(_pack(attempts, record, folders, left // (tasks - number)))
+        packs.append(_pack(attempts, record, readers, left // (tasks - number)))
         left -= len(packs[-1])
         for a in attempts:
             load = f", ρ {a.rho:g}, {a.concurrency} at once" if record.manifest.loads[1:] else ""
@@ -46,11 +49,11 @@ def pack_attempts(record: Record, folders: Sequence[Path]) -> dict[str, Any]:
     }
 
 
-def _pack(attempts: list[Attempt], record: Record, folders: Sequence[Path], room: int) -> str:
+def _pack(attempts: list[Attempt], record: Record, readers: list[Trajectories], room: int) -> str:
     places: dict[tuple[str, str], int] = {}
     calls = {}
     for attempt in attempts:
-        views = _views(attempt, folders)
+        views = _views(attempt, readers)
         items = [places.setdefault(_shown(item), len(places)) for item in views["items"]]
         rows = []
         before: list[int] = []
@@ -73,11 +76,11 @@ def _pack(attempts: list[Attempt], record: Record, folders: Sequence[Path], room
     return ""
 
 
-def _views(attempt: Attempt, folders: Sequence[Path]) -> dict[str, Any]:
-    """A folder that was sent on may have come without its trajectories."""
-    for path in (folder / (attempt.trajectory or "") for folder in folders):
-        if path.is_file():
-            views: dict[str, Any] = json.loads(path.read_bytes())["views"]
+def _views(attempt: Attempt, readers: list[Trajectories]) -> dict[str, Any]:
+    """A folder that was sent on may have come without its trajectories, or with a part of them."""
+    for reader in readers:
+        with suppress(BadInput):
+            views: dict[str, Any] = reader.of(attempt)["views"]
             return views
     return {"items": [], "calls": []}
 

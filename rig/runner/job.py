@@ -12,6 +12,7 @@ from rig.core.files import read_text
 from rig.core.ids import digest
 from rig.core.terminal import say
 from rig.engines import engine_for
+from rig.meters.placement import Placement
 from rig.policies.eager import eager
 from rig.policies.spec import load_policy
 from rig.record.claim import continued
@@ -19,17 +20,19 @@ from rig.record.folder import RunFolder
 from rig.record.prices import load_prices
 from rig.record.profile import load_profile
 from rig.record.reader import Record, read_attempts
-from rig.record.schema import MANIFEST, ArmEntry, Manifest
+from rig.record.schema import FORMAT, MANIFEST, PACKED_FORMAT, ArmEntry, Manifest
 from rig.record.store import MemoryStore, Store
 from rig.runner.attempts import Arm
 from rig.runner.deadline import Deadline, TimeUp
 from rig.runner.loop import Loop
-from rig.runner.machine import check_disk
+from rig.runner.machine import check_card, check_disk
 from rig.runner.plan import PlannedBlock, count_shards, plan_blocks
 from rig.runner.progress import Progress
 from rig.runner.session import MeteredSession, Session
 from rig.study.settings import ArmSettings, Study
 from rig.workloads.base import Workload
+
+PACK_ABOVE = 500  # attempts of a prediction, whose trajectories would be mostly copies
 
 
 class Job:
@@ -79,8 +82,9 @@ class Job:
         """Do what the folder lacks, and give the number of attempts that faults left undone."""
         checks, deadline = Checklist(stop_at_failure=True), Deadline(until_s)
         self._check(checks, folder)
-        with RunFolder(folder) as store:
-            store.save(MANIFEST, continued(folder, self._manifest()).model_dump_json(indent=2))
+        manifest = self._manifest()
+        with RunFolder(folder, packed=manifest.format == PACKED_FORMAT) as store:
+            store.save(MANIFEST, continued(folder, manifest).model_dump_json(indent=2))
             self.workload.take_over(folder)
             try:
                 with deadline.enforced():
@@ -96,9 +100,11 @@ class Job:
                 return 0
         return sum(len(block.tasks) for block in self.blocks(folder))
 
-    def examine(self, checks: Checklist) -> None:
+    def examine(self, checks: Checklist, start_engine: bool) -> None:
         """Do all that `run` does before its first block, in a folder that is thrown away."""
         self._check(checks, Path("runs"))
+        if not start_engine:
+            return
         with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
 
             def start() -> str:
@@ -119,6 +125,8 @@ class Job:
     ) -> None:
         if not blocks:
             return
+        if self.workload.source != "predicted":
+            check_card(self.study, Placement(self.study.meters.gpus).candidates, checks)
         preloaded = {arm.name for arm in self.study.arms if self.study.preloads(arm)}
         wanted = {task for block in blocks if block.arm in preloaded for task in block.tasks}
         preloads = self.workload.preloads(sorted(wanted), store) if wanted else {}
@@ -141,7 +149,10 @@ class Job:
         fingerprinted = study.result_settings() | {"tasks": self.workload.fingerprint()}
         if study.chat_template:
             fingerprinted["chat_template"] = digest(read_text(study.chat_template))
+        attempts = len(self.tasks) * len(study.arms) * len(study.protocol.loads)
+        packed = self.workload.source == "predicted" and attempts > PACK_ABOVE
         return Manifest(
+            format=PACKED_FORMAT if packed else FORMAT,
             name=self.name,
             source=self.workload.source,
             study=study.model_dump(mode="json"),

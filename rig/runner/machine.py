@@ -1,21 +1,31 @@
 """Checks of the machine that need no engine."""
 
-import json
+import os
+import re
 import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rig.core.checklist import Caution
-from rig.core.errors import BadInput
-from rig.core.hub import local_folder
+from rig.core.checklist import Caution, Checklist
+from rig.core.errors import BadInput, RigError
+from rig.core.hub import model_config, weight_bytes
+from rig.engines.vllm_install import Installation
 from rig.meters.nvml import Card, find_cards
 from rig.study.settings import Study
+from rig.study.vllm_flags import flag
 
 GIB = 2**30
 MIN_DISK_GIB = 0.5
 AMPLE_DISK_GIB = 10
+HOPPER = 9  # its compute capability
+# The GiB that must be free: weights, the KV cache of one whole context, and room to compute.
+BUNDLED_STUDIES = [
+    (40, "paper, paper-48gb and gpu-24gb"),
+    (22, "paper-24gb and gpu-24gb"),
+    (0, "demo"),
+]
 
 
 def check_gpus() -> str:
@@ -42,34 +52,80 @@ def check_disk(folder: Path) -> str:
     return Caution(f"Only {text}, and a night can fill that.") if free < AMPLE_DISK_GIB else text
 
 
+def check_card(study: Study, cards: Sequence[Card], checks: Checklist) -> None:
+    """Whether an engine that the rig starts can run on these cards. No weight is downloaded."""
+    engine, installed = study.engine, Installation(study.engine.program)
+    if engine.url or engine.device == "cpu" or not cards:
+        return
+    if engine.kind == "vllm":
+        if installed.cuda is None:
+            return
+        checks.do("driver", lambda: check_driver(cards[0], installed))
+        checks.do("kernels", lambda: check_kernels(study, cards, installed))
+    checks.do("GPU memory", lambda: check_memory(study, cards))
+
+
+def check_driver(card: Card, installed: Installation) -> str | None:
+    has, needs = card.newest_cuda(), installed.cuda
+    if not has or not needs or os.environ.get("VLLM_ENABLE_CUDA_COMPATIBILITY") == "1":
+        return None
+    if has < needs:
+        raise BadInput(
+            f"vLLM is built for CUDA {needs}, and the NVIDIA driver runs CUDA {has} at most. "
+            "Upgrade the driver: CUDA 13 needs version 580 or later."
+        )
+    return f"it runs CUDA {has}, and vLLM needs {needs}"
+
+
+def check_kernels(study: Study, cards: Sequence[Card], installed: Installation) -> str | None:
+    """With an 8-bit KV cache, vLLM takes FlashInfer on every card but a Hopper."""
+    args = study.engine.args
+    backend = (flag(args, "--attention-backend") or "").upper()
+    fp8 = (flag(args, "--kv-cache-dtype") or "").startswith("fp8")
+    by_default = fp8 and any((card.compute_capability() or (0,))[0] != HOPPER for card in cards)
+    if not ("FLASHINFER" in backend if backend else by_default):
+        return None
+    if not installed.has_flashinfer_kernels:
+        raise BadInput(
+            "with these arguments on this card, vLLM needs FlashInfer's kernels. They are not "
+            "installed, and there is no nvcc to build them. Run: vllm download-kernels"
+        )
+    return "FlashInfer's are installed, or nvcc can build them"
+
+
 def check_memory(study: Study, cards: Sequence[Card]) -> str | None:
     """A lower bound on the need, against all that could be used: a failure is certain."""
-    engine = study.engine
-    free = [card.free_bytes() for card in cards]
-    if engine.url or engine.device == "cpu" or not free or None in free:
+    engine, free = study.engine, [card.free_bytes() for card in cards]
+    if None in free:
         return None
-    folder = local_folder(study.model, study.revision)
-    sizes = [file.stat().st_size for file in folder.glob("model*.safetensors")] if folder else []
-    if not folder or not sizes:
-        return "not checked, since the weights are not here (rig prepare fetches them)"
-    arguments = " ".join(engine.args)
-    per_token = kv_bytes_per_token(json.loads((folder / "config.json").read_bytes()))
-    kv = per_token * (engine.max_context or 0) // (2 if "fp8" in arguments else 1)
-    room = sum(filter(None, free))
-    text = (
-        f"weights {sum(sizes) / GIB:.1f} GiB + KV cache {kv / GIB:.1f} GiB, {room / GIB:.1f} free"
-    )
-    if sum(sizes) + kv > room and "offload" not in arguments and "quantization" not in arguments:
+    try:
+        weights, _ = weight_bytes(study.model, study.revision)
+        per_token = kv_bytes_per_token(model_config(study.model, study.revision))
+    except RigError as error:
+        return f"not checked: {error}"
+    if not weights:
+        return "not checked, since the model has no safetensors files"
+    fp8 = (flag(engine.args, "--kv-cache-dtype") or "").startswith("fp8")
+    kv = per_token * (engine.max_context or 0) // (2 if fp8 else 1)
+    room, arguments = sum(filter(None, free)), " ".join(engine.args)
+    text = f"weights {weights / GIB:.1f} GiB + KV cache {kv / GIB:.1f} GiB, {room / GIB:.1f} free"
+    if weights + kv > room and not re.search("cpu.offload|quantization", arguments):
         raise BadInput(
             f"the model does not fit: {text}. Close other programs on the GPU, lower "
-            "engine.max_context, add --kv-cache-dtype fp8 to engine.args, or take a smaller model."
+            "engine.max_context, add --kv-cache-dtype fp8 to engine.args, or take a smaller "
+            f"model. {studies_that_fit(cards)}"
         )
     return text
 
 
+def studies_that_fit(cards: Sequence[Card]) -> str:
+    free = max(card.free_bytes() or 0 for card in cards) / GIB
+    names = next(names for least, names in BUNDLED_STUDIES if free >= least)
+    return f"With {free:.1f} GiB free on one card, these bundled studies fit: {names}."
+
+
 def kv_bytes_per_token(config: dict[str, Any]) -> int:
     """Of the full-attention layers, in 16 bits; 0 for a layout that this does not know."""
-    config = config.get("text_config", config)
     if "kv_lora_rank" in config or not (heads := config.get("num_attention_heads")):
         return 0
     kinds = config.get("layer_types") or ["full_attention"] * config.get("num_hidden_layers", 0)

@@ -21,7 +21,6 @@ from rig.meters.station import Meters, NoMeters
 from rig.record.schema import Start
 from rig.record.store import Store
 from rig.runner.host import describe_host
-from rig.runner.machine import check_memory
 from rig.runner.probes import CacheProbe, check_attention, check_tool_calls, warm_up
 from rig.study.settings import Study
 from rig.tokens.template_checks import check_template
@@ -110,7 +109,6 @@ class MeteredSession(Session):
 
     def __init__(self, study: Study, workload: Workload, store: Store, checks: Checklist) -> None:
         self._placement = Placement(study.meters.gpus)
-        checks.do("GPU memory", lambda: check_memory(study, self._placement.candidates))
         # An attached server renders a live model's prompts, with a template that may not be ours.
         self._their_template = bool(study.engine.url) and workload.source == "measured"
         super().__init__(study, workload, store, checks)
@@ -193,6 +191,8 @@ class MeteredSession(Session):
         check("tool calls", lambda: check_tool_calls(self._study, sender, tools))
         if self._their_template:
             check("chat template", lambda: check_template(self._as_served, tools))
+        if self._checks.passed:
+            self._workload.meet_engine(sender, self._tokenizer, facts.max_context)
 
     def _as_served(self, messages: list[Message], tools: Tools) -> str:
         theirs = self.engine.prompt_text(messages, tools)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from rig.calls.conversation import Conversation
+from rig.calls.sender import Sender
 from rig.core.checklist import Checklist
 from rig.core.errors import BadInput
 from rig.core.messages import Tools
@@ -57,6 +58,9 @@ class Workload(ABC):
 
     def check(self, tasks: Sequence[str], checks: Checklist) -> None:
         """Before the engine starts, find what cannot be done here."""
+
+    def meet_engine(self, sender: Sender, tokenizer: Tokenizer, max_context: int) -> None:
+        """Once a real engine is up and checked, send it any set-up requests of the work's own."""
 
     def pretokenize(self, task: str, tokenizer: Tokenizer) -> None:
         """Before an attempt's time starts, tokenize what is known of it."""

@@ -50,7 +50,12 @@ class TraceEpisode:
         last = [turn.reply for turn in trace.turns[-1:] if turn.reply]
         info = {"tools": trace.tools, "preload": trace.preload}
         form = "mini-swe-agent-1.1"
-        return {"trajectory_format": form, "info": info, "messages": trace.messages + last}
+        messages = trace.messages + last
+        for i, action in trace.actions.items():
+            if messages[i]["role"] == "user":  # nothing else may show that it is an observation
+                extra = {"command": action.command, "returncode": action.exit_status}
+                messages[i] = messages[i] | {"extra": extra | {"raw_output": action.output}}
+        return {"trajectory_format": form, "info": info, "messages": messages}
 
 
 class TraceWorkload(Workload):

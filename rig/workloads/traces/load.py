@@ -3,16 +3,18 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rig.core.errors import BadInput
 from rig.core.files import read_json_lines, read_text
 from rig.record.reader import read_attempts, read_manifest
 from rig.record.schema import MANIFEST
+from rig.record.trajectories import Trajectories
 from rig.workloads.traces.formats import Document, LineReader, Lines, all_formats
 from rig.workloads.traces.formats.messages import read_messages
 from rig.workloads.traces.trace import Trace
@@ -30,16 +32,25 @@ class Recordings:
     """Each names a file that could not be read in full, and the cause."""
 
 
+class _Entry(NamedTuple):
+    file: Path
+    name: str
+    """For its trace. It does not depend on where the folder is."""
+    attempt_id: str | None = None
+    stored: Callable[[], Any] | None = None
+    """Gives the trajectory of a run's attempt, which may share its file with others."""
+
+
 def load_recordings(paths: Sequence[str | Path], max_calls: int) -> Recordings:
     found = Recordings()
     queue = [entry for path in paths for entry in _files(Path(path).expanduser(), found)]
     seen, names = set(), Counter[str]()
-    for file, name in queue:
-        if file.resolve() in seen:
+    for entry in queue:
+        if (identity := (entry.file.resolve(), entry.attempt_id)) in seen:
             continue
-        seen.add(file.resolve())
+        seen.add(identity)
         try:
-            traces = _read(file, found, queue)
+            traces = _read(entry, found, queue)
         except BadInput as error:
             found.problems.append(str(error))
             continue
@@ -49,7 +60,7 @@ def load_recordings(paths: Sequence[str | Path], max_calls: int) -> Recordings:
                 found.gaps["trajectories without a model call, left out"] += 1
                 continue
             trace.keep_first(max_calls)
-            label = trace.id or name
+            label = trace.id or entry.name
             names[label] += 1
             trace.id = label if names[label] == 1 else f"{label} ({names[label]})"
             trace.repo = match[1] if (match := SWE_BENCH_ID.search(label)) else label
@@ -62,17 +73,19 @@ def load_recordings(paths: Sequence[str | Path], max_calls: int) -> Recordings:
     return found
 
 
-def _files(path: Path, found: Recordings) -> Iterator[tuple[Path, str]]:
-    """Each file with a name for its trace, which does not depend on where the folder is."""
+def _files(path: Path, found: Recordings) -> Iterator[_Entry]:
     if not path.exists():
         raise BadInput(f"there is no file or folder {path}.")
     if not path.is_dir():
-        yield path, path.name
+        yield _Entry(path, path.name)
     elif (path / MANIFEST).is_file() and (path / "attempts.jsonl").is_file():
-        manifest = read_manifest(path)
+        manifest, trajectories = read_manifest(path), Trajectories(path)
         for attempt in (a for a in read_attempts(path) if a.valid and a.trajectory):
             if (attempt.arm, attempt.load) == (manifest.arms[0].name, manifest.loads[0]):
-                yield path / str(attempt.trajectory), attempt.task
+                stored = partial(trajectories.of, attempt)
+                yield _Entry(
+                    path / str(attempt.trajectory), attempt.task, attempt.attempt_id, stored
+                )
             else:
                 found.gaps["attempts of a run's other arms than its first, left out"] += 1
     else:
@@ -85,8 +98,9 @@ def _files(path: Path, found: Recordings) -> Iterator[tuple[Path, str]]:
                 found.gaps[f"files not ending in {', '.join(SUFFIXES)}, left out"] += 1
 
 
-def _read(file: Path, found: Recordings, queue: list[tuple[Path, str]]) -> list[Trace]:
-    lines = _values(file, found.problems)
+def _read(entry: _Entry, found: Recordings, queue: list[_Entry]) -> list[Trace]:
+    file = entry.file
+    lines = [(None, entry.stored())] if entry.stored else _values(file, found.problems)
     with _shaped(file, lines[0][0]):
         if len(lines) == 1 and isinstance(items := lines[0][1], list) and _line_reader(items):
             lines = [(None, item) for item in items]  # a log's lines, saved as one array
@@ -101,7 +115,7 @@ def _read(file: Path, found: Recordings, queue: list[tuple[Path, str]]) -> list[
             else:
                 traces += _read_document(value)
                 if isinstance(value, dict) and (ref := value.get("continued_trajectory_ref")):
-                    queue.append((file.with_name(Path(ref).name), Path(ref).name))
+                    queue.append(_Entry(file.with_name(Path(ref).name), Path(ref).name))
     with _shaped(file, None):
         return list(reader.traces()) if reader else traces
 

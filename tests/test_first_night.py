@@ -1,0 +1,112 @@
+"""What `rig doctor` and `rig verify` find out about a card before the night."""
+
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from fakes import FakeCard, install_cards
+
+from rig.core import hub
+
+GIB = 2**30
+CONFIG = {"num_hidden_layers": 48, "num_attention_heads": 32, "num_key_value_heads": 4}
+
+
+@pytest.fixture
+def card(cli, monkeypatch):
+    """A 4090, a hub that tells of 29 GiB of weights, and a vLLM that was built for CUDA 13."""
+    card = FakeCard("GPU-a", 10)
+    card.free = 23 * GIB
+    install_cards(monkeypatch, card)
+    Path("config.json").write_text(json.dumps({"text_config": CONFIG | {"head_dim": 128}}))
+    files = [SimpleNamespace(rfilename=f"layers-{i}.safetensors", size=GIB) for i in range(29)]
+    monkeypatch.setattr(
+        "huggingface_hub.model_info", lambda *_, **__: SimpleNamespace(siblings=files)
+    )
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: "config.json")
+    monkeypatch.setattr("rig.api.runs.TaskWorkload", None)  # it would download the tasks
+    card.files, card.packages = files, Path("env/lib/python3.12/site-packages")
+    (card.packages / "torch").mkdir(parents=True)
+    (card.packages / "torch/version.py").write_text("cuda: Optional[str] = '13.0'\n")
+    Path("env/bin").mkdir()
+    Path("env/bin/vllm").touch(0o755)
+    return card
+
+
+def failures(cli, study):
+    ran = cli("doctor", study, "--set", "engine.program=env/bin/vllm", "--json")
+    checks = json.loads(ran.out)["checks"]
+    return {check["check"]: check["detail"] for check in checks if check["status"] == "failed"}
+
+
+def test_a_model_that_is_too_large_is_found_before_its_download(cli, card):
+    (detail,) = failures(cli, "paper").values()
+    assert "weights 29.0 GiB + KV cache 6.0 GiB, 23.0 free" in detail
+    assert "studies fit: paper-24gb" in detail
+    assert "studies fit: paper-24gb" in cli("doctor").out
+
+
+def test_an_old_driver_and_missing_kernels_are_found(cli, card, monkeypatch):
+    monkeypatch.setattr("rig.engines.vllm_install.CUDA_HOME", "nowhere")
+    monkeypatch.setenv("PATH", "")
+    for name in ("CUDA_HOME", "CUDA_PATH"):
+        monkeypatch.delenv(name, raising=False)
+    card.cuda = 12040
+    del card.files[18:]
+    found = failures(cli, "paper-24gb")
+    assert list(found) == ["driver", "kernels"]
+    assert ("580" in found["driver"], "download-kernels" in found["kernels"]) == (True, True)
+    card.capability = (9, 0)
+    assert list(failures(cli, "paper-24gb")) == ["driver"]
+    card.capability = (8, 6)
+    (card.packages / "flashinfer_cubin").mkdir()
+    assert list(failures(cli, "paper-24gb")) == ["driver"]
+
+
+def test_weights_that_a_repository_holds_twice_count_once(tmp_path):
+    for name in ("model-1", "model-2", "consolidated"):
+        (tmp_path / f"{name}.safetensors").write_bytes(b"x" * 10)
+    assert hub.weight_bytes(str(tmp_path), None) == (20, 20)
+
+
+@pytest.fixture
+def verified(cli, study, fake, monkeypatch):
+    monkeypatch.setattr("rig.runner.session.LISTEN_S", 0.02)
+    fake.max_context = 2000
+
+    def verify(*more):
+        engine = f"engine={{url: '{fake.url}'}}"
+        ran = cli("verify", study, "--set", engine, "--minutes", 0.02, *more)
+        document = json.loads(Path("rig-verify.json").read_text())
+        assert ran.status == (not document["passed"]) == ("\nfail" in "\n" + ran.out)
+        assert Path("rig-verify.json").stat().st_size < 20_000 and "host" not in document
+        return {check["check"]: check["status"] for check in document["checks"]}
+
+    return verify
+
+
+def test_verify_without_a_card_says_what_it_left_out(verified):
+    found = verified()
+    assert {found[name] for name in ("hits under eager", "hits under mask-5", "tool call")} == {
+        "pass"
+    }
+    assert {found[name] for name in ("energy counter", "idle drift")} == {"left out"}
+    assert {found["identical arms, s"], found["profile, s"]} <= {"pass", "fail"}
+
+
+def test_verify_fails_what_is_wrong(verified, fake, monkeypatch):
+    monkeypatch.setattr(FakeCard, "millijoules", lambda card: card.joules() * 570)
+    install_cards(monkeypatch, card := FakeCard("GPU-a", 100))
+    hit, fake.probe_reply = fake.hit, {"content": "<tool_call>ls"}
+    fake.hit = lambda *request: min(hit(*request), 96)
+    fake.before = lambda _: card.draw(100 + len(fake.requests))
+    found = verified("--set", "meters.gpus=[GPU-a]")
+    for check in ("energy counter", "idle drift", "hits under eager", "tool call"):
+        assert found[check] == "fail"
+
+
+def test_verify_keeps_the_cause_of_a_failed_start(verified, fake):
+    fake.reports_cached = False
+    assert verified()["the run"] == "fail"
+    assert "--enable-prompt-tokens-details" in Path("rig-verify.json").read_text()
