@@ -65,6 +65,19 @@ def quick_figures(request, monkeypatch):
         monkeypatch.setattr("rig.report.page.draw", lambda *_: [])
 
 
+@pytest.fixture(autouse=True)
+def quick_waits(monkeypatch):
+    monkeypatch.setattr("rig.runner.loop.FIRST_WAIT_S", 0.01)
+
+
+@pytest.fixture(autouse=True)
+def any_pace(request, monkeypatch):
+    """The tests keep the machine busy themselves, so only those of that very check notice."""
+    if request.module.__name__ != "test_busy_machine":
+        monkeypatch.setattr("rig.stats.pace.SLOWER_S", 1e9)
+        monkeypatch.setattr("rig.meters.contention.SHORTEST_S", 1e9)
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a model that is small enough to run in every test."""
@@ -210,3 +223,11 @@ def on_fake(cli, study, fake, monkeypatch):
         return cli("run", study, *attach, "--out", "run", *args)
 
     return run
+
+
+@pytest.fixture
+def replay(cli, recordings, fake, monkeypatch):
+    """Replays the six recordings against the fake server, into the folder `run`."""
+    monkeypatch.setattr("rig.runner.session.LISTEN_S", 0.02)
+    options = ("--url", fake.url, "--set", "engine.reconnect_s=0.1", "--out", "run", "--json")
+    return partial(cli, "replay", *recordings, *options)

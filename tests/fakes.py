@@ -10,9 +10,13 @@ from types import SimpleNamespace
 
 import pynvml
 
+from rig.runner.probes import REFERENCE_TOKENS
+
 
 class FakeVllm(ThreadingHTTPServer):
-    """Speaks vLLM's protocol. `replies` are its chat messages; `before` sees each request."""
+    """Speaks vLLM's protocol. `replies` are its chat messages; `before` sees each request
+    but the reference requests, and may give a refusal, or a function that answers in its place.
+    """
 
     def __init__(self, model, port=0):
         super().__init__(("127.0.0.1", port), Handler)
@@ -20,12 +24,13 @@ class FakeVllm(ThreadingHTTPServer):
         self.model = model
         self.max_context = 100_000
         self.caching = self.reports_cached = self.honours_salt = True
-        self.replies = []
+        self.replies, self.finish_reason, self.config = [], "stop", {}
         self.requests = []
         self.before = lambda body: None
         self.cache = defaultdict(list)
         self.counters = Counter(prompt_tokens_total=0, generation_tokens_total=0)
-        self.resets = 0
+        self.resets = self.references = self.reference_s = 0
+        self.edit_usage = lambda usage: None
         self.probe_reply = {"tool_calls": [{"id": "p", "function": {"name": "bash"}}]}
 
     def __enter__(self):
@@ -54,8 +59,10 @@ class Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
-    def answer(self, text, status=200):
+    def answer(self, text, status=200, headers=()):
         self.send_response(status)
+        for header in headers:
+            self.send_header(*header)
         self.end_headers()
         self.wfile.write(text.encode())
 
@@ -65,23 +72,32 @@ class Handler(BaseHTTPRequestHandler):
             counters = "".join(f"vllm:{name} {n}\n" for name, n in server.counters.items())
             return self.answer(counters + 'vllm:cache_config_info{block_size="1"} 1\n')
         model = {"id": server.model, "max_model_len": server.max_context}
-        return self.answer(json.dumps({"version": "fake", "data": [model]}))
+        return self.answer(
+            json.dumps({"version": "fake", "data": [model], "vllm_config": server.config})
+        )
 
     def do_POST(self):
         server = self.server
-        if self.path == "/reset_prefix_cache":
+        if self.path == "/reset_prefix_cache?reset_external=true":
             server.resets += 1
             return self.answer('{"success": true}')
         if not self.path.endswith("completions"):
             return self.answer("no such route", 404)
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        server.requests.append(body)
-        if refusal := server.before(body):
-            return self.answer(*refusal)
+        if (len(body.get("prompt", ())), body["max_tokens"]) == (REFERENCE_TOKENS, 3):
+            server.references += 1
+            time.sleep(server.reference_s)
+        else:
+            server.requests.append(body)
+            if refusal := server.before(body):
+                return refusal(self) if callable(refusal) else self.answer(*refusal)
         prompt = body.get("prompt") or json.dumps(body["messages"]).split()
         if len(prompt) >= server.max_context:
             return self.answer('{"error": {"message": "maximum context length is ..."}}', 400)
-        choice = {"finish_reason": "stop", "token_ids": [5] * min(body["max_tokens"], 999)}
+        choice = {
+            "finish_reason": server.finish_reason,
+            "token_ids": [5] * min(body["max_tokens"], 999),
+        }
         if "messages" in body:
             choice["token_ids"] = [5] * 3
             from_agent = body["messages"][0]["role"] == "system"
@@ -92,6 +108,7 @@ class Handler(BaseHTTPRequestHandler):
         if server.reports_cached:
             usage["prompt_tokens_details"] = {"cached_tokens": cached}
         server.counters.update(prompt_tokens_total=len(prompt), generation_tokens_total=len(output))
+        server.edit_usage(usage)
         events = [{"choices": [choice]}, {"choices": [], "usage": usage}]
         stream = "".join(f"data: {json.dumps(event, ensure_ascii=False)}\n\n" for event in events)
         return self.answer(stream + "data: [DONE]\n\n")
@@ -102,6 +119,7 @@ class FakeCard:
 
     def __init__(self, uuid, watts, counter=True):
         self.uuid, self.counter, self.cuda, self.capability = uuid, counter, 13000, (8, 9)
+        self.mig = 0
         self.pids, self.drawing, self.clock_reasons, self.free = [], [], 0, 2**40
         self._watts, self._joules, self._since = watts, 1e6, time.monotonic()
 
@@ -123,6 +141,7 @@ def install_cards(monkeypatch, *cards):
         "nvmlSystemGetDriverVersion": lambda: "0.0",
         "nvmlSystemGetCudaDriverVersion": lambda: cards[0].cuda,
         "nvmlDeviceGetCudaComputeCapability": lambda card: card.capability,
+        "nvmlDeviceGetMigMode": lambda card: [card.mig] * 2,
         "nvmlDeviceGetCount": lambda: len(cards),
         "nvmlDeviceGetHandleByIndex": cards.__getitem__,
         "nvmlDeviceGetUUID": lambda card: card.uuid,
@@ -140,3 +159,15 @@ def install_cards(monkeypatch, *cards):
         ],
     }.items():
         monkeypatch.setattr(pynvml, name, function)
+
+
+def stall(keep_alive):
+    """An answer that never gets further than its keep-alives."""
+
+    def answer(handler):
+        handler.answer("")
+        for _ in range(1000):
+            handler.wfile.write(keep_alive)
+            time.sleep(0.05)
+
+    return answer

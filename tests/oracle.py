@@ -32,6 +32,7 @@ def random_traffic(random, requests, agents=4, longest=900):
         if luck < 0.9:
             history.append([token + 1, random.randint(1, longest // 6)])
         output = [token + 2, random.randint(1, longest // 20)]
-        yield {"prompt": list(history), "output": output, "cache_salt": f"salt{agent // 3}"}
+        salt = f"salt{agent // 3}"
+        yield {"prompt": list(history), "output": output, "cache_salt": salt, "agent": agent}
         if luck < 0.95:
             history.append(output)

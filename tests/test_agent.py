@@ -27,7 +27,7 @@ def test_a_live_agent_works_in_the_sandbox_and_is_graded(on_fake, fake):
     ]
     arm = on_fake(*LIVE, "--set", "agent.prompt=swebench").arms["eager"]
     assert (arm["resolved"], arm["calls"], arm["format_errors"]) == (1, 5, 1)
-    assert len(lines("run/calls.jsonl")) == len(fake.requests)
+    assert len(lines("run/calls.jsonl")) == len(fake.requests) + fake.references
     last = fake.requests[-1]
     assert "<pr_description>" in last["messages"][1]["content"]
     assert last["tools"][0]["function"]["name"] == "bash"

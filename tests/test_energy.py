@@ -130,7 +130,7 @@ def test_the_gpu_check_tells_agreement_from_disagreement(
     # It works from a block's warm-up on, but for the idle window.
     monkeypatch.setattr(EmbeddedEngine, "extend", lambda *call: card.draw(103) or extend(*call))
     monkeypatch.setattr(
-        "rig.runner.session.time", SimpleNamespace(sleep=lambda s: card.draw(100) or sleep(s))
+        "rig.meters.station.time", SimpleNamespace(sleep=lambda s: card.draw(100) or sleep(s))
     )
     loader = importlib.machinery.SourceFileLoader("gpu_check", str(ROOT / "scripts/gpu-check"))
     script = {"__name__": "gpu_check", "__file__": loader.path}

@@ -122,7 +122,7 @@ def test_an_attempt_that_the_engine_broke_is_kept_and_run_again(on_fake, fake, f
     fake.before = lambda _: fault() if len(fake.requests) == 7 else None
     summary = on_fake("--max-calls", 5, "--json").json
     assert [a["valid"] for a in lines("run/attempts.jsonl")] == [False, True, True]
-    assert len(lines("run/calls.jsonl")) == len(fake.requests)
+    assert len(lines("run/calls.jsonl")) == len(fake.requests) + fake.references
     assert len(summary["invalid"]) == 1
     assert counts(summary) == counts(on_fake("--max-calls", 5, "--out", "calm", "--json").json)
 

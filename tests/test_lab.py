@@ -153,6 +153,7 @@ def test_no_schedule_beats_hindsight(sizes):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_thrifty_beats_the_fixed_schedules_on_real_trajectories(deepseek, minutes, monkeypatch):
     table = run_script(monkeypatch, "analysis/thrifty_against_fixed.py", *deepseek)["table"]
     assert list(table["input_cost"].nsmallest(2).index) == ["hindsight:keep=5", "thrifty:keep=5"]

@@ -1,25 +1,71 @@
-"""The model of the cache, against vLLM 0.35.0's own scheduler."""
+"""The model of the cache and of the scheduler, against vLLM 0.35.0's own."""
 
 from random import Random
 
-import numpy as np
 import pytest
+from helpers import ROOT, lines
 from oracle import random_traffic
+from our_steps import drive, layout_of, tokens_of
 
-from rig.cache.full_attention import BoundedCache
+from rig.cache.scheduler import Scheduler
 
-pytestmark = pytest.mark.slow
+GROUPS = [["full"], ["full", "state", "state"], ["full", "window"], ["window"]]
+GROUPS += [["full", "window", "state"], ["full", "full", "window", "window", "window"]]
 
 
-def test_full_attention_with_eviction(oracle):
-    lines = []
-    for seed, (size, blocks) in enumerate([(16, 90), (32, 70), (64, 25)]):
-        lines += [{"groups": ["full"], "block_size": size, "blocks": blocks}]
-        lines += random_traffic(Random(seed), 200)
-    for line in oracle(lines):
+def assert_same_hits(answers):
+    for number, line in enumerate(answers):
         if "groups" in line:
-            cache = BoundedCache(line["block_size"], line["blocks"])
+            scheduler, layout = Scheduler(layout_of(line)), line
             continue
-        prompt = np.repeat(*np.array(line["prompt"], np.int32).T)
-        output = np.repeat(*np.array(line["output"], np.int32))
-        assert cache.request(prompt, output, line["cache_salt"]) == line["cached_tokens"]
+        hit = scheduler.request(
+            *map(tokens_of, (line["prompt"], line["output"])), line["cache_salt"]
+        )
+        assert hit == line["cached_tokens"], (number, layout)
+
+
+def random_layout(random, groups, requests_that_fit):
+    size = random.choice([16, 32, 64])
+    layout = {"groups": groups, "block_size": size}
+    layout["batched_tokens"] = random.choice([size, 100, 256, 2048])
+    if groups != ["full"]:
+        layout["retention"] = random.choice([0, 0, None, None, 3 * size])
+        layout["window"] = random.choice([size, 100, 200]) * ("window" in groups)
+    return layout | {"blocks": int(layout_of(layout).blocks_for(1200) * requests_that_fit) + 2}
+
+
+def test_every_layout_hits_as_vllm_did(shared):
+    assert_same_hits(lines(shared / "data/vllm-scheduler-truth.jsonl"))
+
+
+@pytest.mark.slow
+def test_random_traffic_with_eviction(oracle, everything):
+    questions = []
+    for seed in range(120 if everything else 12):
+        random = Random(seed)
+        questions.append(random_layout(random, GROUPS[seed % 6], random.choice([1, 2, 4, 30])))
+        questions += random_traffic(random, 100)
+    assert_same_hits(oracle(questions))
+
+
+@pytest.mark.slow
+def test_agents_on_one_step_clock(oracle, everything):
+    studies = []
+    for seed in range(120 if everything else 12):
+        random = Random(seed)
+        agents = [[] for _ in range(random.choice([2, 8, 32]))]
+        for request in random_traffic(random, 8 * len(agents), len(agents)):
+            agents[request["agent"]].append(request | {"wait": random.choice([0, 0, 3, 40])})
+        layout = random_layout(random, GROUPS[seed % 6], random.choice([1, 2, len(agents) / 2]))
+        layout["seqs"] = random.choice([4, 32])
+        studies.append({"layout": layout, "agents": list(filter(None, agents))})
+    preemptions = 0
+    for study, theirs in zip(
+        studies, oracle(studies, ROOT / "scripts/oracle_steps.py"), strict=True
+    ):
+        ours = drive(**study)
+        for number, steps in enumerate(zip(ours["steps"], theirs["steps"], strict=True)):
+            assert steps[0] == steps[1], (number, study["layout"])
+        assert ours["cached"] == theirs["cached"], study["layout"]
+        preemptions += sum(len(preempted) for _, preempted in theirs["steps"])
+    assert preemptions > 50

@@ -10,7 +10,9 @@ from helpers import conversation, counts, lines, run_script
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rig.cache.full_attention import BoundedCache, UnboundedCache
+from rig.cache.layout import Layout
+from rig.cache.scheduler import Scheduler
+from rig.cache.unbounded import UnboundedCache
 from rig.record.reader import read_record
 from rig.report.browser import pack_attempts
 from rig.report.sentences import costs
@@ -31,7 +33,7 @@ tokens = st.lists(st.integers(0, 1), min_size=1, max_size=14).map(lambda t: np.a
 
 @given(st.lists(st.tuples(tokens, tokens, st.sampled_from("ab")), max_size=25), st.integers(1, 4))
 def test_a_cache_that_never_fills_is_the_unbounded_one(requests, block_size):
-    bounded, unbounded = BoundedCache(block_size, 1000), UnboundedCache(block_size)
+    bounded, unbounded = Scheduler(Layout(block_size, 1000)), UnboundedCache(block_size)
     for request in requests:
         assert bounded.request(*request) == unbounded.request(*request)
 
@@ -83,7 +85,7 @@ def test_it_warns_where_its_figures_would_be_wrong(cli, recordings, tiny, tmp_pa
     hybrid = Path(shutil.copytree(tiny, tmp_path / "hybrid"))
     config = json.loads((hybrid / "config.json").read_text())
     (hybrid / "config.json").write_text(json.dumps(config | {"sliding_window": 128}))
-    assert "follows other rules" in cli("predict", recordings[0], "--model", hybrid).out
+    assert "hurts eager most" in cli("predict", recordings[0], "--model", hybrid).out
 
 
 def test_a_policy_that_got_worse_fails_the_check(cli, recordings):

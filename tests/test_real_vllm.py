@@ -106,7 +106,9 @@ def test_scripted_turns_hit_as_real_replies_would(cli, study, tiny_vllm):
     check_scripted(ran, cli, study, *THREE)
 
 
-def test_a_live_model_from_a_wheel_outside_the_checkout(cli, smol_vllm, live):
+def test_a_live_model_from_a_wheel_outside_the_checkout(cli, smol_vllm, live, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+
     def run(*command):
         done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
         assert done.returncode == 0, done.stderr[-3000:]
@@ -297,15 +299,22 @@ def test_predict_matches_a_replay_of_real_tool_calls(cli, smol_vllm, shared):
     assert (summary["warnings"], [arm["calls"] for arm in summary["arms"]]) == ([], [5, 5, 5])
 
 
-def test_every_policy_runs_and_is_predicted(cli, tiny, tiny_vllm):
+def test_every_policy_runs_and_is_predicted(cli, tiny, tiny_vllm, everything):
     arms = [part for spec in EVERY_POLICY for part in ("--policy", spec)]
-    both = (write_recordings("one", 1, words=90), "--model", tiny, *arms, "--json")
+    both = (
+        write_recordings("one", 1, turns=10 if everything else 5, words=90),
+        "--model",
+        tiny,
+        *arms,
+        "--json",
+    )
     summary = cli("replay", *both, *attached(tiny_vllm), "--out", "real").json
     assert cli("predict", *both, "--block-size", BLOCK, "--out", "model").status == 0
     assert call_by_call("real") == call_by_call("model")
     assert (summary["warnings"], summary["invalid"]) == ([], [])
 
 
+@pytest.mark.exhaustive
 def test_a_live_policy_asks_for_prose(cli, smol_vllm, live):
     arms = (
         "--set",
@@ -320,6 +329,7 @@ def test_a_live_policy_asks_for_prose(cli, smol_vllm, live):
     assert asked["cached_tokens"] > 0 < asked["output_tokens"] <= 12
 
 
+@pytest.mark.exhaustive
 def test_a_sweep_of_rho_crosses_at_rho_star(cli, recordings, tiny_vllm):
     sweep = ("--policy", "mask-2", "--rho", "0/0.5/1", "--json")
     summary = cli("replay", *recordings, *attached(tiny_vllm), *sweep).json
@@ -329,7 +339,8 @@ def test_a_sweep_of_rho_crosses_at_rho_star(cli, recordings, tiny_vllm):
     assert crossings["model_s"]["verdict"] != "unknown"
 
 
-def test_attempts_that_take_turns_evict_as_predicted(cli, recordings, vllm_program, at_stop):
+def test_attempts_that_take_turns_evict_as_predicted(cli, tiny, vllm_program, at_stop):
+    recordings = write_recordings("four", 4, turns=6, words=110), "--model", tiny
     both = (*recordings, "--policy", "mask-2", "--concurrency", 3, "--blocks", 65, "--json")
     engine = launched(vllm_program, "--load-format dummy --max-model-len 2048", at_stop["port"])
     real = cli("replay", *engine, *both, "--set", "protocol.take_turns=true", "--out", "run")

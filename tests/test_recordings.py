@@ -152,5 +152,5 @@ def test_a_null_count_is_unknown_and_a_word_is_named(tmp_path):
 
     assert with_count(7).prompt_tokens == 7
     assert with_count(None) is None
-    with pytest.raises(BadInput, match="input_tokens must be a number, not 'N/A'"):
+    with pytest.raises(BadInput, match="input_tokens must be a number of tokens, not 'N/A'"):
         with_count("N/A")

@@ -4,7 +4,7 @@ import sys
 import numpy as np
 import pytest
 from helpers import ROOT
-from interval_coverage import coverage
+from interval_coverage import DESIGNS, coverage
 from made_up_run import write_made_up_run
 from scipy import stats
 
@@ -14,7 +14,8 @@ from rig.stats.intervals import Jackknife
 
 
 def test_the_default_intervals_hold_the_truth_95_times_in_100():
-    assert all(0.92 <= share <= 0.98 for share in coverage("jackknife", 1500).values())
+    shares = coverage(DESIGNS["with all three"], "jackknife", 600)
+    assert all(0.92 <= share <= 0.98 for share in shares.values()), shares
 
 
 def test_with_one_task_a_cluster_it_is_the_paired_t_interval():

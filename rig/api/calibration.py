@@ -76,7 +76,7 @@ def estimate_night(job: Job) -> dict[str, Any]:
     each = usual.attempts.set_index(["arm", "rho"])["model_s"]
     model_s = sum(count * each[key] for key, count in attempts.items())
     metered = (usual.summary["profile"] or {}).get("idle_w") is not None
-    idle_s = len(blocks) * study.protocol.idle_s * metered
+    idle_s = len(blocks) * study.protocol.idle_s * 1.5 * metered  # with the cool-down
     return {
         "predicted_hours": float(model_s + idle_s) / 3600,
         "predicted_from": (

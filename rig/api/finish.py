@@ -1,9 +1,12 @@
 """Takes a job to its results, and writes the report."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from rig.api.results import Results, load
 from rig.core.errors import RigError
+from rig.core.terminal import say
+from rig.record.reader import read_attempts
 from rig.runner.job import Job
 
 
@@ -20,7 +23,14 @@ def finish(job: Job, out: str | Path | None, until_s: float | None = None) -> Re
     if job.workload.source == "predicted" and not out:
         return Results(job.in_memory(), baseline)
     folder = Path(out) if out else Path("runs", job.name)
-    missing = job.fill(folder, until_s)
+    try:
+        missing = job.fill(folder, until_s)
+    except BaseException:
+        with suppress(RigError, OSError):  # the first error is the one to tell
+            if job.began and any(read_attempts(folder)):
+                load(folder, baseline=baseline).write_html(folder / "report.html")
+                say(f"The report on what is done so far is {folder / 'report.html'}.")
+        raise
     results = load(folder, baseline=baseline)
     results.write_html(folder / "report.html")
     if missing:

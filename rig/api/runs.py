@@ -8,7 +8,7 @@ from rig.api.finish import finish
 from rig.api.results import Results, load
 from rig.core.checklist import Checklist
 from rig.core.errors import BadInput
-from rig.core.terminal import say
+from rig.core.terminal import plain, say
 from rig.meters.nvml import find_cards
 from rig.record.claim import differences
 from rig.record.folder import RunFolder
@@ -36,7 +36,7 @@ def make_job(
     tasks = [task.id for task in workload.tasks][:limit][shard[0] - 1 :: shard[1]]
     if not tasks:
         raise BadInput(f"shard {shard[0]} of {shard[1]} is empty: there are too few tasks.")
-    return Job(find_study(study).stem, loaded, workload, tasks)
+    return Job(plain(find_study(study).stem), loaded, workload, tasks)
 
 
 def run(

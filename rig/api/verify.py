@@ -31,7 +31,7 @@ from rig.workloads.made_up_turns import CONVERSATIONS, MadeUpTurns
 
 ARMS = [{"name": "eager-again", "policy": "eager"}, "mask-5"]
 SHARDS = 6  # each arm comes first, second and third equally often
-WORK_SHARE, IDLE_SHARE = 0.6, 0.15  # of the time
+WORK_SHARE, IDLE_SHARE = 0.55, 0.1  # of the time
 NEED_A_CARD = (
     "energy counter",
     "idle drift",
@@ -109,11 +109,13 @@ def _judge(study: Study, record: Record, summary: Summary, scratch: Path) -> Ite
     settings = {key: getattr(study, key) for key in FROM_A_RUN} | _same_cache(study, record)
     predict(scratch / "run", out=scratch / "predicted", policies=["mask-5"], settings=settings)
     prediction = read_record(scratch / "predicted")
+    slowed = {row["task"] for row in attempt_rows(record) if not row["timed"]}
+    held_out = set(tasks[1::2]) - slowed
     measured, predicted = (
         [
             row | {"policy": row["arm"].removesuffix("-again")}
             for row in rows
-            if row["task"] in tasks[1::2]
+            if row["task"] in held_out
         ]
         for rows in (attempt_rows(record), attempt_rows(prediction, profile=profile))
     )

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rig.cache.full_attention import UnboundedCache
+from rig.cache.unbounded import UnboundedCache
 from rig.calls.expected import token_ids
 from rig.core.arrays import Ids, common_prefix
 from rig.core.messages import Message

@@ -11,13 +11,18 @@ from rig.calls.stand_ins import StandIns
 from rig.core.arrays import Ids
 from rig.core.ids import digest, new_id
 from rig.core.messages import Action, Message, Request, Tools
-from rig.engines.base import Reply
+from rig.engines.base import ContextOverflow, Reply
 from rig.policies.check import find_problem
+from rig.policies.guard import Guard, OutOfTime
 from rig.policies.spec import Policy
 from rig.policies.view import Recording, View, without_origin
 from rig.record.views import Exchange
+from rig.study.settings import AgentSettings
 from rig.tokens.tokenizer import Tokenizer
 
+THINKING = re.compile(r"\A\s*<think>.*?(</think>|\Z)|\A.*?</think>", re.DOTALL)
+NO_ANSWER = "the model gave no text in answer to a call of the policy's own"
+HUNG = "the policy itself ran past agent.max_seconds, and the attempt was ended"
 ANY_TOKEN = np.zeros(1, np.int32)  # a call writes at least one, and a last token is never cached
 FILLER = " and"  # a word that the count of forgotten facts ignores
 
@@ -39,6 +44,7 @@ class Conversation:
         sender: Sender,
         tokenizer: Tokenizer,
         salt: str,
+        caps: AgentSettings = AgentSettings(),  # noqa: B008
         before_call: Callable[[], None] = lambda: None,
         cache_kept: Iterator[bool] | None = None,
         preload: str = "",
@@ -47,11 +53,13 @@ class Conversation:
     ) -> None:
         """`before_call` returns when the next call may be made. `cache_kept` says of each call
         whether it keeps the cache. If not, it and all later calls get a fresh salt."""
-        self.view = View(policy, self, preload, recording)
         self.exchanges: list[Exchange] = []
         self.history: list[Message] = []
         self.actions: Mapping[int, Action] = {}
+        self.answers: list[str] = []
+        """What the policy's model calls and saved files gave it, in order."""
         self.saved_files = 0
+        self.flags: set[str] = set()
         self.tokens = tokenizer.count
         self.shorten = tokenizer.shorten
         self._tools: Tools = None
@@ -62,6 +70,9 @@ class Conversation:
         self._cache_kept = cache_kept or repeat(True)
         self._save_file = save_file
         self._stand_ins: dict[str, StandIns] = {}
+        self._caps = caps
+        guard = Guard(self, caps.max_seconds, told=(ValueError, ContextOverflow))
+        self.policy, self.view = policy, View(policy, self, preload, recording, guard)
 
     def live(
         self, history: list[Message], actions: Mapping[int, Action], tools: Tools, max_tokens: int
@@ -107,24 +118,36 @@ class Conversation:
         if type(max_tokens) is not int or max_tokens < 1:
             raise ValueError("history.ask needs max_tokens, a whole number of at least 1")
         prompt = list(map(without_origin, messages))
-        self.exchanges.append(sent := Exchange(prompt, self._tools, salt=self._salt))
-        if self._sender.source == "measured":
-            sent.reply = self._sender.chat(
-                prompt, sent.tools, max_tokens, sent.salt, "policy"
-            ).message
-        else:
-            filler = np.resize(self._tokenizer.encode(FILLER), max_tokens)
-            sent.reply = {"role": "assistant", "content": self._tokenizer.decode(filler.tolist())}
-            self._extend(
-                self._tokenizer.prompt_ids(prompt, sent.tools), filler, sent.salt, "policy"
-            )
-        return str(sent.reply["content"])
+        answer = self._ask_model if self._sender.source == "measured" else self._ask_filler
+        self.answers.append(answer(prompt, max_tokens))
+        return self.answers[-1]
+
+    def _ask_model(self, prompt: list[Message], max_tokens: int) -> str:
+        """A model that spends all the tokens on thinking is asked once more, with room to think."""
+        for limit in (max_tokens, max_tokens + self._caps.max_output_tokens):
+            self.exchanges.append(sent := Exchange(prompt, self._tools, salt=self._salt))
+            answer = self._sender.chat(prompt, sent.tools, limit, sent.salt, "policy")
+            sent.reply = answer.message
+            if (text := THINKING.sub("", answer.message["content"], count=1)).strip():
+                return text
+            if answer.finish_reason != "length":
+                break
+        self.flags.add(NO_ANSWER)
+        return ""
+
+    def _ask_filler(self, prompt: list[Message], max_tokens: int) -> str:
+        filler = np.resize(self._tokenizer.encode(FILLER), max_tokens)
+        reply = {"role": "assistant", "content": self._tokenizer.decode(filler.tolist())}
+        self.exchanges.append(Exchange(prompt, self._tools, reply, salt=self._salt))
+        self._extend(self._tokenizer.prompt_ids(prompt, self._tools), filler, self._salt, "policy")
+        return reply["content"]
 
     def save(self, name: str, text: str) -> str:
         if not re.fullmatch(r"\w[\w.-]{0,99}", name):
             raise ValueError(f"history.save needs a plain file name, not {name!r}")
         self.saved_files += 1
-        return self._save_file(name, text)
+        self.answers.append(self._save_file(name, text))
+        return self.answers[-1]
 
     def _begin_call(self) -> None:
         self._before_call()
@@ -138,7 +161,11 @@ class Conversation:
         before = len(self.history)
         answered = before < len(history) and history[before]["role"] == "assistant"
         self.history, self.actions, self._tools = history, actions, tools
-        prompt = self.view.of(history, actions)
+        try:
+            prompt = self.view.of(history, actions)
+        except OutOfTime:
+            self.flags.add(HUNG)
+            raise
         new = len(history) - before - answered
         self.exchanges.append(Exchange(prompt, tools, None, new, self._salt, history=len(history)))
         return self.exchanges[-1]

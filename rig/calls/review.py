@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from rig.calls.conversation import Conversation
-from rig.calls.expected import hits_when_alone
 from rig.calls.forgetting import Facts, refetches, repeated_commands
 from rig.calls.sender import Sender
 from rig.core.errors import BadInput
@@ -20,10 +19,8 @@ class TaskMemory:
     facts: Facts | None = None
 
 
-def review(
-    conversation: Conversation, sender: Sender, memory: TaskMemory, alone: bool, block_size: int
-) -> dict[str, Any]:
-    """The fields of the attempt's line that say what was forgotten and what could have hit."""
+def review(conversation: Conversation, sender: Sender, memory: TaskMemory) -> dict[str, Any]:
+    """The fields of the attempt's line that say what was forgotten."""
     history, actions, exchanges = conversation.history, conversation.actions, conversation.exchanges
     found: dict[str, Any] = {}
     if sender.source == "measured":
@@ -35,11 +32,6 @@ def review(
         found["used_facts"] = len(memory.facts.uses)
         found["lost_facts"] = memory.facts.lost(exchanges)
     with suppress(BadInput):  # an attached server may have a template that the rig lacks
-        if history and not sender.calls[-1].error:
+        if history and sender.calls and not sender.calls[-1].error:
             found["history_tokens"] = len(memory.tokenizer.prompt_ids(history, exchanges[-1].tools))
-        if not alone:
-            hits = [call.cached_tokens or 0 for call in sender.calls if not call.error]
-            found["hits_when_alone"] = hits_when_alone(
-                exchanges, hits, memory.tokenizer, block_size
-            )
     return found

@@ -77,4 +77,9 @@ class Sender:
             self.keep(call)
         if self.attempt_id and reply.cached_tokens is None:
             raise EngineFault("the engine stopped reporting cached tokens.")
+        if (reply.cached_tokens or 0) > reply.prompt_tokens:
+            raise EngineFault(
+                f"the engine gave an impossible cached count: {reply.cached_tokens} tokens of a "
+                f"prompt of {reply.prompt_tokens}."
+            )
         return reply

@@ -1,5 +1,6 @@
 """The command line's exit status. It imports the rest only once the arguments are parsed."""
 
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -9,6 +10,8 @@ from rig.core.errors import RigError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if sys.stderr is None:  # closed from the start. A file of the record must not get its number
+        sys.stderr = open(os.devnull, "w")  # noqa: PTH123, SIM115
     args = make_parser().parse_args(argv)
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -26,13 +29,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         return _fail(f"{error}. What was recorded until then is kept.", 1)
     except KeyboardInterrupt:
-        return _fail("interrupted. Finished attempts are kept; the same command goes on.", 130)
+        return _fail("interrupted. The same command goes on with what is left.", 130)
     finally:
         signal.signal(signal.SIGTERM, before)
 
 
 def _fail(message: str, status: int) -> int:
-    from rig.core.terminal import plain
+    from rig.core.terminal import say
 
-    print(f"rig: {plain(message)}", file=sys.stderr)
+    say(f"rig: {message}")
     return status

@@ -3,7 +3,6 @@
 import gc
 import json
 import os
-import sys
 from argparse import Namespace
 from contextlib import redirect_stdout
 from datetime import datetime
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rig.core.errors import BadInput
-from rig.core.terminal import plain, say
+from rig.core.terminal import STDERR, plain, say
 
 if TYPE_CHECKING:
     from rig.runner.job import Job
@@ -39,7 +38,7 @@ def run(args: Namespace) -> None:
     if args.dry_run and job.study.profile:
         from rig.api.calibration import estimate_night
 
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(STDERR):
             night = estimate_night(job)
         _print(args, job.describe() | night)
     elif args.dry_run:
@@ -51,7 +50,7 @@ def run(args: Namespace) -> None:
 def replay(args: Namespace) -> None:
     from rig.api.recorded import make_job
 
-    with redirect_stdout(sys.stderr):
+    with redirect_stdout(STDERR):
         job = make_job(args.paths, args.policy, _settings(args), predicting=False)
     _finish(args, job)
 
@@ -66,19 +65,19 @@ def predict(args: Namespace) -> None:
     if args.max_increase and not args.against:
         raise BadInput("--max-increase needs --against, with a prediction saved by --json.")
     check = args.against and Check(Path(args.against), args.max_increase)
-    with redirect_stdout(sys.stderr):
+    with redirect_stdout(STDERR):
         job = make_job(args.paths, args.policy, _settings(args), predicting=True)
     summary = _finish(args, job)
     if check:
         check.enforce(summary)
-        print(f"Within the limits against {args.against}.", file=sys.stderr)
+        say(f"Within the limits against {args.against}.")
 
 
 def explain(args: Namespace) -> None:
     from rig.api.explain import explain_paths
     from rig.report.explanation import explanation_text
 
-    with redirect_stdout(sys.stderr):
+    with redirect_stdout(STDERR):
         document = explain_paths(args.paths, args.policy, _settings(args))
     print(_json(document) if args.json else plain("\n".join(explanation_text(document, args.top))))
 
@@ -105,7 +104,7 @@ def doctor(args: Namespace) -> int:
 def verify(args: Namespace) -> int:
     from rig.api.verify import verify
 
-    with redirect_stdout(sys.stderr):
+    with redirect_stdout(STDERR):
         document = verify(args.study, _settings(args), args.minutes, Path(args.out))
     status = _show_checks(args, document)
     say(f"{'Failed' if status else 'Passed'}. For a bug report, attach {args.out}.")
@@ -134,7 +133,7 @@ def calibrate(args: Namespace) -> None:
     from rig.api.calibration import calibrate
     from rig.report.findings import about_profile
 
-    with redirect_stdout(sys.stderr):
+    with redirect_stdout(STDERR):
         profile = calibrate(args.paths, Path(args.out), args.minutes, _settings(args))
     document = profile.model_dump() | {"ratio": profile.ratio}
     lines = [*about_profile(document), f"Use it with: --profile {args.out}"]
@@ -180,7 +179,7 @@ def breakeven(args: Namespace) -> None:
 def _job(args: Namespace) -> "Job":
     from rig.api.runs import make_job
 
-    with redirect_stdout(sys.stderr):
+    with redirect_stdout(STDERR):
         return make_job(args.study, args.policy, _settings(args), args.limit, args.shard)
 
 
@@ -190,7 +189,7 @@ def _finish(args: Namespace, job: "Job") -> "Summary":
 
     until = getattr(args, "until", None)
     try:
-        with redirect_stdout(sys.stderr):  # a user's policy may print
+        with redirect_stdout(STDERR):  # a user's policy may print
             results = finish(job, args.out, until and next_time(until, datetime.now()))
     except Incomplete as incomplete:
         _show(args, incomplete.results.summary)
@@ -227,7 +226,7 @@ def _show(args: Namespace, summary: "Summary") -> None:
         return
     print(_json(summary))
     for warning in summary["warnings"]:
-        print(f"Warning: {plain(warning)}", file=sys.stderr)
+        say(f"Warning: {warning}")
 
 
 def _print(args: Namespace, document: dict[str, Any]) -> None:

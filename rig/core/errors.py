@@ -8,6 +8,12 @@ class RigError(Exception):
     """The work failed."""
 
     exit_status = 1
+    task: str | None = None
+    """The task whose attempt it ended, if it ended one."""
+
+
+class Disturbed(RigError):
+    """Something outside the study spoiled a measurement, so it is made again."""
 
 
 class BadInput(RigError):

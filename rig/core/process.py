@@ -1,16 +1,21 @@
 """Child processes that cannot outlive the rig, whatever they start and however it ends."""
 
+import math
 import os
 import signal
 import subprocess
 import threading
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+import psutil
+
 MAX_OUTPUT_BYTES = 8_000_000
+LOOK_EVERY_S = 0.1
 
 # A watchdog in the group waits on a pipe that only the rig holds open. The kernel closes the pipe
 # when the rig dies, by kill -9 too, and the watchdog then kills the group.
@@ -68,13 +73,52 @@ class Result:
     """Why the command was cut short, if it was."""
 
 
+@dataclass(frozen=True)
+class Limits:
+    """On a command and all that it starts."""
+
+    output_bytes: int = MAX_OUTPUT_BYTES
+    memory_gib: float | None = None
+    processes: int | None = None
+
+    def broken_by(self, pid: int, ram_disks_before: int) -> str | None:
+        try:
+            family = [leader := psutil.Process(pid), *leader.children(recursive=True)]
+        except psutil.Error:
+            return None
+        if self.processes and len(family) > self.processes:
+            return f"ran more than {self.processes} processes at once"
+        room = (self.memory_gib or math.inf) * 2**30 - max(0, _ram_disks() - ram_disks_before)
+        # The second count shares out the pages that processes have in common, but is slow.
+        if _total(family, lambda p: p.memory_info().rss) > room < _total(family, _own_bytes):
+            return f"used more than {self.memory_gib:g} GiB of memory"
+        return None
+
+
+def _ram_disks() -> int:
+    return psutil.virtual_memory().shared
+
+
+def _own_bytes(process: psutil.Process) -> int:
+    return process.memory_full_info().pss
+
+
+def _total(processes: list[psutil.Process], size: Callable[[psutil.Process], int]) -> int:
+    total = 0
+    for process in processes:
+        with suppress(psutil.Error):
+            total += size(process)
+    return total
+
+
 def run_command(
     argv: Sequence[str],
     timeout_s: float,
     env: Mapping[str, str] | None = None,
     cwd: Path | None = None,
+    limits: Limits = Limits(),
 ) -> Result:
-    """Run a command within limits on time and output, and end whatever it left running."""
+    """Run a command within its limits, and end whatever it left running."""
     group = ProcessGroup(argv, subprocess.PIPE, env, cwd)
     output = bytearray()
     problems: list[str] = []
@@ -88,19 +132,27 @@ def run_command(
         with group.leader.stdout as pipe:
             while chunk := os.read(pipe.fileno(), 1 << 16):
                 output.extend(chunk)
-                if len(output) > MAX_OUTPUT_BYTES:
-                    return cut_short(f"printed more than {MAX_OUTPUT_BYTES} bytes")
+                if len(output) > limits.output_bytes:
+                    return cut_short(f"printed more than {limits.output_bytes} bytes")
 
+    def watch() -> None:
+        """In a thread, because wait(timeout) polls and would add up to 50 ms to the tool time."""
+        deadline, ram_disks = time.monotonic() + timeout_s, _ram_disks()
+        while not over.wait(min(LOOK_EVERY_S, deadline - time.monotonic())):
+            if time.monotonic() >= deadline:
+                return cut_short(f"timed out after {timeout_s:g} seconds")
+            if limits.memory_gib and (problem := limits.broken_by(group.leader.pid, ram_disks)):
+                return cut_short(problem)
+
+    over = threading.Event()
     reader = threading.Thread(target=collect, daemon=True)
-    # A timer, because wait(timeout) polls and would add up to 50 ms to the measured tool time.
-    timer = threading.Timer(timeout_s, cut_short, [f"timed out after {timeout_s:g} seconds"])
     try:
         reader.start()
-        timer.start()
+        threading.Thread(target=watch, daemon=True).start()
         status = group.leader.wait()
     finally:
-        timer.cancel()
+        over.set()
         group.stop()
     reader.join(1)  # a process that left the group may hold the pipe open
-    text = bytes(output[:MAX_OUTPUT_BYTES]).decode(errors="replace")
+    text = bytes(output[: limits.output_bytes]).decode(errors="replace")
     return Result(text, -1, problems[0]) if problems else Result(text, status)

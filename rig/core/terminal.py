@@ -1,8 +1,10 @@
 """Keeps text from names, logs and models from acting on the terminal."""
 
+import os
 import re
 import sys
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO, cast
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -12,11 +14,32 @@ def plain(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\N{REPLACEMENT CHARACTER}", text)
 
 
+class Stderr:
+    """Standard error, as a stream that never fails. A terminal that closed must not end a run."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stderr, name)
+
+    def write(self, text: str) -> int:
+        try:
+            sys.stderr.write(text)
+            sys.stderr.flush()
+        except (OSError, ValueError, AttributeError):
+            sys.stderr = Path(os.devnull).open("w")  # noqa: SIM115
+        return len(text)
+
+    def flush(self) -> None:
+        pass
+
+
+STDERR = cast(TextIO, Stderr())
+
+
 def say(text: str) -> None:
-    print(plain(text), file=sys.stderr, flush=True)
+    STDERR.write(f"{plain(text)}\n")
 
 
 def plain_console(stderr: bool = False) -> "Console":
     from rich.console import Console  # here, so that an error's message does not wait for it
 
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    return Console(file=STDERR if stderr else None, markup=False, emoji=False, highlight=False)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
+from rig.cache.layout import Layout
 from rig.core.arrays import Ids
 from rig.core.clock import Clock
 from rig.core.errors import BadInput, RigError
@@ -19,6 +20,14 @@ class EngineFault(RigError):
 
 class Refused(EngineFault):
     """The engine is up, and rejected the request."""
+
+
+class Busy(EngineFault):
+    """The engine asks its clients to come back later."""
+
+    def __init__(self, text: str, retry_after_s: float) -> None:
+        super().__init__(text)
+        self.retry_after_s = retry_after_s
 
 
 class ContextOverflow(RigError):
@@ -50,6 +59,8 @@ class EngineFacts:
     gpu_uuids: list[str] | None = None
     """The cards it runs on, or None where it cannot tell."""
     pids: set[int] = field(default_factory=set)
+    layout: Layout | None = None
+    """None where the rig has no model of this cache."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ from typing import Any
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
+from rig.cache.layout import Layout
+from rig.cache.shape import Shape
 from rig.core.arrays import Ids
 from rig.core.errors import BadInput
 from rig.core.messages import Message, Tools
@@ -18,6 +20,8 @@ from rig.tokens.tokenizer import Tokenizer
 
 class ServedEngine(Engine):
     writes_the_reply = False
+    keeps_unused_tools = True
+    """Whether the tools stay in the prompt when the request forbids calling them."""
     takes = {"engine.url", "agent.force_tool_call", "agent.sampling", "protocol.concurrency"}
 
     def __init__(self, study: Study, tokenizer: Tokenizer, log: Path) -> None:
@@ -55,7 +59,9 @@ class ServedEngine(Engine):
             body |= {"tools": strict, "tool_choice": choice}
         elif tools:
             body["tools"] = tools
-        if tools and prose:
+        if tools and prose and not self.keeps_unused_tools:
+            body.pop("tool_choice", None)
+        elif tools and prose:
             body["tool_choice"] = "none"
         return self._generate("/v1/chat/completions", body, salt)
 
@@ -96,6 +102,18 @@ class ServedEngine(Engine):
                 f"{limit}. Make them agree."
             )
         self._model, self._max_context = served["id"], limit
+
+    def _plain_layout(self, block_size: int | None) -> Layout | None:
+        """All engines treat full attention alike. For other layers, each has rules of its own."""
+        plain = set(Shape(self._tokenizer.model_config).groups) == {"full"}
+        return Layout(block_size or 1, caching=self._study.engine.prefix_caching) if plain else None
+
+    def _refuse_ranks(self, ranks: int) -> None:
+        if ranks > 1:
+            raise BadInput(
+                f"the server has {ranks} data-parallel ranks. Each has a cache of its own, and "
+                "calls go to any of them, so hits would be a matter of luck. Serve with one rank."
+            )
 
     def _metrics(self, *names: str) -> dict[str, list[Sample]]:
         """The named series of /metrics. Only their lines are parsed, since this runs mid-call."""

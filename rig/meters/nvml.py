@@ -48,6 +48,10 @@ class Card:
     def too_hot(self) -> bool:
         return bool((self._ask(pynvml.nvmlDeviceGetCurrentClocksEventReasons) or 0) & THERMAL)
 
+    def is_split(self) -> bool:
+        """Whether MIG divides it into slices, which all add to one energy counter."""
+        return bool((self._ask(pynvml.nvmlDeviceGetMigMode) or [0])[0])
+
     def free_bytes(self) -> int | None:
         memory = self._ask(pynvml.nvmlDeviceGetMemoryInfo)
         return int(memory.free) if memory else None
@@ -70,11 +74,16 @@ class Card:
 
 
 def find_cards() -> tuple[list[Card], str]:
-    """All of this machine's cards, or none and the reason."""
+    """The cards of this machine that can be read, and what to say of any that cannot."""
     try:
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()
-        cards = [Card(pynvml.nvmlDeviceGetHandleByIndex(i)) for i in range(count)]
     except pynvml.NVMLError as error:
         return [], f"no NVIDIA GPU can be read on this machine (NVML says: {error})"
-    return cards, "" if cards else "this machine has no NVIDIA GPU"
+    cards, problems = [], []
+    for index in range(count):
+        try:
+            cards.append(Card(pynvml.nvmlDeviceGetHandleByIndex(index)))
+        except pynvml.NVMLError as error:
+            problems.append(f"GPU {index} cannot be read (NVML says: {error})")
+    return cards, "; ".join(problems) if count else "this machine has no NVIDIA GPU"

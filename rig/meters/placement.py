@@ -12,11 +12,12 @@ class Placement:
     """Made before the engine starts, so that it can tell what the engine added."""
 
     def __init__(self, named: Sequence[str]) -> None:
-        self._cards, self._why_none = find_cards()
+        self._cards, self.unreadable = find_cards()
         by_uuid = {card.uuid: card for card in self._cards}
         for uuid in named:
             if uuid not in by_uuid:
-                raise BadInput(f"meters.gpus: {self._why_none or unknown('GPU', uuid, by_uuid)}")
+                misspelt = unknown("GPU", uuid, by_uuid) if by_uuid else ""
+                raise BadInput(f"meters.gpus: {misspelt} {self.unreadable}".rstrip())
         self._named = [by_uuid[uuid] for uuid in dict.fromkeys(named)]
         self._before = {card.uuid: card.computing_pids() for card in self._cards}
 
@@ -31,7 +32,7 @@ class Placement:
         `pids` its processes, if the rig started it.
         """
         if not self._cards:
-            return [], self._why_none
+            return [], self.unreadable
         if uuids is not None:
             found = [card for card in self._cards if card.uuid in uuids]
             why = "NVML does not list the engine's device" if uuids else "the engine is on the CPU"
@@ -44,6 +45,8 @@ class Placement:
             why = "an attached server could be anywhere; name its cards' UUIDs in meters.gpus"
         if not found:
             return [], why
+        if any(card.is_split() for card in found):
+            return [], "the GPU is divided by MIG, and its one counter is shared by all slices"
         samples = [card.sample() for card in found]
         if any(sample.counter_j is None and sample.power_w is None for sample in samples):
             return [], "the engine's GPU reports neither energy nor power"

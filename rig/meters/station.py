@@ -1,21 +1,23 @@
 """All the meters together, over one stretch of work: an attempt, several at once, or idling."""
 
+import math
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from rig.core.errors import RigError
+from rig.core.clock import now_s
+from rig.core.errors import Disturbed
 from rig.engines.base import Engine, EngineFacts, EngineFault
+from rig.meters.contention import Contention
 from rig.meters.disturbances import OTHER_CLIENT, RESTARTED, DisturbanceWatch, strangers
 from rig.meters.energy import Energy
 from rig.meters.placement import Placement
 from rig.meters.window import EnergyWindow
-from rig.record.schema import Call, Line
+from rig.record.schema import BUSY_CPU, Call, Line
 from rig.study.settings import Study
 
-
-class Disturbed(RigError):
-    """Something outside the study spoiled a measurement."""
+SETTLED = 0.98
 
 
 @dataclass
@@ -50,21 +52,42 @@ class Meters(NoMeters):
         self._study = study
         self._engine = engine
         self._keep = keep
+        self._pids = facts.pids
         self.cards, self.why_no_energy = placement.cards(facts.gpu_uuids, facts.pids)
         self._engine_pids = {card: placement.engine_pids(card, facts.pids) for card in self.cards}
 
     def other_processes(self) -> set[int]:
         return strangers(self._engine_pids)
 
+    def read_idle(self, seconds: float) -> tuple[float | None, float]:
+        """Idle power, and how long the cards cooled down first: for half as long as the reading,
+        since they keep their clocks up for a while, and then until their power stops falling."""
+        start_s, watts = now_s(), math.inf
+        time.sleep(seconds / 4)
+        for _ in range(8):
+            with EnergyWindow(self.cards, self._study.meters.interval_s, self._keep) as window:
+                time.sleep(seconds / 8)
+            before, watts = watts, window.energy.mean_w or 0
+            if watts >= SETTLED * before:
+                break
+        cool_down_s = now_s() - start_s
+        with self.measure() as idle:
+            time.sleep(seconds)
+        return idle.energy.mean_w, cool_down_s
+
     @contextmanager
     def measure(self, calls: Iterable[Sequence[Call]] = ()) -> Iterator[Reading]:
         """Raises at its end if the measurement was spoiled. `calls` will by then hold ours."""
         reading, interval_s = Reading(), self._study.meters.interval_s
+        # An attached server's processes are unknown, and would count as other programs.
+        contention = Contention(self._pids) if self._pids else None
         with (
             DisturbanceWatch(self._engine, self._engine_pids, interval_s, self._keep) as watch,
             EnergyWindow(self.cards, interval_s, self._keep) as window,
         ):
             yield reading
+        if contention and contention.found():
+            watch.flags.add(BUSY_CPU)
         ours = [call for each in calls for call in each]
         watch.check_counters(
             sum(call.prompt_tokens or 0 for call in ours),

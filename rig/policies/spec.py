@@ -8,7 +8,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any, cast
@@ -44,6 +44,8 @@ class Link:
     file: Path
     fingerprint: str
     """Of the settings, and a built-in policy's version or the code of a user's whole file."""
+    load: Callable[[], Callable[..., Any]] | None = None
+    """For a user's policy: runs its file anew, as it was first read, and gives the function."""
 
     @property
     def place(self) -> str:
@@ -59,6 +61,10 @@ class Policy:
     @property
     def fingerprint(self) -> str:
         return digest([link.fingerprint for link in self.links])
+
+    @property
+    def built_in(self) -> bool:
+        return not any(link.load for link in self.links)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -88,9 +94,9 @@ def _link(spec: str, ratio: float | None) -> Link:
         stem, _, rest = (spec + ":").partition(".py:")
         name, _, text = rest.removesuffix(":").partition(":")
         file = Path(stem + ".py").expanduser()
-        function = _user_function(file, name)
-        settings = _settings(spec, function, text)
-        return Link(function, settings, file, digest([name, settings, _code(read_text(file))]))
+        load = partial(_user_function, file, source := read_text(file), name)
+        settings = _settings(spec, function := load(), text)
+        return Link(function, settings, file, digest([name, settings, _code(source)]), load)
     name, _, text = spec.partition(":")
     if keep := re.fullmatch(r"mask-([0-9]+)", name):
         name, text = "mask", f"keep={keep[1]},{text}"
@@ -136,9 +142,8 @@ def failure(file: Path, error: BaseException) -> str:
     return f"{file}{line}: {type(error).__name__}: {error}"
 
 
-def _user_function(file: Path, name: str) -> Callable[..., Any]:
+def _user_function(file: Path, source: str, name: str) -> Callable[..., Any]:
     # Run from the text and not imported, so that stale bytecode can never stand in for an edit.
-    source = read_text(file)
     module = ModuleType(f"rig_policy_{digest(str(file))}")
     module.__file__ = str(file)
     sys.modules[module.__name__] = module

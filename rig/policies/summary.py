@@ -37,10 +37,14 @@ def _condensed(
     end = turns[-min(keep, len(turns))] if keep else len(history)
     # A summary that is longer than what it replaces would be asked for again at every call.
     worth_it = sum(map(history.tokens, history[start:end])) > length
-    if not worth_it or sum(map(history.tokens, now)) <= trigger:
+    if not worth_it or (size := sum(map(history.tokens, now))) <= state.get("until", trigger):
         return now
     # The request ends the prompt that the engine has cached, so only the request is new to it.
     text = history.ask([*now, {"role": "user", "content": request}], length)
+    if not text.strip():  # the history stays, and the model is asked again once it has grown
+        state["until"] = size * 1.25
+        return now
+    state["until"] = trigger
     state["notes"] = [{"role": "user", "content": f"{title}\n{text}"}]
     state["upto"] = history.origin(end - 1)
     return [*opening, *state["notes"], *history[end:]]

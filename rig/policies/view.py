@@ -1,16 +1,23 @@
 """Applies a policy call after call, and checks what it returns."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from rig.core.errors import BadInput, RigError
 from rig.core.messages import Action, Message, copy_message
 from rig.policies.check import find_problem, only_text_differs
+from rig.policies.guard import Guard
 from rig.policies.hindsight import hindsight
 from rig.policies.history import History, Services
 from rig.policies.spec import Link, Policy, failure
 
 ORIGIN = "_origin"  # follows a message down a chain, and never reaches the model
+
+
+class PolicyFailed(BadInput):
+    """It raised an exception, or returned what cannot be sent."""
 
 
 class Recording(NamedTuple):
@@ -31,16 +38,19 @@ class View:
         services: Services,
         preload: str = "",
         recording: Recording | None = None,
+        guard: Guard | None = None,
     ) -> None:
         """Only `hindsight` is shown the `recording`, since no other policy may know the future."""
         self.preload = preload
         self.states: list[dict[Any, Any]] = [{} for _ in policy.links]
         self.changed_prompts = 0
-        self.links = policy.links
+        # A user's file is run anew, so that its globals carry nothing over from another attempt.
+        self.links = [replace(k, function=k.load()) if k.load else k for k in policy.links]
+        self._guard = None if policy.built_in else guard
         if recording and [link.function for link in self.links] == [hindsight]:
             whole = History(recording.messages, recording.actions, services, {})
             self.states[0]["recording"] = whole, recording.lengths
-        self._services = services
+        self._services: Services = self._guard or services
         self._copies: list[Message] = []
 
     def of(self, messages: list[Message], actions: Mapping[int, Action]) -> list[Message]:
@@ -79,15 +89,17 @@ class View:
 
     def _call(self, link: Link, history: History) -> Any:
         try:
+            if self._guard:
+                return self._guard.call(partial(link.function, history, **link.settings))
             return link.function(history, **link.settings)
         except RigError:  # from the engine, in a policy's own call
             raise
         except (Exception, SystemExit) as error:
-            raise BadInput(f"the policy failed: {failure(link.file, error)}") from None
+            raise PolicyFailed(f"the policy failed: {failure(link.file, error)}") from None
 
     def _checked(self, link: Link, shown: Any) -> list[Message]:
         if problem := find_problem(shown):
-            raise BadInput(f"the policy at {link.place} returned {problem}.")
+            raise PolicyFailed(f"the policy at {link.place} returned {problem}.")
         return [copy_message(message) for message in shown]
 
 

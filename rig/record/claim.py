@@ -45,3 +45,9 @@ def continued(folder: Path, wanted: Manifest) -> Manifest:
         wanted = wanted.model_copy(update={"arms": list(arms.values()), "setup": setup})
         wanted.format = max(wanted.format, stored.format)
     return wanted
+
+
+def changed_conditions(old: dict[str, Any], new: dict[str, Any]) -> str:
+    """A later release records more of a set-up, and that alone is no change."""
+    both = old.keys() & new.keys()
+    return differences({key: old[key] for key in both}, {key: new[key] for key in both})

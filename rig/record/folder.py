@@ -14,7 +14,7 @@ from typing import IO, Any, Self
 from rig.core.errors import BadInput
 from rig.core.files import write_whole
 from rig.core.ids import digest
-from rig.record.claim import differences
+from rig.record.claim import changed_conditions
 from rig.record.reader import L, read_lines, read_manifest
 from rig.record.schema import MANIFEST, Attempt, Line, PackedViews, Start
 from rig.record.trajectories import Packer
@@ -110,7 +110,7 @@ class RunFolder:
         if manifest.setup is None:
             manifest.setup = start
             self.save(MANIFEST, manifest.model_dump_json(indent=2))
-        elif changes := differences(manifest.setup.conditions, start.conditions):
+        elif changes := changed_conditions(manifest.setup.conditions, start.conditions):
             raise BadInput(
                 f"{self.folder} was measured on a different set-up: {changes}. "
                 "Choose another folder with --out."

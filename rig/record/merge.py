@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rig.core.errors import BadInput
-from rig.record.claim import differences
+from rig.record.claim import changed_conditions, differences
 from rig.record.reader import Record, read_record
 from rig.record.schema import ArmEntry
 
@@ -21,7 +21,11 @@ def read_merged(folders: Sequence[Path]) -> Record:
     for folder, record in zip(folders, records, strict=True):
         changes = differences(first.manifest.fingerprinted, record.manifest.fingerprinted)
         if record.manifest.setup:
-            changes = changes or differences(_conditions(first), _conditions(record))
+            changes = changes or changed_conditions(_conditions(first), _conditions(record))
+        named = {task.id: task.content for task in first.manifest.tasks}
+        for task in record.manifest.tasks:
+            if task.id not in named or len({named[task.id], task.content} - {None}) > 1:
+                changes = changes or f"their recordings have other names, such as {task.id}"
         if changes:
             raise BadInput(f"{origin} and {folder} hold different studies: {changes}.")
         for arm in record.manifest.arms:
@@ -41,6 +45,7 @@ def read_merged(folders: Sequence[Path]) -> Record:
         calls={key: calls for record in records for key, calls in record.calls.items() if key},
         grades={key: grade for record in records for key, grade in record.grades.items()},
         preloads=[preload for record in records for preload in record.preloads],
+        waits=[wait for record in records for wait in record.waits],
     )
 
 

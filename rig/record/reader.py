@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 from typing import TypeVar
@@ -24,6 +24,7 @@ from rig.record.schema import (
     Manifest,
     Preload,
     Start,
+    Wait,
 )
 
 L = TypeVar("L", bound=Line)
@@ -40,6 +41,7 @@ class Record:
     grades: dict[tuple[str, str], Grade]
     """By task and patch."""
     preloads: list[Preload]
+    waits: list[Wait] = field(default_factory=list)
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -55,7 +57,10 @@ def read_manifest(folder: Path) -> Manifest:
             f"{path} has format {data.get('format')}, and this release reads up to "
             f"{PACKED_FORMAT}. If a later release wrote it, upgrade prefix-rig."
         )
-    return validate(Manifest, data, str(path))
+    manifest = validate(Manifest, data, str(path))
+    if registry := manifest.study.get("tasks", {}).get("registry"):  # it may hold a login
+        manifest.study["tasks"]["registry"] = registry.rpartition("@")[2]
+    return manifest
 
 
 def read_lines(folder: Path, kind: type[L]) -> Iterator[L]:
@@ -111,4 +116,5 @@ def read_record(folder: Path) -> Record:
         calls=dict(calls),
         grades={(grade.task, grade.patch): grade for grade in read_lines(folder, Grade)},
         preloads=list(read_lines(folder, Preload)),
+        waits=list(read_lines(folder, Wait)),
     )

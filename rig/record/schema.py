@@ -15,6 +15,9 @@ Source = Literal["measured", "scripted", "replayed", "predicted"]
 Load = tuple[float, int]
 """The ρ that was set, and how many attempts ran at once."""
 ALONE: Load = (1, 1)
+CUT_SHORT = ("ContextOverflow", "TimeExceeded")
+"""With fixed turns, an attempt that ends so lacks calls that the other arms made."""
+BUSY_CPU = "other programs kept the rig or the engine waiting for the processor"
 
 
 class Line(BaseModel):
@@ -75,6 +78,13 @@ class Attempt(Line):
     history_tokens: int | None = None
     """Of the last call's prompt, had no policy changed it."""
     hits_when_alone: int | None = None
+    cold_hits: list[int] | None = None
+    """Under load: what each call would hit alone, in a cache that starts cold and loses nothing."""
+    missed_hits: int | None = None
+    """The tokens that the model of the cache expected to hit, and the engine prefilled."""
+    miss_pattern: Literal["stuck", "emptied", "partial"] | None = None
+    reference_s: float | None = None
+    """The time of the reference request, just before the attempt."""
     saved_files: int = 0
     repeated_commands: int | None = None
     refetches: int | None = None
@@ -105,6 +115,17 @@ class Block(Line):
     concurrency: int = 1
     reset: bool
     idle_w: float | None
+    cool_down_s: float | None = None
+
+
+class Wait(Line):
+    """A pause after a fault."""
+
+    file = "waits.jsonl"
+
+    start_s: float
+    seconds: float
+    reason: str
 
 
 class Grade(Line):
@@ -189,6 +210,8 @@ class ArmEntry(BaseModel):
 class TaskEntry(BaseModel):
     id: str
     repo: str
+    content: str | None = None
+    """A hash of a recording, by which it is known under any file name."""
 
 
 class Manifest(BaseModel):

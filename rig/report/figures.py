@@ -21,8 +21,8 @@ from rig.record.profile import sizes
 from rig.record.reader import Record, read_lines
 from rig.record.schema import PowerSample
 from rig.report.findings import FIGURES
-from rig.stats.contrast import method_for, paired
 from rig.stats.document import Summary, Sweep
+from rig.stats.pairs import Pairs, paired
 from rig.stats.rows import attempt_rows, column
 
 # Okabe and Ito's, which readers with colour blindness can tell apart. Further arms are grey.
@@ -130,15 +130,15 @@ class _Painter:
         rhos, live = np.linspace(0, 1, 21), summary["source"] == "measured"
         for each in contrasts:
             name = each["name"]
-            line = each["delta_prompt_tokens"] - rhos * each["delta_cached_tokens"]
+            line = each["delta_prompt_tokens"] - rhos * each["delta_cached_tokens_alone"]
             axes.plot(rhos, line, **self._style(name))
             if name not in self._colours:
                 continue
             base, arm = paired(self._rows[summary["baseline"]], self._rows[name], live)
             prompt, cached = (
-                column(arm, k) - column(base, k) for k in ("prompt_tokens", "cached_tokens")
+                column(arm, k) - column(base, k) for k in ("prompt_tokens", "cached_tokens_alone")
             )
-            method = method_for(base, summary["intervals"])
+            method = Pairs(base, arm, summary["intervals"]).method
             if all(band := [method.mean(prompt - rho * cached) for rho in rhos]):
                 axes.fill_between(rhos, *np.array(band).T, alpha=0.15, lw=0, **self._style(name))
             if (rho := each["rho_star"]) and len(contrasts) <= 3:

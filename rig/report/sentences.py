@@ -32,10 +32,12 @@ def sentence(contrast: Figures, source: str = "measured") -> str:
     if contrast["verdict"] == "unknown":
         lack = "no pair is complete" if contrast["pairs"] == 0 else "its cached tokens are unknown"
         text = f"{name} cannot be judged: {lack}."
-    elif contrast["verdict"] == "same":
+    elif contrast["verdict"] == "same" and not contrast["delta_uncached_tokens"]:
         text = f"{name} sends and prefills exactly as many tokens as the baseline."
     else:
-        text = f"{name} {_tokens(contrast)}. {_verdict(contrast)}{_doubt(contrast)}"
+        text = (
+            f"{name} {_tokens(contrast)}{_scope(contrast)} {_verdict(contrast)}{_doubt(contrast)}"
+        )
     text += _quality(contrast)
     return text if source == "measured" else f"{text} [{source}]"
 
@@ -47,6 +49,15 @@ def _tokens(contrast: Figures) -> str:
         f"{'but' if sent * prefilled < 0 else 'and'} "
         f"prefills {_change(contrast['uncached_ratio'], prefilled)}"
     )
+
+
+def _scope(contrast: Figures) -> str:
+    """What happened at this load is said apart from ρ*, which comes from the hits when alone."""
+    if not contrast.get("load"):
+        return "."
+    delta = contrast["delta_prompt_tokens"] - contrast["delta_cached_tokens_alone"]
+    alone = _change(contrast["uncached_ratio_alone"], delta)
+    return f" {contrast['load']}. Alone, with a cache that loses nothing, it prefills {alone}."
 
 
 def _change(ratio: float | None, delta: float) -> str:
@@ -67,10 +78,15 @@ def _digits(rho: float) -> int:
 
 
 def _verdict(contrast: Figures) -> str:
+    these, seen = (
+        ("those", "those hits") if contrast.get("load") else ("these", "the hits seen here")
+    )
+    if contrast["verdict"] == "same":
+        return "It has no break-even."
     if contrast["verdict"] == "always_saves":
-        return "It never costs extra prefill, whatever share of these hits your cache serves."
+        return f"It never costs extra prefill, whatever share of {these} hits your cache serves."
     if contrast["verdict"] == "always_costs":
-        return "It never saves prefill, whatever share of these hits your cache serves."
+        return f"It never saves prefill, whatever share of {these} hits your cache serves."
     rho = contrast["rho_star"]
     digits = _digits(rho)
     side = "under" if contrast["verdict"] == "saves_below" else "over"
@@ -81,8 +97,8 @@ def _verdict(contrast: Figures) -> str:
     else:
         interval = ""
     return (
-        f"It saves prefill only if your cache serves {side} {rho:.{digits - 2}%} of the hits "
-        f"seen here (ρ* = {rho:.{digits}f}{interval})."
+        f"It saves prefill only if your cache serves {side} {rho:.{digits - 2}%} of {seen} "
+        f"(ρ* = {rho:.{digits}f}{interval})."
     )
 
 

@@ -2,25 +2,30 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from rig.calls.conversation import Conversation
+from rig.calls.expected import Hits
+from rig.calls.repeatable import UNREPEATABLE, is_repeatable
 from rig.calls.review import TaskMemory, review
 from rig.calls.sender import Sender
+from rig.core.errors import RigError
 from rig.core.ids import digest, new_id
 from rig.meters.station import Reading
 from rig.policies.spec import Policy
 from rig.record.folder import patch_file
-from rig.record.schema import ALONE, Attempt, Block, Preload
+from rig.record.schema import ALONE, CUT_SHORT, Attempt, Block, Preload
 from rig.record.store import Store
 from rig.runner.cache_losses import cache_kept
 from rig.runner.progress import Progress
 from rig.runner.seats import REST_INVALID, Seats
 from rig.runner.session import Session
-from rig.study.settings import ProtocolSettings
+from rig.study.settings import Study
 from rig.workloads.base import Episode, Workload
+
+REPEAT_CHECKS = 3
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,8 @@ class Arm:
     policy: Policy
     preloads: dict[str, Preload]
     """By task. Empty for an arm without a preload."""
+    tried_again: list[str] = field(default_factory=list)
+    """The tasks on which a user's policy has been run a second time, to see if it repeats."""
 
 
 class _Play:
@@ -42,6 +49,7 @@ class _Play:
         self.start_s: float | None = None
         self.end_s: float | None = None
         self.paused_s = 0.0
+        self.findings: dict[str, Any] = {}
         self._pause_s = pause_s
         self._wait_for_turn: Callable[[], None] = lambda: None
 
@@ -53,6 +61,8 @@ class _Play:
             self.status = self.episode.play()
         except BaseException as fault:
             self.status, self.fault = type(fault).__name__, fault
+            if isinstance(fault, RigError):
+                fault.task = self.sender.task
             raise
         finally:
             self.end_s = clock.stamp()
@@ -68,7 +78,7 @@ class _Play:
 class BlockRunner:
     """Runs the attempts of one block."""
 
-    protocol: ProtocolSettings
+    study: Study
     workload: Workload
     session: Session
     store: Store
@@ -76,10 +86,11 @@ class BlockRunner:
     block: Block
     arm: Arm
 
-    def run(self, tasks: Sequence[str]) -> None:
+    def run(self, tasks: Sequence[str]) -> list[Attempt]:
         """These are valid, or are run again, together. Each that began gets a line in any case."""
         lines: list[Attempt] = []
-        shared_salt = new_id() if self.protocol.cache_scope == "block" else None
+        reference_s = self.session.start_cold(self.block.block, self.block.arm)
+        shared_salt = new_id() if self.study.protocol.cache_scope == "block" else None
         # Calls that overlap cannot be metered one by one, so such attempts are metered as a whole.
         groups = [tasks] if self.block.concurrency > 1 else [[task] for task in tasks]
         try:
@@ -90,11 +101,16 @@ class BlockRunner:
             for line in (line for line in lines if line.valid):
                 line.valid, line.invalid_reason = False, reason or "interrupted"
                 self.progress.again(line)
+            if lines[1:]:
+                self.progress.say(
+                    f"None of the {len(lines)} attempts that began in this block counts."
+                )
             raise
         finally:
             for line in lines:
-                line.together = len(lines)
+                line.together, line.reference_s = len(lines), reference_s
             self.store.commit(*lines)
+        return lines
 
     def _measure(self, tasks: Sequence[str], salt: str | None, lines: list[Attempt]) -> None:
         self.progress.doing(f"{', '.join(tasks[:3])} under {self.block.arm}")
@@ -104,11 +120,15 @@ class BlockRunner:
             try:
                 with self.session.meters.measure(play.sender.calls for play in plays) as reading:
                     Seats(self.block.concurrency, self.session.take_turns).run(plays, _Play.run)
+                for play in plays:
+                    play.findings = self._review(play, cold=salt is None)
             except BaseException as error:
                 fault = error
-        began = [play for play in plays if play.status]
+        began = [play for play in plays if play.status or play.start_s]
         for play in began:
             share = self._share(reading, len(began), play is began[0], str(play.sender.task))
+            share |= play.findings
+            share["flags"] = [*reading.flags, *sorted(play.episode.conversation.flags)]
             lines.append(self._line(play, play.fault or fault, share))
             if not fault:
                 self.progress.finished(lines[-1])
@@ -118,16 +138,38 @@ class BlockRunner:
     def _set_up(self, task: str, salt: str, workspaces: ExitStack) -> _Play:
         block, engine, source = self.block, self.session.engine, self.workload.source
         sender = Sender(engine, self.store.append, source, block.block, block.arm, task, new_id())
-        play = _Play(sender, self.session.memory_for(task), self.protocol.tool_pause_s)
+        play = _Play(sender, self.session.memory_for(task), self.study.protocol.tool_pause_s)
         preload = self.arm.preloads.get(task)
         converse = partial(
             Conversation,
-            *(self.arm.policy, sender, play.memory.tokenizer, salt, play.before_call),
-            cache_kept(block.rho, [self.protocol.seed, task, block.repeat]),
+            *(
+                self.arm.policy,
+                sender,
+                play.memory.tokenizer,
+                salt,
+                self.study.agent,
+                play.before_call,
+            ),
+            cache_kept(block.rho, [self.study.protocol.seed, task, block.repeat]),
             preload=preload.text if preload else "",
         )
         play.episode = workspaces.enter_context(self.workload.episode(task, converse))
         return play
+
+    def _review(self, play: _Play, cold: bool) -> dict[str, Any]:
+        """What is worked out about an attempt after it has ended, outside its measured time."""
+        conversation, sender, arm = play.episode.conversation, play.sender, self.arm
+        whole = play.status not in CUT_SHORT and not any(call.error for call in sender.calls)
+        if whole and not arm.policy.built_in and len(arm.tried_again) < REPEAT_CHECKS:
+            arm.tried_again.append(str(sender.task))
+            if not is_repeatable(conversation, self.study.agent.max_seconds):
+                conversation.flags.add(UNREPEATABLE)
+        tokenizer, layout = play.memory.tokenizer, self.session.layout
+        hits = partial(Hits, conversation.exchanges, sender.calls, tokenizer, layout)
+        alone = (self.block.rho, self.block.concurrency) == ALONE
+        return review(conversation, sender, play.memory) | self.session.review_hits(
+            hits, alone, cold
+        )
 
     def _share(self, reading: Reading, among: int, first: bool, task: str) -> dict[str, Any]:
         """An attempt's equal share of what the meters read. The first gets all the preemptions."""
@@ -143,16 +185,14 @@ class BlockRunner:
         share["preemptions"] = reading.preemptions and reading.preemptions * first
         if preload := self.arm.preloads.get(task):
             share |= charge_search(share["energy_j"], share["net_energy_j"], preload, idle_w)
-        return share | {"flags": reading.flags}
+        return share
 
     def _line(self, play: _Play, fault: BaseException | None, share: dict[str, Any]) -> Attempt:
         block, sender, episode = self.block, play.sender, play.episode
-        conversation, alone = episode.conversation, (block.rho, block.concurrency) == ALONE
+        conversation = episode.conversation
         patch = None if fault or episode.patch is None else digest(episode.patch)
         if patch:
             self.store.save(patch_file(patch), episode.patch or "")
-        if not fault:
-            share |= review(conversation, sender, play.memory, alone, self.session.block_size)
         line = Attempt(
             attempt_id=str(sender.attempt_id),
             block=block.block,
@@ -162,7 +202,7 @@ class BlockRunner:
             rho=block.rho,
             concurrency=block.concurrency,
             source=sender.source,
-            status=str(play.status),
+            status=play.status or type(fault).__name__,
             valid=fault is None,
             invalid_reason=(str(fault) or "interrupted") if fault else None,
             calls=len(sender.calls),

@@ -1,13 +1,17 @@
-"""Stops a run by a time of day."""
+"""Stops a run: by a time of day, or at Ctrl-C."""
 
 import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime, time, timedelta
 
 from rig.core.clock import now_s
+from rig.core.errors import RigError
+from rig.core.terminal import say
 
 SHUTDOWN_S = 20  # kept for stopping the engine
+DEFAULT = signal.default_int_handler
 
 
 class TimeUp(KeyboardInterrupt):
@@ -44,3 +48,30 @@ class Deadline:
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
             signal.signal(signal.SIGALRM, before)
+
+
+@contextmanager
+def finishing_first(attempts: int) -> Iterator[None]:
+    """Around attempts that count only together. The first Ctrl-C lets them end, and then stops."""
+    in_charge = threading.current_thread() is threading.main_thread()
+    if attempts == 1 or not in_charge or signal.getsignal(signal.SIGINT) is not DEFAULT:
+        yield
+        return
+
+    def offer(*_: object) -> None:
+        signal.signal(signal.SIGINT, DEFAULT)
+        say(
+            f"\nThe {attempts} attempts of this block count only together, so the rig will finish "
+            "the block and then stop. Press Ctrl-C again to stop now, and run them all again later."
+        )
+
+    signal.signal(signal.SIGINT, offer)
+    try:
+        yield
+    except RigError:
+        if signal.getsignal(signal.SIGINT) is offer:
+            raise
+    finally:
+        asked = signal.signal(signal.SIGINT, DEFAULT) is not offer
+    if asked:
+        raise KeyboardInterrupt

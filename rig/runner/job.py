@@ -19,7 +19,7 @@ from rig.record.claim import continued
 from rig.record.folder import RunFolder
 from rig.record.prices import load_prices
 from rig.record.profile import load_profile
-from rig.record.reader import Record, read_attempts
+from rig.record.reader import Record, read_attempts, read_manifest
 from rig.record.schema import FORMAT, MANIFEST, PACKED_FORMAT, ArmEntry, Manifest
 from rig.record.store import MemoryStore, Store
 from rig.runner.attempts import Arm
@@ -43,6 +43,8 @@ class Job:
         self.study = study
         self.workload = workload
         self.tasks = tasks
+        self.began = False
+        """Whether it has taken a folder for its own."""
         engine_for(study)
         self._session = Session if workload.source == "predicted" else MeteredSession
         self._prices = load_prices(study.prices) if study.prices else None
@@ -84,7 +86,9 @@ class Job:
         self._check(checks, folder)
         manifest = self._manifest()
         with RunFolder(folder, packed=manifest.format == PACKED_FORMAT) as store:
-            store.save(MANIFEST, continued(folder, manifest).model_dump_json(indent=2))
+            manifest = self._going_on(folder, manifest)
+            store.save(MANIFEST, manifest.model_dump_json(indent=2))
+            self.began = True
             self.workload.take_over(folder)
             try:
                 with deadline.enforced():
@@ -99,6 +103,16 @@ class Job:
                 say("Stopped in time for --until. The same command goes on from here.")
                 return 0
         return sum(len(block.tasks) for block in self.blocks(folder))
+
+    def _going_on(self, folder: Path, wanted: Manifest) -> Manifest:
+        manifest = continued(folder, wanted)
+        if any(read_attempts(folder)):
+            before = self.workload.tasks
+            self.workload.keep_names(read_manifest(folder).tasks)
+            if self.workload.tasks is not before:
+                manifest.tasks = self.workload.tasks
+                self.tasks = [task.id for task in manifest.tasks]
+        return manifest
 
     def examine(self, checks: Checklist, start_engine: bool) -> None:
         """Do all that `run` does before its first block, in a folder that is thrown away."""
@@ -140,9 +154,7 @@ class Job:
             Progress(self.workload.source, (b.arm for b in blocks for _ in b.tasks)) as progress,
             self._session(self.study, self.workload, store, checks) as session,
         ):
-            Loop(self.study.protocol, self.workload, session, store, progress, arms, deadline).run(
-                blocks
-            )
+            Loop(self.study, self.workload, session, store, progress, arms, deadline).run(blocks)
 
     def _manifest(self) -> Manifest:
         study = self.study

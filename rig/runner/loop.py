@@ -1,27 +1,32 @@
 """Runs the planned blocks, and runs again what a fault made invalid."""
 
+import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from rig.calls.conversation import HUNG
 from rig.core.clock import now_s
+from rig.core.errors import Disturbed, RigError
 from rig.core.ids import new_id
-from rig.engines.base import EngineFault, Refused
-from rig.meters.station import Disturbed
-from rig.record.schema import Block, Start
+from rig.engines.base import Busy, EngineFault, Refused
+from rig.policies.view import PolicyFailed
+from rig.record.schema import Block, Start, Wait
 from rig.record.store import Store
 from rig.runner.attempts import Arm, BlockRunner
-from rig.runner.deadline import Deadline, TimeUp
+from rig.runner.deadline import Deadline, TimeUp, finishing_first
 from rig.runner.plan import PlannedBlock
 from rig.runner.progress import Progress
 from rig.runner.session import Session
-from rig.study.settings import ProtocolSettings
+from rig.study.settings import Study
 from rig.workloads.base import Workload
+
+FIRST_WAIT_S, LONGEST_WAIT_S = 0.5, 60
 
 
 @dataclass
 class Loop:
-    protocol: ProtocolSettings
+    study: Study
     workload: Workload
     session: Session
     store: Store
@@ -30,12 +35,19 @@ class Loop:
     deadline: Deadline
     _start_id: str = ""
     _longest_s: float = 0.0
+    _faults: int = 0
+    _waited_s: float = 0.0
+    """Both since the last attempt that counted."""
+    _hangs: Counter[str] = field(default_factory=Counter)
+    """In a row, for each arm that has made an attempt that counts."""
 
     def run(self, blocks: Sequence[PlannedBlock]) -> None:
         self.progress.doing("starting the engine")
-        self._started(self.session.start())
+        self._start()
         self.progress.begin()
         for planned in blocks:
+            if self._hangs[planned.arm] >= self.study.protocol.max_tries:
+                continue
             self._finish(planned)
             self.progress.doing("grading")
             self.workload.grade(self.store)
@@ -46,25 +58,73 @@ class Loop:
 
     def _finish(self, planned: PlannedBlock) -> None:
         """After each fault, the tasks that are left go on in a new block."""
-        todo = list(planned.tasks)
-        failures: Counter[str] = Counter()
+        todo, tries = list(planned.tasks), Counter[str]()
         while todo:
             try:
                 self._run_block(planned, todo)
+            except PolicyFailed as failure:
+                # One that has never worked is the user's to mend, and the sooner the better.
+                if not self.session.outlasts_faults or planned.arm not in self._hangs:
+                    raise
+                self.progress.say(f"Leaving out {failure.task} under {planned.arm}: {failure}")
+                todo.remove(str(failure.task))
             except (EngineFault, Disturbed) as fault:
                 self.progress.say(f"Invalid, under {planned.arm}: {fault}")
-                tasks = self._next_together(planned, todo)
-                failures[tasks[0]] += 1
-                if failures[tasks[0]] >= self.protocol.max_tries:
-                    self.progress.say(f"Leaving out {', '.join(tasks)} under {planned.arm}.")
-                    del todo[: len(tasks)]
+                if self._waits_out(fault):
+                    continue
+                blamed = [fault.task] if fault.task else self._next_together(planned, todo)
+                tries.update(blamed)
+                for task in (t for t in blamed if tries[t] >= self.study.protocol.max_tries):
+                    self.progress.say(f"Leaving out {task} under {planned.arm}.")
+                    todo.remove(task)
+                self._back_off(fault)
                 if not isinstance(fault, Refused | Disturbed):
-                    self.progress.doing("waiting for the engine to start again")
-                    self._started(self.session.restart(fault))
+                    self._restart(fault)
+
+    def _start(self) -> None:
+        while True:
+            try:
+                return self._started(self.session.start())
+            except Busy as busy:
+                if not self._waits_out(busy):
+                    raise
+                self.session.engine.stop()
+
+    def _restart(self, fault: RigError) -> None:
+        """Start a launched engine anew, or wait for an attached one. Only failed starts count."""
+        engine, most = self.study.engine, self.study.protocol.max_restarts
+        self.progress.doing("waiting for the engine to start again")
+        deadline, failed = now_s() + most * engine.reconnect_s * bool(engine.url), 0
+        while failed < most or now_s() < deadline:
+            try:
+                start = self.session.restart()
+            except RigError as again:
+                fault = again
+                if not self._waits_out(fault):
+                    failed += 1
+                    self._back_off(fault)
+            else:
+                return self._started(start)
+        raise EngineFault(f"giving up after {failed} tries to start again: {fault}")
+
+    def _waits_out(self, fault: RigError) -> bool:
+        """A server that asks for a pause gets it, and no try is used up, while patience lasts."""
+        if patient := isinstance(fault, Busy) and self._waited_s < self.study.protocol.patience_s:
+            self._back_off(fault)
+        return patient
+
+    def _back_off(self, fault: RigError) -> None:
+        seconds = min(FIRST_WAIT_S * 2 ** min(self._faults, 20), LONGEST_WAIT_S)
+        if isinstance(fault, Busy):
+            seconds = min(max(seconds, fault.retry_after_s), self.study.protocol.patience_s)
+        self._faults, self._waited_s = self._faults + 1, self._waited_s + seconds
+        self.store.append(Wait(start_s=now_s(), seconds=seconds, reason=str(fault).split("\n")[0]))
+        self.progress.doing(f"waiting {seconds:g} s")
+        time.sleep(seconds)
 
     def _next_together(self, planned: PlannedBlock, todo: list[str]) -> list[str]:
         """The tasks that share a cache, and so are valid or are run again together."""
-        shared = self.protocol.cache_scope == "block" or planned.concurrency > 1
+        shared = self.study.protocol.cache_scope == "block" or planned.concurrency > 1
         return list(todo) if shared else todo[:1]
 
     def _run_block(self, planned: PlannedBlock, todo: list[str]) -> None:
@@ -76,15 +136,23 @@ class Loop:
                 raise TimeUp
             runner = runner or self._open_block(planned)
             start_s = now_s()
-            self.session.start_cold()
-            runner.run(tasks)
+            with finishing_first(len(tasks) if self.session.outlasts_faults else 1):
+                lines = runner.run(tasks)
             self._longest_s = max(self._longest_s, now_s() - start_s)
             del todo[: len(tasks)]
+            self._faults, self._waited_s = 0, 0
+            for line in lines:
+                self._hangs[line.arm] = (self._hangs[line.arm] + 1) * (HUNG in line.flags)
+            if self._hangs[planned.arm] >= self.study.protocol.max_tries:
+                self.progress.say(
+                    f"Leaving out the rest of {planned.arm}: its policy keeps hanging."
+                )
+                todo.clear()
 
     def _open_block(self, planned: PlannedBlock) -> BlockRunner:
         block_id, start_s = new_id(), now_s()
         self.progress.doing(f"warming up and idling for {planned.arm}")
-        reset, idle_w = self.session.ready_block(block_id, planned.arm)
+        reset, idle_w, cool_down_s = self.session.ready_block(block_id, planned.arm)
         block = Block(
             block=block_id,
             start=self._start_id,
@@ -97,9 +165,10 @@ class Loop:
             ready_s=now_s(),
             reset=reset,
             idle_w=idle_w,
+            cool_down_s=cool_down_s,
         )
         self.store.append(block)
         arm = self.arms[planned.arm]
         return BlockRunner(
-            self.protocol, self.workload, self.session, self.store, self.progress, block, arm
+            self.study, self.workload, self.session, self.store, self.progress, block, arm
         )

@@ -6,11 +6,11 @@ import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from rig.core.checklist import Caution, Checklist
 from rig.core.errors import BadInput, RigError
 from rig.core.hub import model_config, weight_bytes
+from rig.engines.layouts import shape_for
 from rig.engines.vllm_install import Installation
 from rig.meters.nvml import Card, find_cards
 from rig.study.settings import Study
@@ -54,11 +54,11 @@ def check_disk(folder: Path) -> str:
 
 def check_card(study: Study, cards: Sequence[Card], checks: Checklist) -> None:
     """Whether an engine that the rig starts can run on these cards. No weight is downloaded."""
-    engine, installed = study.engine, Installation(study.engine.program)
+    engine = study.engine
     if engine.url or engine.device == "cpu" or not cards:
         return
     if engine.kind == "vllm":
-        if installed.cuda is None:
+        if (installed := Installation(engine.program)).cuda is None:
             return
         checks.do("driver", lambda: check_driver(cards[0], installed))
         checks.do("kernels", lambda: check_kernels(study, cards, installed))
@@ -100,13 +100,12 @@ def check_memory(study: Study, cards: Sequence[Card]) -> str | None:
         return None
     try:
         weights, _ = weight_bytes(study.model, study.revision)
-        per_token = kv_bytes_per_token(model_config(study.model, study.revision))
+        shape = shape_for(study, model_config(study.model, study.revision))
     except RigError as error:
         return f"not checked: {error}"
     if not weights:
         return "not checked, since the model has no safetensors files"
-    fp8 = (flag(engine.args, "--kv-cache-dtype") or "").startswith("fp8")
-    kv = per_token * (engine.max_context or 0) // (2 if fp8 else 1)
+    kv = shape.full_attention_bytes * (engine.max_context or 0)
     room, arguments = sum(filter(None, free)), " ".join(engine.args)
     text = f"weights {weights / GIB:.1f} GiB + KV cache {kv / GIB:.1f} GiB, {room / GIB:.1f} free"
     if weights + kv > room and not re.search("cpu.offload|quantization", arguments):
@@ -122,12 +121,3 @@ def studies_that_fit(cards: Sequence[Card]) -> str:
     free = max(card.free_bytes() or 0 for card in cards) / GIB
     names = next(names for least, names in BUNDLED_STUDIES if free >= least)
     return f"With {free:.1f} GiB free on one card, these bundled studies fit: {names}."
-
-
-def kv_bytes_per_token(config: dict[str, Any]) -> int:
-    """Of the full-attention layers, in 16 bits; 0 for a layout that this does not know."""
-    if "kv_lora_rank" in config or not (heads := config.get("num_attention_heads")):
-        return 0
-    kinds = config.get("layer_types") or ["full_attention"] * config.get("num_hidden_layers", 0)
-    size = config.get("head_dim") or config.get("hidden_size", 0) // heads
-    return int(kinds.count("full_attention") * config.get("num_key_value_heads", heads) * size * 4)

@@ -4,9 +4,11 @@ import re
 
 import numpy as np
 
+from rig.cache.shape import Shape
 from rig.calls.sender import Sender
 from rig.core.arrays import Ids
 from rig.core.checklist import Caution
+from rig.core.clock import now_s
 from rig.core.errors import BadInput
 from rig.core.ids import new_id
 from rig.core.messages import Tools
@@ -17,24 +19,23 @@ from rig.tokens.tokenizer import Tokenizer
 
 FILLER = "The quick brown fox jumps over the lazy dog. "
 OTHER_FILLER = "Pack my box with five dozen liquor jugs. "
+REFERENCE_TOKENS = 30
 UNPARSED_CALL = re.compile(r"<tool_call>|<function=|\[TOOL_CALLS\]|<\|python_tag\|>")
 
 
-def check_attention(tokenizer: Tokenizer, facts: EngineFacts, predicting: bool) -> str | None:
-    others = set(tokenizer.layer_types) - {"full_attention"}
-    if others and predicting:
+def check_attention(tokenizer: Tokenizer, facts: EngineFacts) -> str | None:
+    if facts.layout is None:
         return Caution(
-            f"The model has {', '.join(sorted(others))} layers, for which vLLM's cache follows "
-            "other rules than this prediction, and hits less. Measure it with rig replay."
+            "The rig has no model of how this engine caches this model's layers, so hits are not "
+            "checked, and ρ* under load assumes full attention."
         )
-    if not others or facts.block_size == 1:
+    if facts.layout.plain:
         return None
-    retention = facts.conditions.get("prefix_cache_retention_interval", "unknown")
+    others = set(Shape(tokenizer.model_config).layer_types) - {"full_attention"}
     return Caution(
-        f"The model has {', '.join(sorted(others))} layers, whose cache can resume only at a "
-        f"checkpoint (block size {facts.block_size}, retention interval {retention}). An edit "
-        "falls back to the checkpoint before it, which exaggerates the cost of masking. In vLLM, "
-        "--prefix-cache-retention-interval None keeps a checkpoint for every block."
+        f"The model has {', '.join(sorted(others))} layers, whose cache resumes only at places "
+        f"that vLLM kept, in blocks of {facts.block_size} tokens. Every call then prefills some "
+        "old text again, which hurts eager most: ratios to it are lower than with full attention."
     )
 
 
@@ -116,3 +117,14 @@ def warm_up(sender: Sender, tokenizer: Tokenizer, tools: Tools) -> None:
     else:
         prompt = tokenizer.prompt_ids(messages, None)
         sender.extend(prompt, prompt[:8], new_id())
+
+
+def reference_seconds(sender: Sender, tokenizer: Tokenizer) -> float:
+    """The time of a small request that is always the same. The quicker of two counts, since a
+    card that has been idle is slow to start."""
+    prompt, times = np.resize(tokenizer.encode(FILLER), REFERENCE_TOKENS), []
+    for _ in range(2):
+        start_s = now_s()
+        sender.extend(prompt, prompt[:3], new_id())
+        times.append(now_s() - start_s)
+    return min(times)

@@ -32,6 +32,7 @@ class Progress:
             TextColumn("{task.description}", markup=False),
             console=self._console,
             transient=True,
+            redirect_stderr=False,
             refresh_per_second=1,  # drawing shares the processor with what is measured
             disable=not self._console.is_terminal,
         )

@@ -6,10 +6,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
-from rig.meters.station import Disturbed
+from rig.core.clock import now_s
+from rig.core.errors import Disturbed
 
 T = TypeVar("T")
 REST_INVALID = "the rest of its block was invalid"
+GRACE_S = 3
 
 
 class Seats:
@@ -60,8 +62,10 @@ class Seats:
         except KeyboardInterrupt as interrupt:
             self._faults.insert(0, interrupt)
             go.set()
-            while self._ring:  # each ends before its next call
-                over.acquire()
+            # Each ends before its next call. One that hangs in a call or a policy is left behind.
+            deadline = now_s() + GRACE_S
+            while self._ring and over.acquire(timeout=max(0, deadline - now_s())):
+                pass
         if self._faults:
             raise self._faults[0]
 

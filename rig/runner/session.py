@@ -1,37 +1,48 @@
 """An engine's life in a run: started, checked, readied for each block, and started again."""
 
 import time
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Self
 
+from rig.cache.layout import Layout
+from rig.calls.expected import Hits
 from rig.calls.review import TaskMemory
 from rig.calls.sender import Sender
-from rig.core.checklist import Checklist
+from rig.core.checklist import Caution, Checklist
 from rig.core.clock import now_s
-from rig.core.errors import RigError
+from rig.core.errors import BadInput, RigError
 from rig.core.hub import revision_of
 from rig.core.ids import new_id
 from rig.core.messages import Message, Tools
 from rig.core.terminal import say
 from rig.engines import engine_for
-from rig.engines.base import EngineFacts, EngineFault, Refused
+from rig.engines.base import EngineFacts, Refused
 from rig.meters.placement import Placement
 from rig.meters.station import Meters, NoMeters
 from rig.record.schema import Start
 from rig.record.store import Store
 from rig.runner.host import describe_host
-from rig.runner.probes import CacheProbe, check_attention, check_tool_calls, warm_up
+from rig.runner.probes import (
+    CacheProbe,
+    check_attention,
+    check_tool_calls,
+    reference_seconds,
+    warm_up,
+)
 from rig.study.settings import Study
 from rig.tokens.template_checks import check_template
 from rig.tokens.tokenizer import Tokenizer
 from rig.workloads.base import Workload
 
 LISTEN_S = 0.5  # how long an attached server must be quiet
+UNKNOWN_BLOCK = 128  # tokens by which a server that tells no block size may round a hit down
 
 
 class Session:
     """This much is all that a simulated engine needs."""
+
+    outlasts_faults = False
 
     def __init__(self, study: Study, workload: Workload, store: Store, checks: Checklist) -> None:
         self._study = study
@@ -43,7 +54,7 @@ class Session:
         self._check_template()
         self.engine = engine_for(study)(study, self._tokenizer, store.folder / "engine.log")
         self.meters = NoMeters()
-        self.block_size = 1
+        self.layout = Layout(1)
         self.take_turns = True
         self._memories: dict[str, TaskMemory] = {}
 
@@ -55,7 +66,7 @@ class Session:
 
     def start(self) -> Start:
         facts = self.engine.start()
-        self.block_size = facts.block_size or 1
+        self._facts, self.layout = facts, facts.layout or Layout(facts.block_size or 1)
         facts = self._examine(facts)
         cautions = [found.detail for found in self._checks.findings if found.status == "warning"]
         conditions: dict[str, Any] = {
@@ -67,20 +78,26 @@ class Session:
             start=new_id(),
             start_s=now_s(),
             conditions=conditions | facts.conditions,
-            details=facts.details | self._workload.details,
+            details=facts.details | self._workload.details | {"layout": vars(self.layout)},
             notes=facts.notes + self._workload.notes,
             warnings=self._workload.warnings + cautions,
         )
 
-    def restart(self, fault: EngineFault) -> Start:
-        raise fault
+    def restart(self) -> Start:
+        self.engine.stop()
+        return self.start()
 
-    def ready_block(self, block: str, arm: str) -> tuple[bool, float | None]:
-        """Gives whether the cache was reset, and the idle power."""
-        return self.engine.reset(), None
+    def ready_block(self, block: str, arm: str) -> tuple[bool, float | None, float | None]:
+        """Gives whether the cache was reset, the idle power, and the seconds of cooling down."""
+        return self.engine.reset(), None, None
 
-    def start_cold(self) -> None:
-        """Before attempts that get a new salt."""
+    def start_cold(self, block: str, arm: str) -> float | None:
+        """Before attempts that get a new salt. Gives the time of the reference request."""
+        return None
+
+    def review_hits(self, hits: Callable[[], Hits], alone: bool, cold: bool) -> dict[str, Any]:
+        """The fields of an attempt's line that say what could have hit."""
+        return {} if alone and not self.layout.blocks else hits().when_alone()
 
     def memory_for(self, task: str) -> TaskMemory:
         """No time is measured, so the arms share the work of tokenizing a task."""
@@ -98,13 +115,14 @@ class Session:
         self._workload.check_template(self._tokenizer, self._checks)
 
     def _examine(self, facts: EngineFacts) -> EngineFacts:
-        self._checks.do("attention", lambda: check_attention(self._tokenizer, facts, True))
+        self._checks.do("attention", lambda: check_attention(self._tokenizer, facts))
         return facts
 
 
 class MeteredSession(Session):
     """A real engine is also probed and metered, and may fail."""
 
+    outlasts_faults = True
     meters: Meters
 
     def __init__(self, study: Study, workload: Workload, store: Store, checks: Checklist) -> None:
@@ -114,41 +132,38 @@ class MeteredSession(Session):
         super().__init__(study, workload, store, checks)
         self.take_turns = study.protocol.take_turns
         self._needs_reset = False
-        self._restarts = 0
+        self._restarted = False
 
-    def restart(self, fault: EngineFault) -> Start:
-        """Start a launched engine anew, or wait for an attached one, unless it keeps failing."""
-        settings = self._study.engine
-        while self._restarts < self._study.protocol.max_restarts:
-            self._restarts += 1
-            self.engine.stop()
-            deadline = now_s() + (settings.reconnect_s if settings.url else 0)
-            while now_s() < deadline:
-                with suppress(EngineFault):
-                    self.engine.start()
-                    break
-                time.sleep(0.5)
-            try:
-                return self.start()
-            except EngineFault as again:
-                if settings.url:
-                    raise
-                fault = again
-        raise EngineFault(f"giving up after {self._restarts} restarts: {fault}")
+    def restart(self) -> Start:
+        self._restarted = True
+        return super().restart()
 
-    def ready_block(self, block: str, arm: str) -> tuple[bool, float | None]:
+    def ready_block(self, block: str, arm: str) -> tuple[bool, float | None, float | None]:
         self._wait_for_quiet(self._study.protocol.patience_s)
         reset = not self._study.engine.allow_other_traffic and self.engine.reset()
         warm_up(self._sender(block, arm), self._tokenizer, self._workload.tools)
         if not self.meters.cards:
-            return reset, None
-        with self.meters.measure() as idle:
-            time.sleep(self._study.protocol.idle_s)
-        return reset, idle.energy.mean_w
+            return reset, None, None
+        return reset, *self.meters.read_idle(self._study.protocol.idle_s)
 
-    def start_cold(self) -> None:
+    def start_cold(self, block: str, arm: str) -> float | None:
+        reference_s = reference_seconds(self._sender(block, arm), self._tokenizer)
         if self._needs_reset and not self.engine.reset():
             raise Refused("the engine did not reset its cache.")
+        return reference_s
+
+    def review_hits(self, hits: Callable[[], Hits], alone: bool, cold: bool) -> dict[str, Any]:
+        try:
+            found = hits()
+        except BadInput:  # an attached server may have a template that the rig lacks
+            return {}
+        if cold:
+            found.refuse_surplus()
+        fields = {} if alone and not self._study.engine.blocks else found.when_alone()
+        if self._facts.layout is None:
+            return fields
+        slack = UNKNOWN_BLOCK if self._facts.block_size is None else 0
+        return fields | found.missed(slack if self.layout.plain else self.layout.block_size)
 
     def memory_for(self, task: str) -> TaskMemory:
         """Where time counts, no arm may profit from text that was tokenized for another."""
@@ -164,14 +179,16 @@ class MeteredSession(Session):
     def _examine(self, facts: EngineFacts) -> EngineFacts:
         study, check = self._study, self._checks.do
         self.meters = Meters(study, self.engine, facts, self._placement, self._store.append)
-        check("attention", lambda: check_attention(self._tokenizer, facts, False))
-        patience_s = study.protocol.patience_s if self._restarts else 0
+        check("attention", lambda: check_attention(self._tokenizer, facts))
+        patience_s = study.protocol.patience_s if self._restarted else 0
         if check("other work", lambda: self._wait_for_quiet(patience_s, LISTEN_S)):
             self._probe(facts)
         cards, notes = self.meters.cards, list(facts.notes)
         if self.meters.why_no_energy:
             say(f"Energy will not be measured: {self.meters.why_no_energy}.")
             notes.append(f"Energy was not measured: {self.meters.why_no_energy}.")
+        elif unreadable := self._placement.unreadable:
+            self._checks.do("GPU", lambda: Caution(f"{unreadable}. Any work on it is not metered."))
         if study.engine.url and self.engine.traffic() is None:
             notes.append("The server gives no counters, so other clients could not be detected.")
         described = {"gpus": {card.uuid: card.describe() for card in cards}}

@@ -4,9 +4,10 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from rig.record.prices import PARTS
+from rig.record.schema import CUT_SHORT
 from rig.stats.contrast import achieved_rho
 from rig.stats.document import Figures
-from rig.stats.rows import SECONDS, TOKENS, Row, column, mean, total
+from rig.stats.rows import SECONDS, TIMED, TOKENS, Row, column, mean, total
 
 MEANS = ["calls", "policy_calls", *TOKENS, "peak_prompt_tokens", *SECONDS, "energy_j"]
 MEANS += ["net_energy_j", "kv_occupancy_s", "cost", "input_cost", "repeated_commands", "refetches"]
@@ -14,24 +15,28 @@ PER_RESOLVED = ["uncached_tokens", "wall_s", "energy_j", "net_energy_j", "cost"]
 
 
 def describe_arm(name: str, rows: list[Row]) -> dict[str, Any]:
+    timed = [row for row in rows if row["timed"]]
+
     def over(above: str, below: str) -> float | None:
-        top, bottom = total(column(rows, above)), total(column(rows, below))
+        some = timed if above in (*TIMED, "first_tokens_s") else rows
+        top, bottom = total(column(some, above)), total(column(some, below))
         return top / bottom if bottom and top is not None else None
 
     resolved, used = total(column(rows, "resolved")), total(column(rows, "used_facts"))
-    preemptions, output = (total(column(rows, key)) for key in ("preemptions", "output_tokens"))
-    busy_s = _busy_s(rows)
+    preemptions, output = total(column(rows, "preemptions")), total(column(timed, "output_tokens"))
+    busy_s = _busy_s(timed)
     return {
         "name": name,
         "attempts": len(rows),
+        "timed_attempts": len(timed),
         "resolved": None if resolved is None else int(resolved),
-        **{figure: mean(column(rows, figure)) for figure in MEANS},
+        **{figure: mean(column(timed if figure in TIMED else rows, figure)) for figure in MEANS},
         "coverage": over("cached_tokens", "prompt_tokens"),
         "achieved_rho": achieved_rho(rows),
         "first_token_s": over("first_tokens_s", "answered_calls"),
         "preemptions": None if preemptions is None else int(preemptions),
         "uncached_is_lower_bound": any(row["preemptions"] for row in rows),
-        "attempts_per_hour": 3600 * len(rows) / busy_s if busy_s else None,
+        "attempts_per_hour": 3600 * len(timed) / busy_s if busy_s else None,
         "output_tokens_per_s": output / busy_s if busy_s and output is not None else None,
         "write_amplification": over("computed_tokens", "text_tokens"),
         "cost_parts": {part: mean(column(rows, f"{part}_cost")) for part in PARTS},
@@ -71,7 +76,7 @@ def rank(arms: list[Figures], figure: str, live: bool) -> None:
         for arm in arms
         if arm[figure] is not None
         and arm["attempts"] == most
-        and (live or "ContextOverflow" not in arm["statuses"])
+        and (live or not arm["statuses"].keys() & CUT_SHORT)
     }
     for arm in arms:
         arm["rank"] = arm["unbeaten"] = None

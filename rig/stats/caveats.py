@@ -1,16 +1,16 @@
 """What a reader must know before quoting a run's figures."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 
 from rig.record.merge import MAY_DIFFER
 from rig.record.profile import Profile
 from rig.record.reader import Record
-from rig.record.schema import ALONE, ArmEntry, Load
+from rig.record.schema import ALONE, BUSY_CPU, ArmEntry, Load
 from rig.stats.document import Caveats
+from rig.stats.doubts import energy_meters, idle_drift, missed_hits, slowed_machine
 from rig.stats.rows import Row
 
-IDLE_DRIFT, IDLE_DRIFT_W = 0.2, 2
 SOURCES = {
     "scripted": (
         "The replies are scripted. The commands, prefill, cache and grading are real, "
@@ -43,12 +43,17 @@ def caveats(
     warnings += [text for arm in record.manifest.arms for text in _about_arm(arm, arms[arm.name])]
     if len({str([s.conditions.get(key) for key in MAY_DIFFER]) for s in starts}) > 1:
         warnings.append("The folders were measured on different hardware, which the means mix.")
-    warnings += _idle_drift(record)
+    every = [row for rows in arms.values() for row in rows]
+    warnings += [text for name, rows in arms.items() for text in missed_hits(name, rows, record)]
+    warnings += [*slowed_machine(every), *energy_meters(every), *idle_drift(record)]
+    if record.waits:
+        seconds = sum(wait.seconds for wait in record.waits)
+        notes.append(
+            f"After faults, the rig waited {len(record.waits)} times, {seconds:,.0f} s in all."
+        )
     if profile:
         notes += _with_profile(record, profile)
-        warnings += _beyond_profile(
-            record, profile, [row for each in arms.values() for row in each]
-        )
+        warnings += _beyond_profile(record, profile, every)
     notes += _about_loads(record)
     cells = (rows for each in loads.values() for rows in each.values())
     if len({frozenset((row["task"], row["repeat"]) for row in rows) for rows in cells}) > 1:
@@ -105,22 +110,6 @@ def _beyond_profile(record: Record, profile: Profile, rows: list[Row]) -> Iterat
         yield "A profile is of one request at a time, so it says nothing of several at once."
 
 
-def _idle_drift(record: Record) -> Iterator[str]:
-    hardware = {
-        s.start: str([s.details.get("host"), *s.details.get("gpus", ())]) for s in record.starts
-    }
-    readings = defaultdict(list)
-    for block in record.blocks:
-        if block.idle_w is not None:
-            readings[hardware.get(block.start)].append(block.idle_w)
-    for watts in readings.values():
-        if max(watts) - min(watts) > max(IDLE_DRIFT * min(watts), IDLE_DRIFT_W):
-            yield (
-                f"The idle baseline drifted between {min(watts):.1f} and {max(watts):.1f} W, so "
-                "energy above idle is less certain than gross energy. Try a longer protocol.idle_s."
-            )
-
-
 def _about_methods(name: str, rows: list[Row]) -> Iterator[str]:
     if any(row["policy_calls"] and row["source"] != "measured" for row in rows):
         yield (
@@ -148,6 +137,22 @@ def _about_arm(arm: ArmEntry, rows: list[Row]) -> Iterator[str]:
             f"{overflows} {of} ended at the context limit. They are {fate}. In the table, ending "
             "early makes the arm look cheaper."
         )
+    if live := [row for row in rows if row["source"] == "measured"]:
+        errors, calls = (sum(row[key] for row in live) for key in ("format_errors", "calls"))
+        if errors > (calls - sum(row["policy_calls"] for row in live)) / 3:
+            yield (
+                f"{errors} of the {calls} calls of {name} were format errors, so its figures say "
+                "little about the policy. Check the tool-call parser, the chat template and "
+                "agent.max_output_tokens."
+            )
+    elif late := sum(row["status"] == "TimeExceeded" for row in rows):
+        yield f"{late} {of} ended at the time limit, and are left out of the verdicts."
+    for reason, count in Counter(row["grade"] for row in rows).items():
+        if reason and reason.startswith("tests ") and reason != "tests fail":
+            yield (
+                f"For {count} {of}, the {reason}. They count as not resolved, but their patches "
+                "may be right. See test-logs/, tasks.test_timeout_s and agent.command_memory_gib."
+            )
     if ungraded := sum(bool(row["patch"]) and row["resolved"] is None for row in rows):
         yield f"{ungraded} {of} are not graded yet. Run: rig grade DIR"
     if 0 < (unknown := sum(row["net_energy_j"] is None for row in rows)) < len(rows):
@@ -158,7 +163,8 @@ def _about_arm(arm: ArmEntry, rows: list[Row]) -> Iterator[str]:
             "the machine would show in its time and energy."
         )
     for flag, count in Counter(flag for row in rows for flag in row["flags"]).items():
-        yield f"During {count} {of}, {flag}."
+        if flag != BUSY_CPU:  # that has a warning of its own
+            yield f"During {count} {of}, {flag}."
     if any(row["preemptions"] for row in rows):
         yield (
             f"The engine preempted requests of {name}. What it prefilled again is in no count, "

@@ -8,6 +8,7 @@ from rig.core.errors import BadInput
 from rig.record.profile import SIZES, TERMS, Fit, Profile, sizes, terms
 from rig.record.reader import Record
 from rig.stats.intervals import student_t
+from rig.stats.pace import slowed_attempts
 
 MIN_TASKS = 4
 PULL = 0.1
@@ -16,6 +17,12 @@ PULL = 0.1
 def fit_profile(record: Record) -> Profile:
     """Seconds are fitted call by call. Joules go by attempt: a call is too short for NVML."""
     attempts = [attempt for attempt in record.attempts if attempt.valid]
+    slowed, notes = slowed_attempts(record), []
+    steady = [attempt for attempt in attempts if attempt.attempt_id not in slowed]
+    if len({attempt.task for attempt in steady}) >= max(MIN_TASKS, len(attempts) // 4):
+        attempts = steady
+    elif slowed:
+        notes.append("The machine was slowed for much of the calibration. Calibrate again.")
     attempts = [a for a in attempts if not all(c.error for c in record.calls[a.attempt_id])]
     if (tasks := len({attempt.task for attempt in attempts})) < MIN_TASKS:
         raise BadInput(
@@ -37,7 +44,7 @@ def fit_profile(record: Record) -> Profile:
     return Profile(
         model=record.manifest.study["model"],
         conditions=record.manifest.setup.conditions,
-        notes=record.manifest.setup.notes,
+        notes=record.manifest.setup.notes + notes,
         calls=sum(map(len, calls)),
         largest=dict(zip(SIZES, np.concatenate(tables).max(axis=0), strict=True)),
         seconds=time,

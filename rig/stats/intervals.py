@@ -37,6 +37,10 @@ class Jackknife:
         scaled: Floats = (means - means.mean()) * np.sqrt(1 - 1 / self.clusters)
         return scaled
 
+    def variance(self, values: Floats) -> float:
+        """Of their mean."""
+        return float(np.square(self._deviations(values)).sum())
+
     def mean(self, values: Floats) -> Interval:
         if self.clusters < MIN_CLUSTERS or np.isnan(values).any():
             return None

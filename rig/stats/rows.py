@@ -10,11 +10,20 @@ from rig.record.prices import Prices
 from rig.record.profile import Profile
 from rig.record.reader import Record
 from rig.record.schema import ALONE, Attempt, Call
+from rig.stats.pace import slowed_attempts
 
 Row = dict[str, Any]
 TOKENS = ["prompt_tokens", "cached_tokens", "uncached_tokens", "output_tokens"]
 SECONDS = ["wall_s", "model_s", "tool_s", "other_s"]
 PREDICTED = ("model_s", "energy_j", "net_energy_j")
+TIMED = (*SECONDS, "energy_j", "net_energy_j", "kv_occupancy_s")
+"""The figures that a slowed machine spoils."""
+FROM_HITS = (
+    "cached_tokens",
+    "cache_saving_cost",
+    "cache_saving_model_s",
+    "cache_saving_net_energy_j",
+)
 UNKNOWN = float("nan")
 
 
@@ -23,19 +32,73 @@ def attempt_rows(
 ) -> list[Row]:
     """The attempts that count, each with the totals of its calls, its cost and its grade."""
     repos = {task.id: task.repo for task in record.manifest.tasks}
-    rows = []
+    blocks = {block.block: block for block in record.blocks}
+    slowed, cache, rows = slowed_attempts(record), _cache_in_words(record), []
     for attempt in (attempt for attempt in record.attempts if attempt.valid):
         grade = record.grades.get((attempt.task, attempt.patch or ""))
-        calls = record.calls.get(attempt.attempt_id, [])
-        rows.append(
+        calls, block = record.calls.get(attempt.attempt_id, []), blocks.get(attempt.block)
+        row = (
             vars(attempt)
             | _totals(attempt, calls)
             | (_estimates(attempt, calls, profile) if profile else {})
             | (prices.bill(calls) if prices else {})
-            | {"repo": repos[attempt.task], "resolved": grade.resolved if grade else None}
+            | {
+                "repo": repos.get(attempt.task, attempt.task),
+                "resolved": grade.resolved if grade else None,
+                "grade": grade.reason if grade else None,
+                "round": f"{attempt.repeat}.{block.shard if block else 1}",
+                "idle_w": block.idle_w if block else None,
+                "slowed": attempt.attempt_id in slowed,
+                "load": _load_in_words(attempt, cache),
+            }
         )
-    _find_hits_when_alone(rows)
+        del row["cold_hits"]
+        rows.append(row | _when_alone(row, attempt, calls, prices, profile))
+    _prefer_measured_alone(rows)
+    # A task's time is withheld in every arm, so that the arms' means stay comparable.
+    withheld = {(row["task"], row["repeat"], row["load"]) for row in rows if row["slowed"]}
+    for row in rows:
+        row["timed"] = (row["task"], row["repeat"], row["load"]) not in withheld
     return rows
+
+
+def _cache_in_words(record: Record) -> str | None:
+    """Of a cache whose size the study set. One that is as large as the card allows is no load."""
+    manifest = record.manifest
+    blocks = manifest.study.get("engine", {}).get("blocks")
+    if manifest.source == "predicted" and manifest.setup:
+        blocks = manifest.setup.details.get("layout", {}).get("blocks", blocks)
+    return f"in a cache of {blocks:,} blocks" if blocks else None
+
+
+def _load_in_words(attempt: Attempt, cache: str | None) -> str | None:
+    agents = f"with {attempt.concurrency} agents at once" if attempt.concurrency > 1 else None
+    rho = f"at ρ = {attempt.rho:g}" if attempt.rho < 1 else None
+    return " ".join(filter(None, [agents, cache, rho])) or None
+
+
+def _when_alone(
+    row: Row,
+    attempt: Attempt,
+    calls: Sequence[Call],
+    prices: Prices | None,
+    profile: Profile | None,
+) -> Row:
+    """The hits that it has, or would have, with a cache to itself, and what they would save."""
+    alone = row
+    if attempt.cold_hits is not None:
+        answered = zip((call for call in calls if not call.error), attempt.cold_hits, strict=True)
+        alone = {"cached_tokens": sum(attempt.cold_hits)}
+        if prices or profile:
+            cold = [call.model_copy(update={"cached_tokens": hit}) for call, hit in answered]
+            alone |= (prices.bill(cold) if prices else {}) | (
+                profile.estimate(cold) if profile else {}
+            )
+    elif attempt.load != ALONE:  # the first release stored only their sum
+        hits = _sum([attempt.hits_when_alone])
+        scale = hits / row["cached_tokens"] if row["cached_tokens"] else UNKNOWN
+        alone = {key: row[key] * scale for key in FROM_HITS if key in row} | {"cached_tokens": hits}
+    return {f"{key}_alone": alone[key] for key in FROM_HITS if key in alone}
 
 
 def _estimates(attempt: Attempt, calls: Sequence[Call], profile: Profile) -> Row:
@@ -48,17 +111,17 @@ def _estimates(attempt: Attempt, calls: Sequence[Call], profile: Profile) -> Row
     return {key: value for key, value in found.items() if key not in PREDICTED}
 
 
-def _find_hits_when_alone(rows: list[Row]) -> None:
+def _prefer_measured_alone(rows: list[Row]) -> None:
     """Where the same turns were also run alone, their hits stand in for the cache model's."""
-    alone = {
-        (row["arm"], row["task"], row["repeat"]): row["cached_tokens"]
-        for row in rows
-        if (row["rho"], row["concurrency"]) == ALONE
-    }
-    for row in rows:
-        if row["source"] != "measured" or (row["rho"], row["concurrency"]) == ALONE:
-            key = row["arm"], row["task"], row["repeat"]
-            row["hits_when_alone"] = alone.get(key, row["hits_when_alone"])
+    alone = {(row["arm"], row["task"], row["repeat"]): row for row in rows if not row["load"]}
+    for row in alone.values():
+        row["hits_when_alone"] = row["cached_tokens"] + (row["missed_hits"] or 0)
+    for row in (row for row in rows if row["load"]):
+        twin = alone.get((row["arm"], row["task"], row["repeat"]))
+        if twin and row["source"] != "measured":
+            row |= {key: value for key, value in twin.items() if key.endswith("_alone")}
+        if row["hits_when_alone"] is None and (row["rho"], row["concurrency"]) == ALONE:
+            row["hits_when_alone"] = row["cached_tokens"]
 
 
 def column(rows: Sequence[Row], figure: str) -> Floats:

@@ -52,6 +52,9 @@ def summarize(
     ]
     if profile and manifest.source == "predicted":
         _add_margins(described, contrasts, profile)
+    found = caveats(record, loads, profile)
+    if intervals == "bootstrap":
+        found["notes"].append("With a dozen clusters, the paper's 95% bootstrap covers about 90%.")
     return {
         "study": manifest.name,
         "model": manifest.study["model"],
@@ -82,7 +85,7 @@ def summarize(
             for a in record.attempts
             if not a.valid
         ],
-        **caveats(record, loads, profile),
+        **found,
     }
 
 

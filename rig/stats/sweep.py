@@ -7,9 +7,10 @@ import numpy as np
 from rig.record.schema import Load
 from rig.stats.arm import describe_arm
 from rig.stats.breakeven import judge
-from rig.stats.contrast import achieved_rho, contrast, method_for, paired
+from rig.stats.contrast import achieved_rho, contrast
 from rig.stats.document import Point, Sweep
-from rig.stats.rows import Row, column
+from rig.stats.pairs import Pairs, paired
+from rig.stats.rows import TIMED, Row
 
 CROSSED = ("uncached_tokens", "wall_s", "model_s", "net_energy_j", "cost")
 Arms = dict[str, list[Row]]
@@ -60,17 +61,21 @@ def _crossings(sides: list[tuple[list[Row], list[Row]]], intervals: str) -> dict
     found: dict[str, Any] = {"pairs": len(keys), "crossings": dict.fromkeys(CROSSED)}
     if len(known) < len(achieved) or len(set(known)) < 2:
         return found
-    method, low, high = method_for(sides[0][0], intervals), min(known), max(known)
+    low, high = min(known), max(known)
+    slowed = {(r["task"], r["repeat"]) for base, _ in sides for r in base if not r["timed"]}
     for figure in CROSSED:
-        deltas = np.array([column(arm, figure) - column(base, figure) for base, arm in sides])
-        if np.isnan(deltas).any():
+        points = [Pairs(base, arm, intervals) for base, arm in sides]
+        if figure in TIMED:
+            points = [p.where(lambda r: (r["task"], r["repeat"]) not in slowed) for p in points]
+        deltas, method = np.array([point.delta(figure) for point in points]), points[0].method
+        if np.isnan(deltas).any() or not deltas.size:
             continue
         slope, at_zero = np.polyfit(known, deltas, 1).round(9)
         at_low, at_high = (float((at_zero + rho * slope).sum()) for rho in (low, high))
         verdict, share = judge(at_low, at_low - at_high)
         found["crossings"][figure] = {
             "verdict": verdict,
-            "line": [at_low / len(keys), at_high / len(keys)],
+            "line": [at_low / len(slope), at_high / len(slope)],
             "rho": None if share is None else low + share * (high - low),
             "rho_ci": None if share is None else method.ratio(at_zero, -slope),
         }

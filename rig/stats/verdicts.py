@@ -7,12 +7,10 @@ import numpy as np
 
 from rig.record.reader import Record
 from rig.record.schema import Block
-from rig.stats.caveats import IDLE_DRIFT, IDLE_DRIFT_W
 from rig.stats.document import Summary
+from rig.stats.doubts import IDLE_DRIFT, IDLE_DRIFT_W, METERS_LIMIT
 from rig.stats.rows import Row, column, mean, total
 
-# Power is a one-second average on recent cards, and so lags at both ends of a short attempt.
-METERS_LIMIT = 0.10
 HITS_LIMIT = 0.01
 TWINS_LIMIT = 0.01
 PROFILE_LIMITS = {"model_s": 0.10, "net_energy_j": 0.05}
@@ -87,7 +85,7 @@ def twins_agree(summary: Summary, figure: str) -> Verdict:
     check, (twin,) = f"identical arms, {UNITS[figure]}", summary["noise_floor"]
     delta, bounds = twin[f"delta_{figure}"], twin[f"delta_{figure}_ci"]
     if not bounds or not (base := summary["arms"][0][figure]):
-        return verdict(check, False, f"too few pairs were measured: {twin['pairs']}")
+        return verdict(check, False, "too few pairs were measured on a quiet machine")
     agree = bounds[0] <= 0 <= bounds[1] or abs(delta / base) <= TWINS_LIMIT
     detail = f"they differ by {delta:+.3g} of {base:.3g} an attempt, with a 95% interval of "
     detail += f"{bounds[0]:+.3g} to {bounds[1]:+.3g}"
@@ -99,6 +97,8 @@ def twins_agree(summary: Summary, figure: str) -> Verdict:
 def profile_holds(measured: list[Row], predicted: list[Row], figure: str) -> Verdict:
     """Both hold the conversations that the profile was not fitted to."""
     check, limit, figures = f"profile, {UNITS[figure]}", PROFILE_LIMITS[figure], {}
+    if not predicted:
+        return verdict(check, False, "the machine was too busy to tell")
     for arm in dict.fromkeys(row["policy"] for row in predicted):
         real, guess = (
             mean(column([row for row in side if row["policy"] == arm], figure))

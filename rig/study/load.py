@@ -1,5 +1,6 @@
 """Turns a study's YAML file and the command line's overrides into settings."""
 
+import re
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from pathlib import Path
@@ -71,6 +72,10 @@ def override(
         data["arms"] = [each for arm in data["arms"] for each in _swept(arm)]
     if _section(data, "engine.url")[0].get("url"):
         data["engine"].setdefault("kind", "vllm")
+    if unnamable := re.search(r"[^'\"]*\\udc[89a-f][^'\"]*", repr(data)):
+        raise BadInput(
+            f"{origin}: {unnamable[0]} is not UTF-8, so it cannot be recorded. Rename it."
+        )
     return validate(Study, data, origin)
 
 

@@ -28,6 +28,7 @@ RESERVED_ARGS = {
     "--api-key": "the environment variable VLLM_API_KEY, which stays out of the record",
     "--hf-token": "the environment variable HF_TOKEN, which stays out of the record",
 }
+SECRET_ARGS = ("--api-key", "--hf-token")
 # A server accepts a misspelt field in silence.
 SAMPLING = {"top_p", "top_k", "min_p", "seed", "logit_bias", "reasoning_effort"}
 SAMPLING |= {"presence_penalty", "frequency_penalty", "repetition_penalty"}
@@ -76,6 +77,8 @@ class EngineSettings(Section):
     def _not_reserved(cls, args: list[str]) -> list[str]:
         for arg in args:
             flag = arg.split("=")[0].replace("_", "-")
+            # vLLM accepts any unambiguous start of a flag's name.
+            flag = next((key for key in SECRET_ARGS if flag[5:] and key.startswith(flag)), flag)
             if flag in RESERVED_ARGS:
                 raise ValueError(f"instead of {flag}, use {RESERVED_ARGS[flag]}.")
         return args
@@ -103,6 +106,8 @@ class AgentSettings(Section):
     sampling: dict[str, Any] = {}
     force_tool_call: bool = False
     command_timeout_s: Seconds = 60
+    command_memory_gib: Annotated[float, Field(gt=0, le=1e6)] = 4
+    command_processes: Count = 512
     sandbox: Literal["auto", "bubblewrap", "none"] = "auto"
 
 
@@ -116,6 +121,13 @@ class TaskSettings(Section):
     grade: bool = True
     grading_network: bool = False
     test_timeout_s: Seconds = 1800
+
+    @field_validator("registry")
+    @classmethod
+    def _no_password(cls, registry: str) -> str:
+        if "@" in registry:
+            raise ValueError("it would be recorded. Leave the login out, and use docker login.")
+        return registry
 
 
 class PreloadSettings(Section):

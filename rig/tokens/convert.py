@@ -12,10 +12,10 @@ from typing import Any
 
 from rig.core.errors import BadInput
 from rig.core.files import cache_folder, write_whole
-from rig.core.hub import local_folder
+from rig.core.hub import local_folder, model_config
 from rig.core.ids import digest
 
-VERSION = 2  # of what _convert returns
+VERSION = 3  # of what _convert returns
 PROBE = "def f(x):\n\treturn 12345  # naïve 字\n"
 
 
@@ -60,24 +60,19 @@ def _convert(name: str, revision: str | None) -> dict[str, Any]:
         raise BadInput(f"'{name}' has a tokenizer that the tokenizers library cannot run alone.")
     try:
         config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
-        layers = _layer_types(config.get_text_config())
-    except (OSError, ValueError):  # a tokenizer without a model
-        layers = None
+        described = json.loads(json.dumps(config.get_text_config().to_dict(), default=str))
+    except (OSError, ValueError):  # no model, or one that is newer than transformers
+        described = model_config(name, revision) if _has_config(name, revision) else {}
     return {
         "tokenizer": backend.to_str(),
         "vocabulary": digest(auto.get_vocab()),
         "chat_template": auto.chat_template,
         "special_tokens": auto.special_tokens_map,
         "end_id": auto.eos_token_id,
-        "layer_types": layers,
+        "config": described,
     }
 
 
-def _layer_types(config: Any) -> list[str]:
-    if types := getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None):
-        return sorted(set(types))
-    if getattr(config, "sliding_window", None) and getattr(config, "use_sliding_window", True):
-        return ["sliding_attention"]
-    if any("mamba" in key or key == "state_size" for key in config.to_dict()):
-        return ["mamba"]
-    return ["full_attention"]
+def _has_config(name: str, revision: str | None) -> bool:
+    folder = local_folder(name, revision)
+    return folder is not None and (folder / "config.json").is_file()

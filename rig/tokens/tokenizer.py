@@ -1,9 +1,12 @@
 """Tokenizes prompts that repeat most of their text, with work only for the text that is new."""
 
 import json
+import re
+from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from operator import eq
 from typing import Any, NamedTuple, cast
 
@@ -21,6 +24,8 @@ from rig.tokens.template import ChatTemplate
 
 Key = tuple[str, str | None]
 SHORT_CHARS = 500  # not worth waking the tokenizer's threads for
+PART_CHARS = 200_000  # the library needs some 150 bytes for each character that it is given
+CONTEXT_CHARS = 1000
 QUESTION: Message = {"role": "user", "content": "Go on."}
 
 
@@ -67,8 +72,9 @@ class Tokenizer:
         return cast(int | None, self._data["end_id"])
 
     @property
-    def layer_types(self) -> list[str]:
-        return [] if self._study.model == NO_MODEL else self._data["layer_types"] or []
+    def model_config(self) -> dict[str, Any]:
+        """With the defaults of its kind of model filled in. Empty if there is none."""
+        return {} if self._study.model == NO_MODEL else cast(dict[str, Any], self._data["config"])
 
     @property
     def fingerprint(self) -> str | None:
@@ -97,6 +103,9 @@ class Tokenizer:
     def _encode_all(self, texts: list[str]) -> None:
         if not (texts := [text for text in set(texts) if text not in self._stretches]):
             return
+        for text in [text for text in texts if len(text) > PART_CHARS]:
+            texts.remove(text)
+            self._stretches[text] = _in_parts(text, self._ids)
         # A lone surrogate, which JSON can hold, is no character to a tokenizer.
         whole = [text.encode(errors="replace").decode() for text in texts]
         if sum(map(len, whole)) < SHORT_CHARS:
@@ -105,6 +114,10 @@ class Tokenizer:
             encodings = self._backend.encode_batch_fast(whole, add_special_tokens=False)
         for text, encoding in zip(texts, encodings, strict=True):
             self._stretches[text] = np.array(encoding.ids, np.int32)
+
+    def _ids(self, text: str) -> list[int]:
+        whole = text.encode(errors="replace").decode()
+        return list(self._backend.encode_batch_fast([whole], add_special_tokens=False)[0].ids)
 
     def decode(self, ids: list[int]) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=False))
@@ -263,3 +276,22 @@ def _runs_into(other: str, marker: str) -> bool:
     """Whether a match of `other` could cover the start of a `marker`, from before it."""
     tails = (other[i:] for i in range(1, len(other)))
     return any(marker.startswith(tail) or tail.startswith(marker) for tail in tails)
+
+
+def _in_parts(text: str, encode: Callable[[str], list[int]]) -> Ids:
+    """A long text's ids. It is cut where the text behind the cut changes no token before it, and
+    each part is tokenized behind the end of the one before, as it would be in the whole."""
+
+    def is_clean(cut: int) -> bool:
+        before = encode(text[cut - CONTEXT_CHARS : cut])
+        return encode(text[cut - CONTEXT_CHARS : cut + CONTEXT_CHARS])[: len(before)] == before
+
+    parts, start = [], 0
+    while start < len(text):
+        end = start + PART_CHARS
+        gaps = (end + gap.start() for gap in re.finditer(r"(?<=\w)\W", text[end : end + 5000]))
+        end = next(filter(is_clean, chain(gaps, range(end, end + 64))), end)
+        lead = text[max(0, start - CONTEXT_CHARS) : start]
+        parts.append(np.array(encode(lead + text[start:end])[len(encode(lead)) :], np.int32))
+        start = end
+    return np.concatenate(parts)

@@ -65,6 +65,9 @@ class Workload(ABC):
     def pretokenize(self, task: str, tokenizer: Tokenizer) -> None:
         """Before an attempt's time starts, tokenize what is known of it."""
 
+    def keep_names(self, stored: Sequence[TaskEntry]) -> None:
+        """Before going on in a folder, give the tasks the names that they have there."""
+
     def take_over(self, folder: Path) -> None:
         """Clear away what a dead run in this folder left behind."""
 

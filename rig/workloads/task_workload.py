@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from rig.core.checklist import Checklist
-from rig.core.errors import BadInput
+from rig.core.errors import BadInput, Disturbed
 from rig.core.hub import download, revision_of
 from rig.core.ids import digest
+from rig.core.terminal import say
 from rig.record.folder import patch_file, safe_name
 from rig.record.reader import read_attempts
 from rig.record.schema import ALONE, Grade, Preload, Source, TaskEntry
@@ -126,7 +127,11 @@ class TaskWorkload(Workload):
         for task_id, patch in sorted(ungraded) if self._study.tasks.grade else ():
             task, timeout_s = self._tasks[task_id], self._study.tasks.test_timeout_s
             site = partial(self._workspaces.open, task, grading=True)
-            verdict, log = grade(task, _patch_text(store, patch), site, timeout_s)
+            try:
+                verdict, log = grade(task, _patch_text(store, patch), site, timeout_s)
+            except Disturbed as fault:  # it is tried again after the next block
+                say(f"{task_id} is not graded yet: {fault}")
+                continue
             if verdict.patch != patch:
                 raise BadInput(f"{store.folder / patch_file(patch)} was changed after the run.")
             store.save(f"test-logs/{safe_name(task_id)}.{patch}.log", log)

@@ -1,12 +1,15 @@
 """The work of `rig replay` and `rig predict`: recorded turns, sent again. No command is run."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from rig.core.checklist import Checklist
+from rig.core.errors import BadInput
 from rig.core.ids import digest
 from rig.engines.base import ContextOverflow
+from rig.policies.guard import OutOfTime
 from rig.policies.view import Recording
 from rig.record.schema import Source, TaskEntry
 from rig.tokens.template_checks import check_template_on_recordings
@@ -43,6 +46,8 @@ class TraceEpisode:
                 self.format_errors += turn.reply is None or following not in ([], [turn.reply])
         except ContextOverflow:
             return "ContextOverflow"
+        except OutOfTime:
+            return "TimeExceeded"
         return "Completed"
 
     def trajectory(self) -> dict[str, Any]:
@@ -63,7 +68,9 @@ class TraceWorkload(Workload):
         self.recordings = recordings
         self._traces = {trace.id: trace for trace in recordings.traces}
         self.source = source
-        self.tasks = [TaskEntry(id=trace.id, repo=trace.repo) for trace in recordings.traces]
+        self.tasks = [
+            TaskEntry(id=t.id, repo=t.repo, content=_content(t)) for t in recordings.traces
+        ]
         self.details: dict[str, Any] = {"recordings": _reported(recordings)}
         self.notes = [
             *notes,
@@ -73,14 +80,23 @@ class TraceWorkload(Workload):
 
     def fingerprint(self) -> str:
         """Of the content alone, so that renaming a file changes nothing."""
-        return digest(
-            sorted(
-                digest(
-                    [t.messages, [u.history for u in t.turns], t.turns[-1:], t.tools, t.requests]
+        return digest(sorted(str(task.content) for task in self.tasks))
+
+    def keep_names(self, stored: Sequence[TaskEntry]) -> None:
+        """A recording is known by its content. The first release stored names only."""
+        if not all(task.content for task in stored):
+            names = {task.id for task in stored}
+            if names != self._traces.keys() or any(f"{name} (2)" in names for name in names):
+                raise BadInput(
+                    "the folder knows its recordings by name alone, and these have other names or "
+                    "share one. Give them their old names, or choose another folder with --out."
                 )
-                for t in self._traces.values()
-            )
-        )
+            return
+        by_content = defaultdict(list)
+        for task in self.tasks:
+            by_content[task.content].append(self._traces[task.id])
+        self._traces = {task.id: by_content[task.content].pop(0) for task in stored}
+        self.tasks = list(stored)
 
     def check_template(self, tokenizer: Tokenizer, checks: Checklist) -> None:
         messages = [
@@ -117,3 +133,8 @@ def _reported(recordings: Recordings) -> dict[str, Any]:
         "calls_with_usage": len(usages),
         **{name: total(name) for name in ("prompt_tokens", "cached_tokens", "output_tokens")},
     }
+
+
+def _content(trace: Trace) -> str:
+    lengths = [turn.history for turn in trace.turns]
+    return digest([trace.messages, lengths, trace.turns[-1:], trace.tools, trace.requests])

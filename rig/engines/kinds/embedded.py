@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rig.cache.layout import Layout
+from rig.cache.shape import Shape
 from rig.core.arrays import Ids, common_prefix
 from rig.core.clock import now_s
 from rig.core.errors import BadInput, missing_extra
@@ -49,7 +51,7 @@ class EmbeddedEngine(Engine):
 
     def start(self) -> EngineFacts:
         settings = self._study.engine
-        layers = set(self._tokenizer.layer_types)
+        layers = set(Shape(self._tokenizer.model_config).layer_types)
         if others := layers - {"full_attention", "sliding_attention"}:
             raise BadInput(
                 f"the embedded engine cannot cut back the cache of {', '.join(sorted(others))} "
@@ -73,6 +75,7 @@ class EmbeddedEngine(Engine):
         return EngineFacts(
             max_context=self._max_context,
             block_size=1,
+            layout=Layout(1, caching=settings.prefix_caching),
             conditions={
                 "engine": f"embedded, transformers {transformers.__version__}",
                 "device": torch.cuda.get_device_name(device) if on_gpu else "cpu",

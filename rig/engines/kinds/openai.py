@@ -12,7 +12,7 @@ class OpenAIEngine(ServedEngine):
     def start(self) -> EngineFacts:
         self._find_model()
         conditions = {"engine": "an OpenAI-compatible server", "max_context": self._max_context}
-        return EngineFacts(self._max_context, None, conditions)
+        return EngineFacts(self._max_context, None, conditions, layout=self._plain_layout(None))
 
     def chat(
         self, messages: list[Message], tools: Tools, max_tokens: int, salt: str, prose: bool = False

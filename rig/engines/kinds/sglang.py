@@ -9,13 +9,18 @@ MARGIN_TOKENS = 64
 
 
 class SglangEngine(ServedEngine):
+    keeps_unused_tools = False
+
     def start(self) -> EngineFacts:
         self._find_model()
         info = self._client.json("GET", "/server_info")  # has secrets too: take named keys only
-        rules = ("page_size", "speculative_algorithm", "kv_cache_dtype")
+        self._refuse_ranks(info.get("dp_size") or 1)
+        rules = ["page_size", "speculative_algorithm", "kv_cache_dtype", "chunked_prefill_size"]
+        rules += ["enable_hierarchical_cache"]
         return EngineFacts(
             max_context=self._max_context,
             block_size=info.get("page_size"),
+            layout=self._plain_layout(info.get("page_size")),
             conditions={
                 "engine": f"SGLang {info.get('version')}",
                 "max_context": self._max_context,

@@ -1,20 +1,29 @@
 """vLLM, launched by the rig or attached to by URL."""
 
 import time
+from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from rig.cache.layout import Layout
 from rig.core.errors import BadInput
 from rig.core.messages import Message, Tools
-from rig.engines.base import EngineFacts, EngineFault, Refused, Reply, Traffic
+from rig.engines.base import Busy, EngineFacts, EngineFault, Refused, Reply, Traffic
 from rig.engines.client import Client
+from rig.engines.layouts import layout_for
 from rig.engines.served import ServedEngine
 from rig.engines.vllm_process import VllmProcess
 from rig.study.settings import Study
 from rig.tokens.tokenizer import Tokenizer
 
 # The settings of its cache that change what hits.
-CACHE_RULES = ("cache_dtype", "prefix_cache_retention_interval", "prefix_match_unit")
+CACHE_RULES: tuple[str, ...] = (
+    "cache_dtype",
+    "prefix_cache_retention_interval",
+    "prefix_match_unit",
+)
+CACHE_RULES += ("kv_offloading_size",)
 
 
 class VllmEngine(ServedEngine):
@@ -35,6 +44,11 @@ class VllmEngine(ServedEngine):
         self._find_model()
         info = self._metrics("vllm:cache_config_info").get("vllm:cache_config_info")
         cache = dict(info[0].labels) if info else {}
+        counters = self._metrics("vllm:prompt_tokens_total").get("vllm:prompt_tokens_total")
+        self._refuse_ranks(
+            len({s.labels.get("engine") for s in [*(info or ()), *(counters or ())]} - {None})
+        )
+        steps = self._step_settings()
         block_size = int(cache["block_size"]) if cache.get("block_size", "").isdigit() else None
         if (wanted := self._study.engine.blocks) and str(wanted) != cache.get("num_gpu_blocks"):
             raise BadInput(
@@ -49,9 +63,50 @@ class VllmEngine(ServedEngine):
                 "block_size": block_size,
                 "max_context": self._max_context,
                 **{name: cache.get(name) for name in CACHE_RULES},
+                **steps,
             },
+            layout=self._layout(block_size, cache | steps)
+            if block_size
+            else self._plain_layout(None),
             details={"command": self._server.command if self._server else None, "cache": cache},
             pids=self._server.pids() if self._server else set(),
+        )
+
+    def _step_settings(self) -> dict[str, Any]:
+        """What changes hits, and is not in /metrics. Only a server in development mode tells."""
+        try:
+            config = self._client.json("GET", "/server_info?config_format=json").get("vllm_config")
+        except Refused:
+            config = None
+        config = config if isinstance(config, dict) else {}
+        drafts = self._metrics("vllm:spec_decode_num_drafts")
+        speculation = config.get("speculative_config") or {}
+        steps = config.get("scheduler_config") or {}
+        return {
+            "max_num_batched_tokens": steps.get("max_num_batched_tokens"),
+            "max_num_seqs": steps.get("max_num_seqs"),
+            "speculation": "{method}, {num_speculative_tokens} tokens".format_map(
+                defaultdict(str, speculation)
+            )
+            if speculation
+            else ("on" if drafts else None),
+            "kv_connector": (config.get("kv_transfer_config") or {}).get("kv_connector"),
+        }
+
+    def _layout(self, block_size: int, told: dict[str, Any]) -> Layout:
+        """What the server tells goes before what the study says."""
+        layout = layout_for(self._study, self._tokenizer.model_config)
+        blocks, retention = (
+            str(told.get(key)) for key in ("num_gpu_blocks", "prefix_cache_retention_interval")
+        )
+        if "prefix_cache_retention_interval" in told:
+            layout = replace(layout, retention=int(retention) if retention.isdigit() else None)
+        return replace(
+            layout,
+            block_size=block_size,
+            blocks=int(blocks) if blocks.isdigit() else layout.blocks,
+            batched_tokens=told["max_num_batched_tokens"] or layout.batched_tokens,
+            seqs=told["max_num_seqs"] or layout.seqs,
         )
 
     def stop(self) -> None:
@@ -63,7 +118,9 @@ class VllmEngine(ServedEngine):
         # It answers 200 either way, and declines while the last request's blocks are still held.
         for _ in range(20):
             try:
-                if self._client.json("POST", "/reset_prefix_cache").get("success"):
+                if self._client.json("POST", "/reset_prefix_cache?reset_external=true").get(
+                    "success"
+                ):
                     return True
             except Refused:  # the route exists only with VLLM_SERVER_DEV_MODE=1
                 return False
@@ -100,7 +157,7 @@ class VllmEngine(ServedEngine):
         try:
             return super()._generate(path, body, salt)
         except EngineFault as fault:
-            if self._server and not isinstance(fault, Refused):
+            if self._server and not isinstance(fault, Refused | Busy):
                 raise EngineFault(f"{fault}{self._server.tail()}") from None
             raise
 

@@ -11,6 +11,7 @@ from minisweagent.models.utils.actions_toolcall import parse_toolcall_actions
 from rig.calls.conversation import Conversation
 from rig.core.messages import Action, Message
 from rig.engines.base import ContextOverflow, Reply
+from rig.policies.guard import OutOfTime
 from rig.study.settings import AgentSettings
 from rig.workloads.agent.prompt import load_prompt
 from rig.workloads.agent.script import scripted_reply
@@ -34,6 +35,8 @@ class Model:
             message, reply = self._ask(messages)
         except ContextOverflow as overflow:
             raise _ending("ContextOverflow", str(overflow)) from None
+        except OutOfTime as late:
+            raise _ending("TimeExceeded", str(late)) from None
         usage = {
             "prompt_tokens": reply.prompt_tokens,
             "completion_tokens": reply.output_tokens,

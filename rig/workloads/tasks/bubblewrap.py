@@ -31,9 +31,9 @@ def sandbox_command(python: Path = PYTHON, hidden: Sequence[Path] = ()) -> list[
     argv += ["--cap-drop", "ALL", "--hostname", "sandbox", "--proc", "/proc", "--dev", "/dev"]
     for path in shown:
         argv += ["--ro-bind-try", str(path), str(path)]
-    for path in (BUNDLED / "tasks", Path.home(), *hidden):
+    for path in (BUNDLED / "tasks", *hidden, Path.home()):
         if path.is_dir() and any(path.resolve().is_relative_to(folder) for folder in shown):
-            argv += ["--tmpfs", str(path.resolve())]
+            argv += ["--tmpfs", str(path.resolve()), "--remount-ro", str(path.resolve())]
     return argv
 
 

@@ -8,16 +8,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from rig.core.errors import RigError
-from rig.core.process import Result
+from rig.core.errors import Disturbed
+from rig.core.process import Limits, Result
 from rig.workloads.tasks.images import Images
-from rig.workloads.tasks.workspace import LIMITED_SHELL, TESTBED, Workspace
+from rig.workloads.tasks.workspace import LIMITED_SHELL, NO_ROOM, TESTBED, Workspace
 
 LABEL = "prefix-rig"
 # Those of mini-swe-agent's SWE-bench runs. BASH_ENV activates the image's Python environment.
 ENVIRONMENT = ("PAGER=cat", "MANPAGER=cat", "LESS=-R", "PIP_PROGRESS_BAR=off", "TQDM_DISABLE=1")
 ENGINE_GONE = ("Cannot connect to the Docker daemon", "failed to connect to the docker API")
 KILLED = 137
+ROOM_PROBE = "printf %1000000s . >/tmp/.room && : >/tmp/.room"
 
 
 class ContainerWorkspace:
@@ -26,7 +27,8 @@ class ContainerWorkspace:
 
     root = TESTBED
 
-    def __init__(self, images: Images, container: str, folder: Path) -> None:
+    def __init__(self, images: Images, container: str, folder: Path, limits: Limits) -> None:
+        self._limits = Limits(limits.output_bytes)  # the container's engine holds the others
         self._images = images
         self._container = container
         self._folder = folder
@@ -47,9 +49,15 @@ class ContainerWorkspace:
                 command,
             ),
             timeout_s=timeout_s + 5,
+            limits=self._limits,
         )
         if result.exit_status and result.output.startswith(ENGINE_GONE):
-            raise RigError(f"the container engine stopped: {result.output.strip()}")
+            raise Disturbed(f"the container engine stopped: {result.output.strip()}")
+        if (
+            NO_ROOM.search(result.output)
+            and self._images.run("exec", self._container, "sh", "-c", ROOM_PROBE).exit_status
+        ):
+            raise Disturbed("the container's disk is full")
         if result.exit_status == KILLED and time.monotonic() - start_s >= timeout_s:
             return Result(result.output, -1, f"timed out after {timeout_s:g} seconds")
         return result
@@ -65,12 +73,12 @@ class ContainerWorkspace:
 
     def _copy(self, source: str, target: str) -> None:
         if (copied := self._images.run("cp", source, target)).exit_status:
-            raise RigError(f"cannot copy {source}: {copied.problem or copied.output}")
+            raise Disturbed(f"cannot copy {source}: {copied.problem or copied.output}")
 
 
 @contextmanager
 def container_workspace(
-    images: Images, image: str, folder: Path, owner: str, network: bool
+    images: Images, image: str, folder: Path, owner: str, network: bool, limits: Limits
 ) -> Iterator[Workspace]:
     import rig.workloads.mini  # noqa: F401 (it makes importing mini-swe-agent quiet)
 
@@ -82,6 +90,9 @@ def container_workspace(
             """Its own is left running in the background, into the next attempt's time."""
 
     arguments = ["--rm", "--pull=never", f"--label={LABEL}={owner}"]
+    # Threads count as processes here.
+    memory, threads = int((limits.memory_gib or 0) * 1024), 8 * (limits.processes or 0)
+    arguments += [f"--memory={memory}m", f"--pids-limit={threads}"] * images.can_limit
     try:
         try:
             environment = Environment(
@@ -94,8 +105,8 @@ def container_workspace(
             )
         except subprocess.SubprocessError as error:
             cause = getattr(error, "stderr", None) or error
-            raise RigError(f"cannot start a container of {image}: {cause}") from None
-        yield ContainerWorkspace(images, str(environment.container_id), folder)
+            raise Disturbed(f"cannot start a container of {image}: {cause}") from None
+        yield ContainerWorkspace(images, str(environment.container_id), folder, limits)
     finally:
         remove_containers(images, owner)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rig.core.errors import BadInput, RigError
-from rig.core.process import Result, run_command
+from rig.core.process import Limits, Result, run_command
 from rig.core.terminal import say
 from rig.study.settings import TaskSettings
 
@@ -32,14 +32,17 @@ class Images:
         for self.program in programs:
             if (info := self.run("info")).exit_status == 0:
                 self._rootless = bool(re.search(r"^\s*rootless(: true)?$", info.output, re.M))
+                # Podman lists the controllers that it may use. Docker warns of those that it lacks.
+                listed = all(f"- {name}\n" in info.output for name in ("memory", "pids"))
+                self.can_limit = listed or self.program == "docker"
                 return
         raise BadInput(
             f"{self.program} is installed, but its engine does not answer. Start it, and make "
             f"sure that this user may use it: {info.output.strip()[-300:]}"
         )
 
-    def run(self, *args: str, timeout_s: float = 300) -> Result:
-        return run_command([self.program, *args], timeout_s)
+    def run(self, *args: str, timeout_s: float = 300, limits: Limits = Limits()) -> Result:  # noqa: B008
+        return run_command([self.program, *args], timeout_s, limits=limits)
 
     def name(self, image: str) -> str:
         """The image's full name, which Podman needs, in the study's registry if it names one."""

@@ -1,5 +1,6 @@
 """Finds a study's tasks. docs/tasks.md describes the sources."""
 
+import re
 from collections import defaultdict
 from itertools import zip_longest
 from pathlib import Path
@@ -53,7 +54,24 @@ def _read_folder(folder: Path) -> Task:
     }
     for field, name in FIELD_FILES.items():
         if (folder / name).is_file():
-            row[field] = read_text(folder / name)
+            text = read_text(folder / name)
+            row[field] = _with_line_ends(text, folder / "repo") if name.endswith(".patch") else text
     if (script := folder / "walkthrough.yaml").is_file():
         row["walkthrough"] = parse_yaml(read_text(script), str(script))
     return validate(Task, row | read_mapping(folder / "task.yaml"), f"the task in {folder}")
+
+
+def _with_line_ends(patch: str, repo: Path) -> str:
+    """Each changed line ends as the lines of its file do, however an editor saved the patch."""
+    lines, crlf, left = patch.split("\n"), False, 0
+    for i, line in enumerate(lines):
+        if left > 0 and not line.startswith("\\"):
+            left -= 1 if line.startswith(("+", "-")) else 2
+            unended = "".join(lines[i + 1 : i + 2]).startswith("\\")
+            lines[i] = (line or " ") + "\r" if crlf and not unended else line
+        elif line.startswith("--- "):
+            file = repo / line[4:].split("\t")[0].removeprefix("a/")
+            crlf = file.is_file() and b"\r\n" in file.read_bytes()
+        elif hunk := re.match(r"@@ -\d+(?:,(\d+))? \+\d+(?:,(\d+))? @@", line):
+            left = int(hunk[1] or 1) + int(hunk[2] or 1)
+    return "\n".join(lines)

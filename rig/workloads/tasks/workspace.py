@@ -1,14 +1,16 @@
 """A fresh copy of a task's repository, and a shell in it."""
 
 import os
+import re
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
 
-from rig.core.errors import RigError
-from rig.core.process import Result, run_command
+from rig.core.errors import Disturbed
+from rig.core.process import Limits, Result, run_command
 from rig.workloads.tasks.bubblewrap import PYTHON, sandbox_command
 from rig.workloads.tasks.prepared import prepared_python, prepared_tree
 from rig.workloads.tasks.task import LEFT_OUT, Task
@@ -36,6 +38,7 @@ ENVIRONMENT = {
 FIRST_COMMIT = "git init -q -b main && git add -Af && git -c gc.auto=0 commit -qm 'Initial commit'"
 # No core dumps, and no file above 2 GiB: a runaway command must not fill the record's disk.
 LIMITED_SHELL = 'ulimit -c 0; ulimit -f 2097152 2>/dev/null; exec bash -c "$1"'
+NO_ROOM = re.compile("No space left on device|Disk quota exceeded")
 
 
 class Workspace(Protocol):
@@ -54,13 +57,13 @@ class Workspace(Protocol):
 class LocalWorkspace:
     """A folder on this machine, whose commands run under bubblewrap or directly."""
 
-    def __init__(self, task: Task, folder: Path, sandboxed: bool) -> None:
-        self._folder = folder
+    def __init__(self, task: Task, folder: Path, sandboxed: bool, limits: Limits) -> None:
+        self._folder, self._limits = folder, limits
         tree, python = prepared_tree(task), prepared_python(task)
         shutil.copytree(
             tree, folder / "testbed", symlinks=True, ignore=shutil.ignore_patterns(*LEFT_OUT)
         )
-        for name in ("tmp", "rig"):
+        for name in ("tmp", "rig", "shm"):
             (folder / name).mkdir()
         for name in ("python", "python3"):
             (folder / "rig" / name).symlink_to(python)
@@ -82,12 +85,36 @@ class LocalWorkspace:
                 *(bwrap, "--bind", f"{folder}/tmp", "/tmp", *system),
                 *("--bind", f"{folder}/testbed", TESTBED, "--chdir", TESTBED),
                 *("--ro-bind", f"{folder}/rig", "/rig"),
+                # Nothing that a command can write to is a RAM disk.
+                *(
+                    "--bind",
+                    f"{folder}/shm",
+                    "/dev/shm",
+                    "--remount-ro",
+                    "/dev",
+                    "--remount-ro",
+                    "/",
+                ),
             ]
 
     def run(self, command: str, timeout_s: float) -> Result:
         argv = [*self._prefix, "bash", "-c", LIMITED_SHELL, "bash", command]
         cwd = self._folder if self._prefix else self._folder / "testbed"
-        return run_command(argv, timeout_s, self._env, cwd)
+        result = run_command(argv, timeout_s, self._env, cwd, self._limits)
+        if NO_ROOM.search(result.output) or not shutil.disk_usage(self._folder).free:
+            self._check_room()
+        return result
+
+    def _check_room(self) -> None:
+        """What a full disk does to a command is not the model's doing."""
+        try:
+            with tempfile.TemporaryFile(dir=self._folder, buffering=0) as probe:
+                probe.write(bytes(2**20))
+                probe.write(b"0")
+        except OSError as error:
+            raise Disturbed(
+                f"the workspace's disk is full (see TMPDIR): {error.strerror}"
+            ) from None
 
     def put(self, name: str, text: str) -> str:
         (self._folder / "rig" / name).write_bytes(text.encode(errors="replace"))
@@ -98,10 +125,15 @@ class LocalWorkspace:
 
 
 @contextmanager
-def local_workspace(task: Task, folder: Path, sandboxed: bool) -> Iterator[Workspace]:
-    workspace = LocalWorkspace(task, folder, sandboxed)
+def local_workspace(
+    task: Task, folder: Path, sandboxed: bool, limits: Limits
+) -> Iterator[Workspace]:
+    try:
+        workspace = LocalWorkspace(task, folder, sandboxed, limits)
+    except OSError as error:
+        raise Disturbed(f"cannot copy {task.instance_id} (see TMPDIR): {error!s:.300}") from None
     # A read-only installation gives read-only copies.
     made = workspace.run(f"chmod -R u+w . && {FIRST_COMMIT}", 600)
     if made.exit_status:
-        raise RigError(f"cannot set up {task.instance_id}: {made.output or made.problem}")
+        raise Disturbed(f"cannot set up {task.instance_id}: {made.output or made.problem}")
     yield workspace

@@ -11,6 +11,7 @@ from uuid import uuid4
 
 from rig.core.errors import BadInput
 from rig.core.ids import digest
+from rig.core.process import Limits
 from rig.study.settings import Study
 from rig.workloads.tasks.bubblewrap import check_sandbox
 from rig.workloads.tasks.container import container_workspace, remove_containers
@@ -18,6 +19,8 @@ from rig.workloads.tasks.images import Images
 from rig.workloads.tasks.prepared import prepared_python, prepared_tree
 from rig.workloads.tasks.task import Task
 from rig.workloads.tasks.workspace import Workspace, local_workspace
+
+TEST_LOG_BYTES = 200_000_000
 
 
 class Workspaces:
@@ -66,10 +69,15 @@ class Workspaces:
         )
         with scratch as name:
             folder = Path(name).resolve()
+            agent = self._study.agent
+            output_bytes = TEST_LOG_BYTES if grading else Limits.output_bytes
+            limits = Limits(output_bytes, agent.command_memory_gib, agent.command_processes)
             if task.image:
                 network = grading and self._study.tasks.grading_network
-                site = container_workspace(self._images, task.image, folder, self.owner, network)
+                site = container_workspace(
+                    self._images, task.image, folder, self.owner, network, limits
+                )
             else:
-                site = local_workspace(task, folder, self._sandboxed)
+                site = local_workspace(task, folder, self._sandboxed, limits)
             with site as workspace:
                 yield workspace

@@ -58,9 +58,11 @@ def clean_message(raw: dict[str, Any], gaps: Counter[str]) -> Message:
 
 
 def count(figures: dict[str, Any], name: str) -> int | None:
-    if (value := figures.get(name)) is None or isinstance(value, int | float):
-        return value if value is None else int(value)
-    raise ValueError(f"{name} must be a number, not {value!r:.40}")
+    if (value := figures.get(name)) is None:
+        return None
+    if not isinstance(value, int | float) or not 0 <= value < 2**53:
+        raise ValueError(f"{name} must be a number of tokens, not {value!r:.40}")
+    return int(value)
 
 
 def openai_usage(usage: Any) -> Usage | None:

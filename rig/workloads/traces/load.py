@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from rig.core.errors import BadInput
 from rig.core.files import read_json_lines, read_text
+from rig.core.terminal import plain
 from rig.record.reader import read_attempts, read_manifest
 from rig.record.schema import MANIFEST
 from rig.record.trajectories import Trajectories
@@ -52,7 +53,7 @@ def load_recordings(paths: Sequence[str | Path], max_calls: int) -> Recordings:
         try:
             traces = _read(entry, found, queue)
         except BadInput as error:
-            found.problems.append(str(error))
+            found.problems.append(plain(str(error)))
             continue
         for trace in traces:
             found.gaps += trace.gaps
@@ -60,7 +61,7 @@ def load_recordings(paths: Sequence[str | Path], max_calls: int) -> Recordings:
                 found.gaps["trajectories without a model call, left out"] += 1
                 continue
             trace.keep_first(max_calls)
-            label = trace.id or entry.name
+            label = plain(trace.id or entry.name)
             names[label] += 1
             trace.id = label if names[label] == 1 else f"{label} ({names[label]})"
             trace.repo = match[1] if (match := SWE_BENCH_ID.search(label)) else label
@@ -137,7 +138,7 @@ def _values(file: Path, problems: list[str]) -> list[tuple[int | None, Any]]:
     except BadInput as error:
         if len(lines) < sum(1 for line in text.split("\n") if line.strip()) - 1 or not lines:
             raise
-        problems.append(f"{error} The lines before it were read.")
+        problems.append(plain(f"{error} The lines before it were read."))
     return lines
 
 
@@ -163,6 +164,6 @@ def _shaped(file: Path, line: int | None) -> Iterator[None]:
     """The readers take a format's shape for granted. This names the place where it was not so."""
     try:
         yield
-    except (KeyError, TypeError, AttributeError, IndexError, ValueError) as error:
+    except (KeyError, TypeError, AttributeError, IndexError, ValueError, OverflowError) as error:
         cause = f"the key {error} is missing" if isinstance(error, KeyError) else error
         raise BadInput(f"{file}{f', line {line}' if line else ''}: {cause}.") from None

@@ -1,0 +1,158 @@
+"""The rules for each kind of layer, as vLLM 0.35.0 has them. Positions count blocks, not tokens,
+unless they are called `start`, `end` or `computed`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import takewhile
+
+from rig.cache.layout import Layout
+from rig.cache.pool import Block, Index, Pool
+from rig.cache.request import Request
+
+
+@dataclass(slots=True)
+class Table:
+    """A request's place in one group."""
+
+    blocks: list[Block | bool]
+    """By position. True is a block with no key yet, and False means that none is held there."""
+    released: int
+    """No block before this position is held."""
+    full: int
+    """The blocks before this position have been given a key, or passed over."""
+    resumed_from: int | None = None
+    newest: int | None = None
+    """The keys of the state that the request hit, and of the last that it left."""
+
+
+class FullGroup:
+    """Every block is needed for a hit, and every block is kept."""
+
+    def __init__(self, layout: Layout, pool: Pool) -> None:
+        self._layout, self._size, self._pool = layout, layout.block_size, pool
+        self.index = Index()
+
+    def longest_hit(self, keys: list[int], most: int, has: Callable[[int], object]) -> int:
+        return len(list(takewhile(has, keys[:most])))
+
+    def first_needed(self, computed: int) -> int:
+        return 0
+
+    def first_to_hold(self, request: Request) -> int:
+        return self.first_needed(request.computed)
+
+    def new_blocks(self, request: Request, held: int, start: int, end: int) -> int:
+        return -(-end // self._size) - held
+
+    def blocks_to_admit(self, request: Request, hit: int) -> int:
+        """A request starts only if all of its prompt would fit."""
+        return self.new_blocks(request, hit, hit * self._size, request.known)
+
+    def keeps(self, request: Request, position: int) -> bool:
+        return True
+
+    def kept(self, table: Table, key: int) -> None:
+        """A block has been given its key."""
+
+    def before_release(self, request: Request, table: Table) -> None:
+        """The request has ended, or is preempted."""
+
+
+class WindowGroup(FullGroup):
+    """A hit needs only the last few blocks, and only those at likely places to resume are kept."""
+
+    def __init__(self, layout: Layout, pool: Pool) -> None:
+        super().__init__(layout, pool)
+        self._reach = layout.window - 1
+        self._needed = -(-self._reach // self._size)
+
+    def longest_hit(self, keys: list[int], most: int, has: Callable[[int], object]) -> int:
+        run = 0
+        for position in reversed(range(most)):
+            run = run + 1 if has(keys[position]) else 0
+            if run and run >= self._needed:
+                return position + run
+        return run
+
+    def first_needed(self, computed: int) -> int:
+        return max(0, computed - self._reach) // self._size
+
+    def blocks_to_admit(self, request: Request, hit: int) -> int:
+        in_view = -(-(self._reach + self._layout.batched_tokens) // self._size) + 1
+        return max(0, min(-(-request.known // self._size), in_view) - hit)
+
+    def keeps(self, request: Request, position: int) -> bool:
+        retention, size = self._layout.retention, self._size
+        if retention is None:
+            return True
+        places = [request.prompt - 1, request.prompt, request.junction]
+        if retention:
+            places.append((position * size // retention + 1) * retention)
+        return any(0 < place // size - position <= self._needed for place in places)
+
+
+class StateGroup(WindowGroup):
+    """A hit needs one state, and a state exists only where a step ended on a block's boundary."""
+
+    FALLBACK = -1
+
+    def __init__(self, layout: Layout, pool: Pool) -> None:
+        super().__init__(layout, pool)
+        self._reach = self._needed = 1
+        self.written_this_step: set[int] = set()
+        # For each conversation's newest state, the state that it went on from.
+        self._parents: dict[int, int | None] = {}
+
+    def first_to_hold(self, request: Request) -> int:
+        decoded = self._last_decoded(request)
+        return self.first_needed(request.computed) if decoded is None else decoded
+
+    def new_blocks(self, request: Request, held: int, start: int, end: int) -> int:
+        """One for the running state, and one for a checkpoint that the chunk leaves on its way."""
+        may_leave = end >= request.prefill_end or self._layout.retention != 0
+        checkpoint = may_leave and not start % self._size and end - start > self._size
+        return min(-(-end // self._size) - held, 1 + checkpoint)
+
+    def blocks_to_admit(self, request: Request, hit: int) -> int:
+        return FullGroup.blocks_to_admit(self, request, hit)
+
+    def kept(self, table: Table, key: int) -> None:
+        self.written_this_step.add(key)
+        table.newest = key
+
+    def before_release(self, request: Request, table: Table) -> None:
+        position = self._last_decoded(request)
+        if position is not None and table.blocks[position] is True:
+            table.newest = request.keys[position]
+            table.blocks[position] = self.index.add(table.newest)
+        if request.known == request.total:
+            self._demote_superseded(request, table)
+
+    def _last_decoded(self, request: Request) -> int | None:
+        """The last state that decoding left. The next call of the conversation resumes there."""
+        position = request.computed // self._size - 1
+        wanted = self._layout.retention is not None and self._layout.caching
+        return position if wanted and position >= request.prompt // self._size else None
+
+    def _demote_superseded(self, request: Request, table: Table) -> None:
+        """A conversation keeps its last two states. The one before those is evicted first."""
+        parents, hit, newest = self._parents, table.resumed_from, table.newest
+        junction = request.keys[request.junction // self._size - 1] if request.junction else None
+        if junction is not None:
+            parents.pop(junction, None)
+        if newest is None or newest in (hit, junction):
+            return
+        if hit is None or hit not in parents:
+            parents[newest] = None
+        elif (before := parents[hit]) == self.FALLBACK:
+            del parents[hit]
+            parents[newest] = None
+        else:
+            parents[hit], parents[newest] = self.FALLBACK, hit
+            if before is not None and parents.pop(before, None) and before in self.index:
+                self._pool.evict_next(self.index[before])
+        if len(parents) > self._pool.size:
+            self._parents = {key: old for key, old in parents.items() if key in self.index}
+
+
+GROUPS = {"full": FullGroup, "window": WindowGroup, "state": StateGroup}

@@ -1,0 +1,41 @@
+"""What decides which prompts a server's cache can hit."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Kind = Literal["full", "window", "state"]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """vLLM puts a model's layers into groups of one kind, and all groups share one pool of blocks.
+
+    A `full` group attends to every token, and a `window` group to the last `window` tokens. A
+    `state` group keeps one running state, which a block holds as it was at the block's end.
+    """
+
+    block_size: int
+    blocks: int | None = None
+    """With the one that vLLM reserves. None is a cache that never fills."""
+    groups: tuple[Kind, ...] = ("full",)
+    window: int = 0
+    retention: int | None = 0
+    """Every how many tokens a window or a state is kept. 0 keeps the fewest, and None all."""
+    batched_tokens: int = 8192
+    """The most tokens in one step."""
+    seqs: int = 256
+    """The most requests in one step."""
+    offload_blocks: int = 0
+    caching: bool = True
+
+    @property
+    def plain(self) -> bool:
+        """Whether every layer has full attention."""
+        return set(self.groups) == {"full"}
+
+    def blocks_for(self, tokens: int) -> int:
+        """The most that one request of this length holds at any moment."""
+        whole = -(-tokens // self.block_size)
+        in_view = -(-(self.window - 1 + self.batched_tokens) // self.block_size) + 1
+        most = {"full": whole, "window": min(whole, in_view), "state": min(whole, 3)}
+        return sum(most[kind] for kind in self.groups)

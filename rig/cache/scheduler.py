@@ -1,0 +1,117 @@
+"""vLLM's scheduler: which requests compute how many tokens in each step. It knows no time."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from rig.cache.layout import Layout
+from rig.cache.paged import PagedCache
+from rig.cache.request import Request
+from rig.core.arrays import Ids
+
+
+@dataclass(slots=True)
+class Step:
+    """One pass through the model."""
+
+    decoding: list[Request] = field(default_factory=list)
+    """Those that compute the token that they last wrote."""
+    chunks: list[tuple[Request, int]] = field(default_factory=list)
+    """Those that prefill, each with its number of tokens."""
+    preempted: list[Request] = field(default_factory=list)
+    fetched: int = 0
+    """Tokens that come back from the offload tier."""
+
+
+class Scheduler:
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._cache = PagedCache(layout)
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []
+
+    def schedule(self) -> Step:
+        """Running requests go first, oldest first. Waiting ones get the tokens that are left."""
+        step, budget = Step(), self._layout.batched_tokens
+        self._cache.begin_step()
+        decoding = step.decoding
+        for request in self.running:  # a preemption takes requests off its end
+            if not budget:
+                break
+            if request.computed < request.quiet_until:
+                request.computed += 1
+                budget -= 1
+                decoding.append(request)
+                continue
+            start = request.computed
+            end = self._cache.chunk_end(request, start, min(request.known, start + budget))
+            if end > start and self._make_room(request, end, step):
+                budget -= self._compute(request, end, step)
+        while self.waiting and budget and not step.preempted:
+            if len(self.running) >= self._layout.seqs or not (used := self._admit(budget, step)):
+                break
+            budget -= used
+        return step
+
+    def complete(self) -> list[Request]:
+        """After a step, each request that has caught up writes a token. Gives those that end."""
+        ended = []
+        for request in self.running:
+            if request.computed == request.known:
+                request.known += 1
+                if request.known == request.total:
+                    ended.append(request)
+        for request in ended:
+            self.running.remove(request)
+            self._cache.release(request)
+        return ended
+
+    def request(self, prompt: Ids, output: Ids, salt: str) -> int:
+        """Serve a request with nothing beside it, and give its cached tokens."""
+        return self.serve(Request(prompt, output, salt, self._layout.block_size)).cached or 0
+
+    def serve(self, request: Request) -> Request:
+        self.waiting.append(request)
+        while request.known < request.total:
+            step = self.schedule()
+            if not step.decoding and not step.chunks:
+                self.waiting.clear()
+                raise MemoryError("the request does not fit the cache")
+            self.complete()
+            if (quiet := min(request.quiet_until, request.total - 2) - request.computed) > 0:
+                request.computed += quiet
+                request.known += quiet
+        return request
+
+    def _make_room(self, request: Request, end: int, step: Step) -> bool:
+        """The newest requests are preempted until it fits, or until it is preempted itself."""
+        while not self._cache.allocate(request, end):
+            newest = self.running.pop()
+            self._cache.release(newest)
+            newest.lost, newest.computed = max(newest.lost, newest.computed), 0
+            newest.preemptions += 1
+            self.waiting.appendleft(newest)
+            step.preempted.append(newest)
+            if newest is request:
+                return False
+        return True
+
+    def _admit(self, budget: int, step: Step) -> int:
+        request = self.waiting[0]
+        hit, offloaded = self._cache.look_up(request)
+        end = self._cache.chunk_end(request, hit, min(request.known, hit + budget))
+        if end == hit or not self._cache.admit(request, hit, end):
+            return 0
+        if request.cached is None:
+            request.cached, request.offloaded = hit, offloaded
+        request.recomputed += max(0, request.lost - hit)
+        step.fetched += offloaded
+        self.running.append(self.waiting.popleft())
+        return self._compute(request, end, step)
+
+    def _compute(self, request: Request, end: int, step: Step) -> int:
+        start, request.computed = request.computed, end
+        if start >= request.prefill_end:
+            step.decoding.append(request)
+        else:
+            step.chunks.append((request, end - start))
+        return end - start

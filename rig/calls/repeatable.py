@@ -1,0 +1,41 @@
+"""Whether a user's policy gives the same prompts when it is given the same histories again."""
+
+from rig.calls.conversation import Conversation
+from rig.core.errors import RigError
+from rig.core.messages import Message
+from rig.policies.guard import Guard
+from rig.policies.view import View
+
+UNREPEATABLE = (
+    "the policy gave other prompts when it was run again on the same history. It is random, or "
+    "keeps state outside history.state, so a second run or a resumed one gives other counts"
+)
+
+
+class _SameAnswers:
+    """Services that call no model and write no file, but answer as the real ones did."""
+
+    def __init__(self, conversation: Conversation) -> None:
+        self.tokens, self.shorten = conversation.tokens, conversation.shorten
+        self._answers = iter(conversation.answers)
+
+    def ask(self, messages: list[Message], max_tokens: int) -> str:
+        return next(self._answers)
+
+    def save(self, name: str, text: str) -> str:
+        return next(self._answers)
+
+
+def is_repeatable(conversation: Conversation, max_seconds: float) -> bool:
+    services = _SameAnswers(conversation)
+    guard = Guard(services, max_seconds, told=(StopIteration,))
+    view = View(conversation.policy, services, conversation.view.preload, guard=guard)
+    try:
+        for sent in (sent for sent in conversation.exchanges if sent.history):
+            length = sent.history or 0
+            actions = {i: action for i, action in conversation.actions.items() if i < length}
+            if view.of(conversation.history[:length], actions) != sent.prompt:
+                return False
+    except RigError:
+        return False
+    return True
