@@ -7,5 +7,5 @@ engine:
   max_context: 32768
   args: >-
     --enable-auto-tool-choice --tool-call-parser qwen3_coder
-    --block-size 16 --max-num-seqs 4 --gpu-memory-utilization 0.94
+    --block-size 16 --max-num-seqs 4 --gpu-memory-utilization 0.94 --max-num-batched-tokens 2048
 arms: [eager, mask-5, compact]

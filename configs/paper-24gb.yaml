@@ -5,4 +5,4 @@ model: cyankiwi/Qwen3-Coder-30B-A3B-Instruct-AWQ-4bit   # a third party's 4-bit 
 engine:
   args: >-
     --enable-auto-tool-choice --tool-call-parser qwen3_coder --block-size 16 --max-num-seqs 4
-    --kv-cache-dtype fp8 --gpu-memory-utilization 0.94
+    --kv-cache-dtype fp8 --gpu-memory-utilization 0.94 --max-num-batched-tokens 2048

@@ -4,13 +4,13 @@ model: Qwen/Qwen3.8-27B-FP8   # 28.7 GiB of weights
 engine:
   kind: vllm
   max_context: 65536
-  # The model is a hybrid, whose cache resumes only at checkpoints. By default vLLM keeps so few
-  # that an edit falls back far before itself; "None" keeps one for every block. vLLM raises the
-  # block size to fit a checkpoint, and the record has the size that it chose.
+  # The model is a hybrid, whose cache resumes only where a state was saved. vLLM raises the block
+  # size to fit one. "None" keeps every state that exists, which is one or two for each chunk of
+  # prefill and not one for every block. So the chunk's size is pinned: its default depends on the card.
   args: >-
     --enable-auto-tool-choice --tool-call-parser qwen3_coder --reasoning-parser qwen3
     --language-model-only --max-num-seqs 4
-    --block-size 16 --prefix-cache-retention-interval None
+    --block-size 16 --prefix-cache-retention-interval None --max-num-batched-tokens 2048
 agent:
   max_calls: 32
   max_seconds: 1800

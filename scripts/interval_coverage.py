@@ -78,7 +78,7 @@ def one_study(design: Design, method: str, random: np.random.Generator) -> list[
     }
     base, arm = (
         [
-            {"task": str(t), "repo": str(repo[t]), "round": str(r), "block": f"{side}.{r}"}
+            {"original": str(t), "repo": str(repo[t]), "round": str(r), "block": f"{side}.{r}"}
             | {"source": "measured", "concurrency": 1}
             | {name: values[side, i] for name, values in columns.items()}
             for i, (t, r) in enumerate(zip(task, rounds, strict=True))

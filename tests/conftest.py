@@ -215,7 +215,7 @@ def cli(capsys, tmp_path, monkeypatch):
 @pytest.fixture
 def on_fake(cli, study, fake, monkeypatch):
     """Runs the study against the fake server, into the folder `run`."""
-    monkeypatch.setattr("rig.runner.session.LISTEN_S", 0.02)
+    monkeypatch.setattr("rig.runner.metered_session.LISTEN_S", 0.02)
 
     def run(*args):
         attach = ("--engine", "vllm", "--url", fake.url, "--set", "engine.random_weights=false")
@@ -228,6 +228,6 @@ def on_fake(cli, study, fake, monkeypatch):
 @pytest.fixture
 def replay(cli, recordings, fake, monkeypatch):
     """Replays the six recordings against the fake server, into the folder `run`."""
-    monkeypatch.setattr("rig.runner.session.LISTEN_S", 0.02)
+    monkeypatch.setattr("rig.runner.metered_session.LISTEN_S", 0.02)
     options = ("--url", fake.url, "--set", "engine.reconnect_s=0.1", "--out", "run", "--json")
     return partial(cli, "replay", *recordings, *options)

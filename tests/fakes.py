@@ -18,6 +18,8 @@ class FakeVllm(ThreadingHTTPServer):
     but the reference requests, and may give a refusal, or a function that answers in its place.
     """
 
+    request_queue_size = 128
+
     def __init__(self, model, port=0):
         super().__init__(("127.0.0.1", port), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"

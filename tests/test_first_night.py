@@ -72,7 +72,7 @@ def test_weights_that_a_repository_holds_twice_count_once(tmp_path):
 
 @pytest.fixture
 def verified(cli, study, fake, monkeypatch):
-    monkeypatch.setattr("rig.runner.session.LISTEN_S", 0.02)
+    monkeypatch.setattr("rig.runner.metered_session.LISTEN_S", 0.02)
     fake.max_context = 2000
 
     def verify(*more):

@@ -78,7 +78,7 @@ def test_masking_starts_to_pay_as_agents_crowd_the_cache(cli, tiny):
     [
         (("--rho", "1.5"), "less than or equal to 1"),
         (("--rho", "0,5"), "valid number"),
-        (("--concurrency", 7), "7 attempts cannot run at once in a block of 6"),
+        (("--concurrency", 4, "--set", "protocol.shards=2"), "cannot run at once in a block of 3"),
         (("--concurrency", "1/2", "--rho", "0/1"), "sweep either"),
     ],
 )

@@ -342,8 +342,9 @@ def test_a_sweep_of_rho_crosses_at_rho_star(cli, recordings, tiny_vllm):
 def test_attempts_that_take_turns_evict_as_predicted(cli, tiny, vllm_program, at_stop):
     recordings = write_recordings("four", 4, turns=6, words=110), "--model", tiny
     both = (*recordings, "--policy", "mask-2", "--concurrency", 3, "--blocks", 65, "--json")
+    both += ("--set", "protocol.take_turns=true")
     engine = launched(vllm_program, "--load-format dummy --max-model-len 2048", at_stop["port"])
-    real = cli("replay", *engine, *both, "--set", "protocol.take_turns=true", "--out", "run")
+    real = cli("replay", *engine, *both, "--out", "run")
     check_launch(at_stop)
     assert 0 < real.arms["eager"]["achieved_rho"] < 0.9
     model = cli("predict", *both, "--block-size", BLOCK, "--out", "model")

@@ -99,7 +99,7 @@ def test_real_instances_resolve_with_the_gold_patch_only(
     cli, study, shared, minutes, bubblewrap, everything
 ):
     rows = (shared / "data/swebench/runnable.jsonl").read_text().splitlines(keepends=True)
-    rows, source = rows if everything else rows[-1:], Path("rows.jsonl").absolute()
+    rows, source = rows if everything else rows[14:15], Path("rows.jsonl").absolute()
     source.write_text("".join(rows))
     for script, resolved in (("gold", len(rows)), ("empty", 0)):
         agent = f"agent={{replies: scripted, script: {script}, sandbox: bubblewrap, prompt: short}}"

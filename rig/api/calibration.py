@@ -10,8 +10,11 @@ from rig.api.finish import finish
 from rig.api.recorded import make_job, study_for
 from rig.core.errors import BadInput
 from rig.core.files import write_whole
+from rig.engines import engine_for
 from rig.record.profile import FILE, USUAL_OUTPUT, Profile
-from rig.record.reader import read_record
+from rig.record.reader import read_lines, read_record
+from rig.record.schema import Burst
+from rig.runner.bursts import Bursts
 from rig.runner.job import Job
 from rig.stats.fit import MIN_TASKS, fit_profile
 from rig.study.settings import EngineSettings, PreloadSettings, ProtocolSettings
@@ -42,7 +45,9 @@ def calibrate(
     if len(job.tasks) < MIN_TASKS:
         raise BadInput(f"give at least {MIN_TASKS} trajectories, or none for made-up calls.")
     if job.study.protocol.concurrency != [1]:
-        raise BadInput("a profile is of one request at a time. Leave protocol.concurrency out.")
+        raise BadInput("a calibration chooses its own batches. Leave protocol.concurrency out.")
+    if "protocol.concurrency" in engine_for(job.study).takes and not any(read_lines(out, Burst)):
+        job.afterwards = lambda session, store: Bursts(session, store, 30 * minutes).measure()
     finish(job, out)
     profile = fit_profile(read_record(out))
     write_whole(out / FILE, profile.model_dump_json(indent=2))

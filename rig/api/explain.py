@@ -10,6 +10,7 @@ from statistics import median
 from typing import Any
 
 from rig.api.recorded import make_job
+from rig.cache.layout import Layout
 from rig.calls.breaks import Explainer
 from rig.core.errors import BadInput
 from rig.record.reader import read_record
@@ -68,13 +69,15 @@ def _explain_run(folder: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
         raise BadInput(f"{folder} holds no attempt yet.")
     summary = summarize(record)
     tokenizer = Tokenizer(override(record.manifest.study, settings, (), str(folder)))
-    block_size = record.manifest.setup.conditions.get("block_size") or 1
+    layout = Layout(record.manifest.setup.conditions.get("block_size") or 1)
+    if stored := record.manifest.setup.details.get("layout"):
+        layout = Layout.from_stored(stored)
     in_table = [a for a in record.attempts if a.valid and a.load == record.manifest.loads[0]]
     arms = {arm.name: _Explained() for arm in record.manifest.arms}
     trajectories, order = Trajectories(folder), [task.id for task in record.manifest.tasks]
     for attempt in sorted(in_table, key=lambda attempt: order.index(attempt.task)):
         arm, views = arms[attempt.arm], trajectories.of(attempt)["views"]
-        explainer = Explainer(tokenizer, block_size, live=attempt.source == "measured")
+        explainer = Explainer(tokenizer, layout, live=attempt.source == "measured")
         for sent, call in zip(unpack(views), record.calls[attempt.attempt_id], strict=True):
             found = explainer.explain(sent, call)
             arm.breaks += [{"task": attempt.task, "call": call.call} | each for each in found]

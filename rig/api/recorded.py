@@ -7,11 +7,13 @@ from typing import Any
 from rig.api.finish import finish
 from rig.api.results import Results
 from rig.core.errors import BadInput
+from rig.core.files import validate
 from rig.record.reader import read_manifest
 from rig.record.schema import MANIFEST
 from rig.runner.job import Job
+from rig.runner.plan import TASKS_PER_SEAT
 from rig.study.load import override
-from rig.study.settings import NO_MODEL, ArmSettings, ProtocolSettings, Study
+from rig.study.settings import NO_MODEL, ArmSettings, EngineSettings, ProtocolSettings, Study
 from rig.workloads.trace_workload import TraceWorkload
 from rig.workloads.traces.load import load_recordings
 from rig.workloads.traces.trace import Trace
@@ -31,6 +33,8 @@ def study_for(
     """The settings for fixed turns, and what a reader must be told of their defaults."""
     base: dict[str, Any] = {"model": DEFAULT_MODEL, "chat_template": "chatml.jinja"}
     notes = [f"No --model was given, so tokens are those of {DEFAULT_MODEL}."]
+    if predicting and settings.get("engine.url") and "model" not in settings:
+        settings = {**settings, "model": _served_model(str(settings["engine.url"]))}
     if "model" in settings:
         base, notes = {}, []
     elif run := next((Path(path) for path in paths if Path(path, MANIFEST).is_file()), None):
@@ -50,6 +54,19 @@ def study_for(
     return study, notes
 
 
+def _served_model(url: str) -> str:
+    from rig.engines.client import Client
+
+    client = Client(validate(EngineSettings, {"url": url}, "--url").url or "", timeout_s=30)
+    try:
+        model = client.json("GET", "/v1/models")["data"][0]
+        return str(model.get("root") or model["id"])
+    except (LookupError, TypeError):
+        raise BadInput(f"{url} names no model. Give one with --model.") from None
+    finally:
+        client.close()
+
+
 def make_job(
     paths: Paths, policies: Sequence[str], settings: Mapping[str, Any], predicting: bool
 ) -> Job:
@@ -59,18 +76,21 @@ def make_job(
     requests = [request for trace in recordings.traces for request in trace.requests]
     if requests:
         study = _as_it_stands(study, recordings.traces, policies)
-    if requests and predicting and not any(request.messages for request in requests):
+    only_ids = requests and not any(request.messages for request in requests)
+    if only_ids and predicting and not {"model", "engine.url"} & settings.keys():
         study, notes = study.model_copy(update={"model": NO_MODEL, "chat_template": None}), []
     if predicting:
         study = study.model_copy(update={"protocol": _for_predicting(study)})
     workload = TraceWorkload(recordings, "predicted" if predicting else "replayed", notes)
+    if (agents := max(study.protocol.concurrency)) > len(workload.tasks):
+        workload = workload.with_agents(TASKS_PER_SEAT * agents)
     name = "predict" if predicting else "replay"
     return Job(name, study, workload, [task.id for task in workload.tasks])
 
 
 def _for_predicting(study: Study) -> ProtocolSettings:
     protocol, (most, *more) = study.protocol, study.protocol.concurrency
-    if most == 1 and not more and protocol.cache_scope == "attempt":
+    if most == 1 and not more and protocol.cache_scope != "block":
         # All arms of one recording in a row, so that its text is tokenized once.
         return protocol.model_copy(update={"shards": EVERY_CALL})
     if study.engine.blocks and not more and not protocol.rho[1:]:

@@ -12,8 +12,9 @@ from rig.record.profile import Profile, load_profile
 from rig.record.reader import Record
 from rig.record.schema import Call
 from rig.stats.document import Figures, Summary
-from rig.stats.rows import TOKENS, attempt_rows
+from rig.stats.rows import TOKENS, attempt_rows, public
 from rig.stats.summary import summarize
+from rig.study.settings import Load
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -52,18 +53,18 @@ class Results:
     @property
     def attempts(self) -> "DataFrame":
         """The attempts that count, with their totals. `summary["invalid"]` lists the others."""
-        return _frame(attempt_rows(self._record, self._prices, self._profile))
+        return _frame(public(attempt_rows(self._record, self._prices, self._profile)))
 
     @property
     def calls(self) -> "DataFrame":
         """The calls of those attempts."""
         rows = [
-            vars(call) | {"rho": attempt.rho, "concurrency": attempt.concurrency}
+            vars(call) | attempt.load._asdict()
             for attempt in self._record.attempts
             if attempt.valid
             for call in self._record.calls.get(attempt.attempt_id, ())
         ]
-        frame = _frame(rows).reindex(columns=[*Call.model_fields, "rho", "concurrency"])
+        frame = _frame(rows).reindex(columns=[*Call.model_fields, *Load._fields])
         numbers = {*TOKENS, "start_s", "end_s", "first_token_s"} & set(frame.columns)
         frame = frame.astype(dict.fromkeys(numbers, float))
         frame["uncached_tokens"] = frame["prompt_tokens"] - frame["cached_tokens"]
@@ -85,7 +86,7 @@ class Results:
         """Write the figures as PNG, SVG and PDF, and the tables as CSV and Markdown."""
         from rig.report.export import export
 
-        rows = attempt_rows(self._record, self._prices, self._profile)
+        rows = public(attempt_rows(self._record, self._prices, self._profile))
         export(Path(folder), self.summary, rows, self._record, self._folders)
 
     def _table(self, rows: list[Figures]) -> "DataFrame":

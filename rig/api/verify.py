@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from rig.api.recorded import FROM_A_RUN, predict
+from rig.cache.layout import Layout
 from rig.calls.sender import Sender
 from rig.core.checklist import Checklist
 from rig.core.errors import BadInput, RigError
 from rig.core.files import write_whole
+from rig.engines.layouts import BATCHED, RETENTION
 from rig.record.reader import Record, read_record
 from rig.runner.host import describe_host
 from rig.runner.job import Job
@@ -134,7 +136,9 @@ def _judge(study: Study, record: Record, summary: Summary, scratch: Path) -> Ite
 
 def _same_cache(study: Study, record: Record) -> dict[str, Any]:
     assert record.manifest.setup
+    layout = Layout.from_stored(record.manifest.setup.details["layout"])
     return {
-        "engine.block_size": record.manifest.setup.conditions.get("block_size") or 1,
+        "engine.args": [RETENTION, str(layout.retention), BATCHED, str(layout.batched_tokens)],
+        "engine.block_size": layout.block_size,
         "engine.prefix_caching": study.engine.prefix_caching,
     }

@@ -1,9 +1,24 @@
 """What decides which prompts a server's cache can hit."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 Kind = Literal["full", "window", "state"]
+
+
+@dataclass(frozen=True)
+class Hosted:
+    """A provider's cache. It never fills, keeps no reply, and forgets what is not used."""
+
+    expiry_s: float
+    min_tokens: int
+    step_tokens: int
+    breakpoints: Sequence[int]
+    """The messages at whose ends a prompt is stored: 0 is the first, and -1 the last. With none,
+    it is stored every `step_tokens`."""
+    marker: int | None = None
+    """The token at which the chat template parts messages."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +41,14 @@ class Layout:
     seqs: int = 256
     """The most requests in one step."""
     offload_blocks: int = 0
+    block_bytes: int = 0
     caching: bool = True
+    hosted: Hosted | None = None
+
+    @classmethod
+    def from_stored(cls, data: dict[str, Any]) -> "Layout":
+        hosted = Hosted(**data["hosted"]) if data.get("hosted") else None
+        return replace(cls(**data), groups=tuple(data["groups"]), hosted=hosted)
 
     @property
     def plain(self) -> bool:

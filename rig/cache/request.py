@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rig.core.arrays import Ids
-from rig.core.ids import digest
 
 
 class Request:
@@ -39,21 +38,25 @@ class Request:
 
 
 def block_keys(tokens: Ids, salt: str, block_size: int) -> list[int]:
-    """A full block's key stands for the salt and every token up to the block's end.
-
-    It is a sum of the tokens under random 64-bit weights, which NumPy finds for all blocks at once.
-    """
+    """A full block's key stands for the salt and every token up to the block's end."""
     whole = len(tokens) // block_size * block_size
-    terms = (tokens[:whole].astype(np.uint64) + 1) * _weights(whole.bit_length())[:whole]
-    sums = terms.reshape(-1, block_size).sum(axis=1).cumsum() + _salted(salt)
-    keys: list[int] = (sums >> 4).tolist()  # 60 bits are the most that Python hashes quickly
-    return keys
+    return _keys(_terms(tokens[:whole]).reshape(-1, block_size).sum(axis=1).cumsum(), salt)
+
+
+def keys_at(tokens: Ids, salt: str, lengths: list[int]) -> list[int]:
+    return _keys(_terms(tokens).cumsum()[np.array(lengths, int) - 1], salt)
+
+
+def _terms(tokens: Ids) -> NDArray[np.uint64]:
+    """A key is a sum of tokens under random weights, so NumPy finds all of a prompt's at once."""
+    return (tokens.astype(np.uint64) + 1) * _weights(len(tokens).bit_length())[: len(tokens)]
+
+
+def _keys(sums: NDArray[np.uint64], salt: str) -> list[int]:
+    salted = sums + np.uint64(hash(salt) % 2**64)
+    return list((salted >> 4).tolist())  # 60 bits are the most that Python hashes quickly
 
 
 @cache
 def _weights(power: int) -> NDArray[np.uint64]:
     return np.asarray(np.random.PCG64(0).random_raw(2**power), np.uint64)
-
-
-def _salted(salt: str) -> np.uint64:
-    return np.uint64(int(digest(salt), 16))

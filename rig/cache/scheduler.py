@@ -17,6 +17,7 @@ class Step:
     """Those that compute the token that they last wrote."""
     chunks: list[tuple[Request, int]] = field(default_factory=list)
     """Those that prefill, each with its number of tokens."""
+    admitted: list[Request] = field(default_factory=list)
     preempted: list[Request] = field(default_factory=list)
     fetched: int = 0
     """Tokens that come back from the offload tier."""
@@ -105,6 +106,7 @@ class Scheduler:
             request.cached, request.offloaded = hit, offloaded
         request.recomputed += max(0, request.lost - hit)
         step.fetched += offloaded
+        step.admitted.append(request)
         self.running.append(self.waiting.popleft())
         return self._compute(request, end, step)
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from rig.cache.hosted import HostedCache
 from rig.cache.layout import Layout
 from rig.cache.scheduler import Scheduler
 from rig.core.arrays import Ids, common_prefix
@@ -32,7 +33,9 @@ class UnboundedCache:
         return min(shared, len(prompt) - 1) // self._size * self._size
 
 
-def unbounded(layout: Layout) -> UnboundedCache | Scheduler:
-    if layout.plain and layout.caching:
-        return UnboundedCache(layout.block_size)
+def unbounded(layout: Layout) -> UnboundedCache | Scheduler | HostedCache:
+    if layout.hosted:
+        return HostedCache(layout.hosted)  # nothing expires in it unless it is told the time
+    if layout.plain or not layout.caching:
+        return UnboundedCache(layout.block_size if layout.caching else 2**62)
     return Scheduler(replace(layout, blocks=None, offload_blocks=0))

@@ -3,12 +3,13 @@
 import json
 from bisect import bisect_right
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from rig.cache.unbounded import UnboundedCache
+from rig.cache.layout import Layout
+from rig.cache.unbounded import unbounded
 from rig.calls.expected import token_ids
 from rig.core.arrays import Ids, common_prefix
 from rig.core.messages import Message
@@ -18,6 +19,7 @@ from rig.tokens.tokenizer import Tokenizer
 
 NEW = "new text"
 ROUNDING = "block rounding"
+NOT_KEPT = "no place to resume was kept"
 POLICY = "policy edit"
 POLICY_CALL = "policy's own call"
 SYSTEM = "system prompt changed"
@@ -41,12 +43,13 @@ class Earlier:
 class Explainer:
     """Takes one attempt's calls in order. `causes` adds up to their uncached tokens."""
 
-    def __init__(self, tokenizer: Tokenizer, block_size: int, live: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, layout: Layout, live: bool) -> None:
         tokenizer.forget()
         self._tokenizer = tokenizer
-        self._block_size = block_size
+        self._block_size = layout.block_size
+        self._rounding = ROUNDING if layout.plain and not layout.hosted else NOT_KEPT
         self._live = live
-        self._cache = UnboundedCache(block_size)
+        self._cache = unbounded(replace(layout, caching=True))
         self._earlier: list[Earlier] = []
         self.causes = Counter[str]()
         self.totals = Counter[str]()
@@ -68,7 +71,9 @@ class Explainer:
         # How far the text is an earlier request's.
         lengths = [common_prefix(ids, earlier.ids) for earlier in self._earlier]
         shared = max(lengths, default=0)
-        perfect = self._cache.request(ids, reply, "")  # the hit of a cache that loses nothing
+        perfect = self._cache.request(
+            ids, reply if len(reply) else ids[:1], ""
+        )  # if nothing were lost
         previous = self._predecessor(sent, lengths)
         self._earlier.append(Earlier(sent, len(ids), np.concatenate([ids, reply])))
 
@@ -81,7 +86,7 @@ class Explainer:
         for name, tokens in (
             (NEW, len(ids) - shared - again),
             (cause, again),
-            (ROUNDING, shared - perfect),
+            (self._rounding, shared - perfect),
         ):
             parts[name] = min(tokens, left)
             left -= parts[name]

@@ -7,10 +7,10 @@ from itertools import repeat
 import numpy as np
 
 from rig.calls.sender import Kind, Sender
-from rig.calls.stand_ins import StandIns
+from rig.calls.stand_ins import Disguise, StandIns
 from rig.core.arrays import Ids
 from rig.core.ids import digest, new_id
-from rig.core.messages import Action, Message, Request, Tools
+from rig.core.messages import Action, LastCall, Message, Request, Tools
 from rig.engines.base import ContextOverflow, Reply
 from rig.policies.check import find_problem
 from rig.policies.guard import Guard, OutOfTime
@@ -45,19 +45,23 @@ class Conversation:
         tokenizer: Tokenizer,
         salt: str,
         caps: AgentSettings = AgentSettings(),  # noqa: B008
-        before_call: Callable[[], None] = lambda: None,
+        before_call: Callable[[float | None], None] = lambda _: None,
         cache_kept: Iterator[bool] | None = None,
         preload: str = "",
         save_file: Callable[[str, str], str] = _path_only,
         recording: Recording | None = None,
+        disguise: Disguise | None = None,
     ) -> None:
-        """`before_call` returns when the next call may be made. `cache_kept` says of each call
-        whether it keeps the cache. If not, it and all later calls get a fresh salt."""
+        """`before_call` is given a recording's pause, and returns when the next call may be made.
+        `cache_kept` says of each call whether it keeps the cache. If not, it and all later calls
+        get a fresh salt."""
         self.exchanges: list[Exchange] = []
         self.history: list[Message] = []
         self.actions: Mapping[int, Action] = {}
         self.answers: list[str] = []
         """What the policy's model calls and saved files gave it, in order."""
+        self.told: list[LastCall | None] = []
+        """What the policy was told before each of the agent's calls."""
         self.saved_files = 0
         self.flags: set[str] = set()
         self.tokens = tokenizer.count
@@ -70,7 +74,8 @@ class Conversation:
         self._cache_kept = cache_kept or repeat(True)
         self._save_file = save_file
         self._stand_ins: dict[str, StandIns] = {}
-        self._caps = caps
+        self._caps, self._disguise = caps, disguise
+        self._last: tuple[Reply, float] | None = None  # the agent's last call, and its end
         guard = Guard(self, caps.max_seconds, told=(ValueError, ContextOverflow))
         self.policy, self.view = policy, View(policy, self, preload, recording, guard)
 
@@ -81,7 +86,7 @@ class Conversation:
         sent = self._through_policy(history, actions, tools)
         answer = self._sender.chat(sent.prompt or [], tools, max_tokens, sent.salt)
         sent.reply = answer.message
-        return answer
+        return self._answered(answer)
 
     def fixed(
         self,
@@ -89,17 +94,20 @@ class Conversation:
         actions: Mapping[int, Action],
         tools: Tools,
         reply: Message | None,
+        pause_s: float | None = None,
     ) -> Reply:
         """A call whose reply comes from a script or a recording."""
-        sent = self._through_policy(history, actions, tools)
+        sent = self._through_policy(history, actions, tools, pause_s)
         sent.reply = reply
         prompt_ids = self._tokenizer.prompt_ids(sent.prompt or [], tools)
         reply_ids = self._tokenizer.reply_ids(reply, tools) if reply else ANY_TOKEN
-        return self._extend(prompt_ids, reply_ids if len(reply_ids) else ANY_TOKEN, sent.salt)
+        answer = self._extend(prompt_ids, reply_ids if len(reply_ids) else ANY_TOKEN, sent.salt)
+        return self._answered(answer)
 
     def as_recorded(self, request: Request) -> None:
         """A request of a log, which no policy touches."""
-        self._begin_call()
+        self._begin_call(request.pause_s)
+        self._tools = request.tools
         salt = self._salt + (digest(request.salt) if request.salt else "")
         prompt, output = request.prompt_ids, request.output_ids
         self.exchanges.append(
@@ -149,20 +157,36 @@ class Conversation:
         self.answers.append(self._save_file(name, text))
         return self.answers[-1]
 
-    def _begin_call(self) -> None:
-        self._before_call()
+    def _answered(self, answer: Reply) -> Reply:
+        self._last = answer, self._sender.engine.clock.now()
+        return answer
+
+    def _last_call(self) -> LastCall | None:
+        if self._last is None:
+            return None
+        answer, end_s = self._last
+        since_s = self._sender.engine.clock.now() - end_s
+        return LastCall(answer.prompt_tokens, answer.cached_tokens, since_s)
+
+    def _begin_call(self, pause_s: float | None) -> None:
+        self._before_call(pause_s)
         if not next(self._cache_kept):
             self._salt, self._stand_ins = new_id(), {}
 
     def _through_policy(
-        self, history: list[Message], actions: Mapping[int, Action], tools: Tools
+        self,
+        history: list[Message],
+        actions: Mapping[int, Action],
+        tools: Tools,
+        pause_s: float | None = None,
     ) -> Exchange:
-        self._begin_call()
+        self._begin_call(pause_s)
+        self.told.append(self._last_call())
         before = len(self.history)
         answered = before < len(history) and history[before]["role"] == "assistant"
         self.history, self.actions, self._tools = history, actions, tools
         try:
-            prompt = self.view.of(history, actions)
+            prompt = self.view.of(history, actions, self.told[-1])
         except OutOfTime:
             self.flags.add(HUNG)
             raise
@@ -173,6 +197,8 @@ class Conversation:
     def _extend(
         self, prompt: Ids, reply: Ids, salt: str, kind: Kind = "agent", reply_known: bool = True
     ) -> Reply:
+        if self._disguise:
+            prompt = self._disguise.apply(prompt, self._tools, self._tokenizer)
         if self._sender.engine.writes_the_reply:
             return self._sender.extend(prompt, reply, salt, kind, reply_known)
         stand_ins = self._stand_ins.setdefault(salt, StandIns())

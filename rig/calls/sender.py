@@ -72,6 +72,7 @@ class Sender:
                 first_token_s=reply.first_token_s if reply else None,
                 finish_reason=reply.finish_reason if reply else None,
                 error=error,
+                written_tokens=reply.written_tokens if reply else None,
             )
             self.calls.append(call)
             self.keep(call)

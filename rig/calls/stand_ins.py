@@ -1,8 +1,12 @@
-"""Sends turns whose replies are fixed, so that the cache behaves as if the model wrote them."""
+"""Changes to the tokens of fixed turns, so that the cache behaves as it would for live ones."""
 
 import numpy as np
 
 from rig.core.arrays import Ids, common_prefix
+from rig.core.messages import Message, Tools
+from rig.tokens.tokenizer import Tokenizer
+
+STRIDE = 7919  # a prime, and large, since tasks that differ by a digit have neighbouring tokens
 
 
 class StandIns:
@@ -32,3 +36,24 @@ class StandIns:
         if self._earlier and common_prefix(meant, last := self._earlier[-1][0]) == len(last):
             self._earlier.pop()  # the new request holds all of it
         self._earlier.append((meant, np.concatenate([sent, np.array(written, np.int32)])))
+
+
+class Disguise:
+    """Turns a recording into another agent, by changing one token of each of its prompts."""
+
+    def __init__(self, number: int, shared: list[Message]) -> None:
+        """The token is the first behind `shared`, which is what any two agents have in common."""
+        self._number, self._shared = number, shared
+        self._position: int | None = None
+
+    def apply(self, prompt: Ids, tools: Tools, tokenizer: Tokenizer) -> Ids:
+        if self._position is None:
+            shared = (
+                tokenizer.fresh().prompt_ids(self._shared, tools) if self._shared else prompt[:0]
+            )
+            self._position = common_prefix(prompt, shared)
+        if self._position >= len(prompt):
+            return prompt
+        changed, token = prompt.copy(), int(prompt[self._position]) + STRIDE * self._number
+        changed[self._position] = token % tokenizer.vocabulary_size
+        return changed

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
 from datetime import datetime, time
 
-PRICES = "flat, cached, write-premium, or a YAML file of your own"
+PRICES = "flat, cached, write-premium, write-premium-1h, or a YAML file of your own"
 PROFILE = "what rig calibrate wrote, for predicted time and energy"
 
 
@@ -44,6 +44,14 @@ def make_parser() -> ArgumentParser:
         default=[],
         help="what counts as worse, as in uncached_tokens=2%% (default: any rise in that figure)",
     )
+
+    add = _with_cache(command("capacity", "find how many agents one server can serve"))
+    add("--first-token-p95", metavar="SECONDS", type=_positive, default=5, help="the target")
+    add("--cache-gib", metavar="G/G", type=_sizes, default=[], help="sizes of the KV cache to try")
+    add("--offload-gib", metavar="G/G", type=_sizes, default=[], help="sizes of a CPU tier to try")
+    add("--max-agents", metavar="N", type=int, default=64, help="the most to try (default: 64)")
+    add("--metrics", metavar="FILE", nargs=2, help="two saved readings of a server's /metrics")
+    add("--out", metavar="DIR", default="runs/capacity", help="for the figure and the JSON")
 
     add = _with_cache(command("explain", "show where and why the prefix broke"))
     add("--top", metavar="N", type=int, default=5, help="how many breaks to print for each arm")
@@ -103,16 +111,16 @@ def _with_study(parser: ArgumentParser, optional: bool = False) -> ArgumentParse
 def _with_recordings(parser: ArgumentParser) -> ArgumentParser:
     what = "trajectories, request logs or runs: files, or folders of them"
     parser.add_argument("paths", metavar="PATH", nargs="+", help=what)
-    parser.add_argument(
-        "--study", help="take the arms and prices of this study; a replay, its engine too"
-    )
+    parser.add_argument("--study", help="take the arms, prices, model and engine of this study")
     _with_arms(parser)
     return parser
 
 
 def _with_cache(parser: ArgumentParser) -> Callable[..., object]:
     add = _with_recordings(parser).add_argument
-    add("--block-size", metavar="B", type=int, help="tokens in a block of the cache (default: 16)")
+    add("--block-size", metavar="B", type=int, help="tokens in a block of the cache")
+    add("--url", help="take the cache's layout from this running vLLM")
+    add("--hosted", metavar="NAME", help="a provider's cache: explicit-5m, automatic-1h and so on")
     add("--max-context", metavar="N", type=int, help="the context limit (default: none)")
     return add
 
@@ -144,7 +152,7 @@ def _with_arms(parser: ArgumentParser) -> None:
     add("--profile", metavar="DIR", help=PROFILE)
     add("--rho", metavar="R", help="the chance that a call keeps its cache; 0/0.5/1 sweeps it")
     add("--concurrency", metavar="N", help="attempts at once; 1/4/16 sweeps it")
-    add("--blocks", metavar="N", type=int, help="the cache's size, as vLLM's num_gpu_blocks")
+    add("--blocks", metavar="N", help="the cache's size, as num_gpu_blocks; 500/1000 sweeps it")
 
 
 def _totals(text: str) -> tuple[float, float]:
@@ -155,6 +163,18 @@ def _totals(text: str) -> tuple[float, float]:
             f"'{text}' is not PROMPT,CACHED: two numbers without separators, as in 225600,215600"
         ) from None
     return prompt, cached
+
+
+def _sizes(text: str) -> list[float]:
+    if not re.fullmatch(r"\d+(\.\d+)?(/\d+(\.\d+)?)*", text := text.replace(" ", "")):
+        raise ArgumentTypeError(f"'{text}' is not GiB, or several with slashes, as in 8/16/24.5")
+    return sorted({float(size) for size in text.split("/")})
+
+
+def _positive(text: str) -> float:
+    if not re.fullmatch(r"\d*\.?\d+", text) or not float(text):
+        raise ArgumentTypeError(f"'{text}' is not a number above 0, as in 2.5")
+    return float(text)
 
 
 def _shard(text: str) -> tuple[int, int]:

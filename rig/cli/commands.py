@@ -24,6 +24,7 @@ FLAG_SETTINGS = {
     "tasks": "tasks.source",
     "block_size": "engine.block_size",
     "blocks": "engine.blocks",
+    "hosted": "engine.hosted",
     "max_context": "engine.max_context",
     "max_calls": "agent.max_calls",
     "prices": "prices",
@@ -71,6 +72,24 @@ def predict(args: Namespace) -> None:
     if check:
         check.enforce(summary)
         say(f"Within the limits against {args.against}.")
+
+
+def capacity(args: Namespace) -> None:
+    gc.set_threshold(200_000)
+    from rig.api.capacity import Question, capacity
+    from rig.report.capacity import print_capacity, write_capacity
+
+    question = Question(
+        args.first_token_p95, args.cache_gib, args.offload_gib, args.max_agents, args.metrics
+    )
+    with redirect_stdout(STDERR):
+        document = capacity(args.paths, args.policy, _settings(args), question)
+    write_capacity(Path(args.out), document)
+    if args.json:
+        print(_json(document))
+    else:
+        print_capacity(document)
+    say(f"The figure is {Path(args.out, 'capacity.png')}.")
 
 
 def explain(args: Namespace) -> None:
@@ -203,13 +222,14 @@ def _settings(args: Namespace) -> dict[str, Any]:
 
     given = {key: getattr(args, flag, None) for flag, key in FLAG_SETTINGS.items()}
     settings = {key: value for key, value in given.items() if value is not None}
+    if str(settings.get("engine.blocks")).isdecimal():
+        settings["engine.blocks"] = int(settings["engine.blocks"])
     if "tasks.source" in settings:
         settings["tasks.ids"] = []  # the study's ids name tasks of its own source
     if "paths" in args and args.study:
-        from rig.study.load import ENGINE_KEYS, read_study
+        from rig.study.load import borrowed
 
-        keys = ("arms", "prices", *(ENGINE_KEYS if "engine" in args else ()))
-        settings = {k: v for k, v in read_study(args.study).items() if k in keys} | settings
+        settings = borrowed(args.study, "engine" not in args, "model" in settings) | settings
     for item in args.set:
         key, equals, value = item.partition("=")
         if not equals:

@@ -13,19 +13,12 @@ def now_s() -> float:
 class Clock:
     """The time in which an engine works. This one is real."""
 
+    def now(self) -> float:
+        return now_s()
+
     def stamp(self) -> float | None:
         """The time for the record, or None where it is unknown."""
         return now_s()
 
     def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
-
-
-class NoClock(Clock):
-    """For an engine whose work takes no known time."""
-
-    def stamp(self) -> None:
-        return None
-
-    def sleep(self, seconds: float) -> None:
-        pass

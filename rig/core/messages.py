@@ -1,6 +1,6 @@
 """Messages in OpenAI's form."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 Message = dict[str, Any]
@@ -34,3 +34,13 @@ class Request:
     prompt_ids: list[int] | None = None
     output_ids: list[int] | None = None
     salt: str | None = None
+    pause_s: float | None = field(default=None, repr=False)  # the repr is in stored fingerprints
+
+
+@dataclass(frozen=True)
+class LastCall:
+    """What a policy is told of the agent's previous call. What is unknown is None."""
+
+    prompt_tokens: int | None
+    cached_tokens: int | None
+    seconds_since: float

@@ -45,6 +45,7 @@ class Reply:
     """The answer to `chat`."""
     token_ids: list[int] = field(default_factory=list)
     """What `extend` left in the cache behind the prompt."""
+    written_tokens: int | None = None
 
 
 @dataclass(frozen=True)

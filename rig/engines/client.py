@@ -13,6 +13,7 @@ from urllib.parse import quote, urlsplit
 
 import requests
 import urllib3
+from requests.adapters import HTTPAdapter
 
 from rig.core.clock import now_s
 from rig.core.errors import BadInput, RigError
@@ -31,6 +32,8 @@ class Client:
         self.url = url
         self._timeout_s = timeout_s
         self._session = requests.Session()
+        for scheme in ("http://", "https://"):  # for as many agents as a study may have
+            self._session.mount(scheme, HTTPAdapter(pool_maxsize=1024))
         # A proxy named in the environment cannot reach this machine's loopback.
         self._session.trust_env = urlsplit(url).hostname not in ("127.0.0.1", "localhost", "::1")
         # A connection for each request: a kept one can be closed by the server just as it is used

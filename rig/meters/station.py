@@ -27,6 +27,8 @@ class Reading:
     energy: Energy = field(default_factory=Energy)
     kv_occupancy_s: float | None = None
     preemptions: int | None = None
+    recomputed_tokens: int | None = None
+    offloaded_tokens: int | None = None
     flags: list[str] = field(default_factory=list)
 
 

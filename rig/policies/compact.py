@@ -1,7 +1,7 @@
 import re
-import shlex
 
 from rig.core.messages import Action, Message
+from rig.policies.commands import pipelines, prints
 from rig.policies.edits import at_least, prose_and_command
 from rig.policies.history import History
 
@@ -47,29 +47,7 @@ def is_source_read(action: Action) -> bool:
     # A log may lack the exit status. Output is then the only evidence of success.
     if action.exit_status or not action.output.strip():
         return False
-    command = re.sub(r"2>\s*(&1|/dev/null)|\\\n", " ", action.command).partition("<<")[0]
-    lexer = shlex.shlex(command.replace("\n", "\n;"), posix=True, punctuation_chars=True)
-    lexer.whitespace_split = True
-    pipelines: list[list[list[str]]] = [[[]]]
-    try:
-        for word in lexer:
-            if word == "|":
-                pipelines[-1].append([])
-            elif word and not word.strip(";&|()"):
-                pipelines.append([[]])
-            else:
-                pipelines[-1][-1].append(word)
-    except ValueError:  # an unclosed quote
-        return False
     return any(
-        all(map(_prints, stages)) and any(map(SOURCE_FILE.search, stages[0][1:]))
-        for stages in pipelines
+        all(map(prints, stages)) and any(map(SOURCE_FILE.search, stages[0][1:]))
+        for stages in pipelines(action.command)
     )
-
-
-def _prints(words: list[str]) -> bool:
-    if not words or ">" in words or ">>" in words:
-        return False
-    if words[0] == "sed":
-        return any(re.fullmatch(r"-[Eer]*n[Eer]*", word) for word in words) and "-i" not in words
-    return words[0] in ("cat", "head", "tail", "nl")

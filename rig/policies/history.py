@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
-from rig.core.messages import Action, Message
+from rig.core.messages import Action, LastCall, Message
 
 
 class Services(Protocol):
@@ -26,6 +26,7 @@ class History(list[Message]):
         actions: the command behind each observation, by the same indexes.
         state: a dict that lasts for this attempt and no longer.
         preload: the retrieved code that ends the task's message, or "".
+        last_call: the previous call's tokens and hits, and the seconds since. None at first.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class History(list[Message]):
         self.actions = dict(actions)
         self.state = state
         self.preload = preload
+        self.last_call: LastCall | None = None
         self._services = services
         self._origins = origins
 

@@ -20,21 +20,23 @@ from rig.policies.clear import clear
 from rig.policies.compact import compact
 from rig.policies.eager import eager
 from rig.policies.forget import forget
+from rig.policies.frugal import frugal
 from rig.policies.hindsight import hindsight
 from rig.policies.history import History, Services
 from rig.policies.mask import mask
 from rig.policies.offload import offload
 from rig.policies.summary import reset, summary
+from rig.policies.superseded import superseded
 from rig.policies.thrifty import thrifty
 from rig.policies.trim import trim
 from rig.policies.truncate import truncate
 from rig.study.policy_text import links, split
 
 FUNCTIONS: list[Callable[..., Any]] = [eager, mask, compact, clear, truncate, trim, offload]
-FUNCTIONS += [summary, reset, forget, thrifty, hindsight]
+FUNCTIONS += [summary, reset, forget, thrifty, frugal, superseded, hindsight]
 BUILT_IN = {function.__name__: function for function in FUNCTIONS}
 # Give a built-in policy a number here when it is added, and raise it when its behaviour changes.
-VERSIONS: dict[str, int] = {}
+VERSIONS = {"frugal": 1, "superseded": 1}
 
 
 @dataclass(frozen=True)
@@ -73,9 +75,10 @@ class Policy:
         return {f"{i}:{link.function.__name__}": link.settings for i, link in enumerate(self.links)}
 
 
-def load_policy(spec: str, ratio: float | None = None) -> Policy:
-    """`ratio` is the read price over the write price, for built-in policies that are given none."""
-    return Policy([_link(part, ratio) for part in links(spec)])
+def load_policy(spec: str, ratio: float | None = None, expiry_s: float | None = None) -> Policy:
+    """`ratio` is the read price over the write price, and `expiry_s` the life of a cache's entry.
+    Built-in policies get them unless their own text sets them."""
+    return Policy([_link(part, {"ratio": ratio, "expiry_s": expiry_s}) for part in links(spec)])
 
 
 def describe_built_in() -> list[dict[str, Any]]:
@@ -89,7 +92,7 @@ def describe_built_in() -> list[dict[str, Any]]:
     ]
 
 
-def _link(spec: str, ratio: float | None) -> Link:
+def _link(spec: str, of_cache: dict[str, float | None]) -> Link:
     if ".py:" in spec or spec.endswith(".py"):
         stem, _, rest = (spec + ":").partition(".py:")
         name, _, text = rest.removesuffix(":").partition(":")
@@ -106,8 +109,9 @@ def _link(spec: str, ratio: float | None) -> Link:
         raise BadInput(f"{unknown('policy', name, names)} Your own: FILE.py:FUNCTION.")
     function = BUILT_IN[name]
     settings = _settings(spec, function, text)
-    if ratio is not None and "ratio" in settings and "ratio" not in text:
-        settings["ratio"] = ratio
+    for key, value in of_cache.items():
+        if value is not None and key in settings and key not in text:
+            settings[key] = value
     try:  # built-in policies check their own settings, which should not wait for the engine
         function(History([], {}, cast(Services, None), {}), **settings)
     except ValueError as error:

@@ -17,13 +17,14 @@ def thrifty(history: History, keep: int = 5, ratio: float = 0.08) -> list[Messag
         raise ValueError("ratio must be between 0 and 1")
     state, hidden = history.state, history.state.setdefault("hidden", set())
     stale = [i for i in history.observations[:-keep] if history.origin(i) > state.get("cut", -1)]
-    if stale and (start := _first_to_mask(history, stale, ratio)) is not None:
+    if stale and (start := first_to_mask(history, stale, ratio)) is not None:
         hidden.update(map(history.origin, stale[start:]))
         state["cut"], state["rent"] = history.origin(stale[-1]), 0
     return with_masked(history, (i for i in history.observations if history.origin(i) in hidden))
 
 
-def _first_to_mask(history: History, stale: list[int], ratio: float) -> int | None:
+def first_to_mask(history: History, stale: list[int], ratio: float) -> int | None:
+    """From which of the `stale` observations on to mask now, if that pays."""
     state, turns = history.state, history.turns
     gains = [history.tokens(history[i]) - history.tokens(masked(history[i])) for i in stale]
     state["rent"] = state.get("rent", 0) + ratio * sum(gains)

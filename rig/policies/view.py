@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from rig.core.errors import BadInput, RigError
-from rig.core.messages import Action, Message, copy_message
+from rig.core.messages import Action, LastCall, Message, copy_message
 from rig.policies.check import find_problem, only_text_differs
 from rig.policies.guard import Guard
 from rig.policies.hindsight import hindsight
@@ -53,7 +53,13 @@ class View:
         self._services: Services = self._guard or services
         self._copies: list[Message] = []
 
-    def of(self, messages: list[Message], actions: Mapping[int, Action]) -> list[Message]:
+    def of(
+        self,
+        messages: list[Message],
+        actions: Mapping[int, Action],
+        last_call: LastCall | None = None,
+    ) -> list[Message]:
+        self._last_call = last_call
         shown = (self._chained if self.links[1:] else self._single)(messages, actions)
         self.changed_prompts += shown != messages
         return shown
@@ -88,6 +94,7 @@ class View:
         return [without_origin(message) for message in shown]
 
     def _call(self, link: Link, history: History) -> Any:
+        history.last_call = self._last_call
         try:
             if self._guard:
                 return self._guard.call(partial(link.function, history, **link.settings))

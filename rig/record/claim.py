@@ -43,6 +43,7 @@ def continued(folder: Path, wanted: Manifest) -> Manifest:
             arms[arm.name] = arm.model_copy(update={"added_later": added_later})
         setup = stored.setup if measured else None
         wanted = wanted.model_copy(update={"arms": list(arms.values()), "setup": setup})
+        wanted.defaults = stored.defaults
         wanted.format = max(wanted.format, stored.format)
     return wanted
 

@@ -63,7 +63,8 @@ class RunFolder:
         self._open.close()
 
     def append(self, line: Line) -> None:
-        data = line.model_dump_json().encode() + b"\n"
+        absent = {name for name in line.rare if getattr(line, name) is None}
+        data = line.model_dump_json(exclude=absent).encode() + b"\n"
         with self._turn:
             if line.file not in self._files:
                 path = self.folder / line.file

@@ -20,7 +20,8 @@ class Rates(Section):
     uncached: Price
     cache_read: Price
     cache_write: Price | None = None
-    """Where there is one, every token that is not read from the cache is written at it."""
+    """Where there is one, every token that is not read is written at it, unless a hosted cache's
+    rules say that it is not stored."""
     output: Price
 
 
@@ -49,9 +50,10 @@ class Prices(Rates):
             long = self.long_context
             rates = long if long and prompt > long.above else self
             write = rates.uncached if rates.cache_write is None else rates.cache_write
-            bill["uncached" if rates.cache_write is None else "cache_write"] += write * (
-                prompt - cached
-            )
+            written = prompt - cached if call.written_tokens is None else call.written_tokens
+            bill["uncached" if rates.cache_write is None else "cache_write"] += write * written
+            if call.written_tokens is not None:
+                bill["uncached"] += rates.uncached * (prompt - cached - written)
             bill["cache_read"] += rates.cache_read * cached
             bill["output"] += rates.output * output
             bill["cache_saving"] += (write - rates.cache_read) * cached

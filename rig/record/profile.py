@@ -16,6 +16,16 @@ from rig.record.schema import Call
 FILE = "profile.json"
 TERMS = ("call", "uncached", "uncached_x_context", "output", "output_x_context", "context")
 SIZES = ("prompt_tokens", "uncached_tokens", "output_tokens")
+# A step's time is not proportional to its tokens: the first few cost most on a processor, and a
+# GPU computes about a hundred for the price of one. So it may bend at these sizes.
+BENDS = (1, 2, 4, 16, 64)
+STEP_TERMS: tuple[str, ...] = (
+    *(f"tokens_up_to_{n}" for n in BENDS),
+    "tokens",
+    "tokens_past_128",
+    "requests",
+)
+STEP_TERMS += ("decode_context", "prefill_x_context", "admitted", "admitted_context", "call")
 # The study's mean call. It says how much a token of context costs each time that it is read.
 USUAL_PROMPT, USUAL_UNCACHED, USUAL_OUTPUT = 8800, 390, 130
 
@@ -51,6 +61,17 @@ class Fit(BaseModel):
         return float((terms(table) @ [self.per.get(term, np.nan) for term in TERMS]).sum())
 
 
+class Steps(BaseModel):
+    """The cost of the engine's steps, in which several requests are computed together."""
+
+    seconds: dict[str, FiniteFloat]
+    net_joules: dict[str, FiniteFloat] | None
+    """Each holds the cost of one of each of `STEP_TERMS`."""
+    error: FiniteFloat
+    """The root mean square of the relative errors in seconds, on held-out bursts."""
+    largest_batch: int
+
+
 class Profile(BaseModel):
     format: Literal[1] = 1
     model: str
@@ -62,6 +83,9 @@ class Profile(BaseModel):
     seconds: Fit
     net_joules: Fit | None = None
     idle_w: FiniteFloat | None = None
+    steps: Steps | None = None
+    layout: dict[str, Any] | None = None
+    """That of the measured engine's cache."""
 
     @property
     def ratio(self) -> float:
@@ -85,6 +109,11 @@ class Profile(BaseModel):
             found["energy_j"] = found["net_energy_j"] + self.idle_w * found["model_s"]
         beyond = table > [self.largest.get(size, 0) for size in SIZES]
         return found | {"calls_beyond_profile": int(beyond.any(axis=1).sum())}
+
+    def first_token_seconds(self, calls: Sequence[Call]) -> list[float]:
+        table = sizes(calls)
+        table[:, 2] = 1
+        return list(terms(table) @ [self.seconds.per.get(term, np.nan) for term in TERMS])
 
     def margin(self, figure: str) -> float:
         energy = self.net_joules.margin if self.net_joules and "energy" in figure else 0

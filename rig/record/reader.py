@@ -18,6 +18,7 @@ from rig.record.schema import (
     PACKED_FORMAT,
     Attempt,
     Block,
+    Burst,
     Call,
     Grade,
     Line,
@@ -42,6 +43,7 @@ class Record:
     """By task and patch."""
     preloads: list[Preload]
     waits: list[Wait] = field(default_factory=list)
+    bursts: list[Burst] = field(default_factory=list)
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -117,4 +119,5 @@ def read_record(folder: Path) -> Record:
         grades={(grade.task, grade.patch): grade for grade in read_lines(folder, Grade)},
         preloads=list(read_lines(folder, Preload)),
         waits=list(read_lines(folder, Wait)),
+        bursts=list(read_lines(folder, Burst)),
     )

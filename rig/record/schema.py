@@ -7,14 +7,14 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel
 
+from rig.study.settings import Load
+
 FORMAT = 1
 PACKED_FORMAT = 2  # the same, with views.jsonl in the place of trajectories/
 MANIFEST = "manifest.json"
 
 Source = Literal["measured", "scripted", "replayed", "predicted"]
-Load = tuple[float, int]
-"""The ρ that was set, and how many attempts ran at once."""
-ALONE: Load = (1, 1)
+ALONE = Load()
 CUT_SHORT = ("ContextOverflow", "TimeExceeded")
 """With fixed turns, an attempt that ends so lacks calls that the other arms made."""
 BUSY_CPU = "other programs kept the rig or the engine waiting for the processor"
@@ -24,10 +24,13 @@ class Line(BaseModel):
     """One line of the JSON Lines file named `file`."""
 
     file: ClassVar[str]
+    rare: ClassVar[tuple[str, ...]] = ()
+    """The fields that a line has only if they are not null."""
 
 
 class Call(Line):
     file = "calls.jsonl"
+    rare = ("written_tokens",)
     attempt_id: str | None
     block: str | None
     arm: str | None
@@ -43,10 +46,13 @@ class Call(Line):
     first_token_s: float | None = None
     finish_reason: str | None = None
     error: str | None = None
+    written_tokens: int | None = None
+    """With a hosted cache: those of the uncached tokens that it stored."""
 
 
 class Attempt(Line):
     file = "attempts.jsonl"
+    rare = ("blocks", "cold_hits", "miss_pattern", "recomputed_tokens", "offloaded_tokens")
     attempt_id: str
     block: str
     arm: str
@@ -54,6 +60,7 @@ class Attempt(Line):
     repeat: int
     rho: float = 1
     concurrency: int = 1
+    blocks: int | None = None
     source: Source
     status: str
     valid: bool
@@ -73,6 +80,9 @@ class Attempt(Line):
     sampled_j: float | None = None
     kv_occupancy_s: float | None = None
     preemptions: int | None = None
+    recomputed_tokens: float | None = None
+    offloaded_tokens: float | None = None
+    """Predicted: its share of what its block computed again, and hit in the offload tier."""
     preload: str | None = None
     preload_s: float = 0
     history_tokens: int | None = None
@@ -95,7 +105,7 @@ class Attempt(Line):
 
     @property
     def load(self) -> Load:
-        return self.rho, self.concurrency
+        return Load(self.rho, self.concurrency, self.blocks)
 
     @property
     def key(self) -> tuple[str, str, int, Load]:
@@ -113,6 +123,7 @@ class Block(Line):
     shard: int
     rho: float = 1
     concurrency: int = 1
+    blocks: int | None = None
     reset: bool
     idle_w: float | None
     cool_down_s: float | None = None
@@ -126,6 +137,18 @@ class Wait(Line):
     start_s: float
     seconds: float
     reason: str
+
+
+class Burst(Line):
+    """Requests that a calibration sent at once, and what they took together."""
+
+    file = "bursts.jsonl"
+
+    requests: int
+    terms: dict[str, float]
+    """The work in the engine's steps, by the model of its scheduler."""
+    seconds: float
+    net_energy_j: float | None
 
 
 class Grade(Line):
@@ -212,10 +235,13 @@ class TaskEntry(BaseModel):
     repo: str
     content: str | None = None
     """A hash of a recording, by which it is known under any file name."""
+    copy_of: str | None = None
 
 
 class Manifest(BaseModel):
     format: int = FORMAT
+    defaults: int = 1
+    """2 since agents at once share a cache, and predictions have a scheduler."""
     name: str
     source: Source
     study: dict[str, Any]

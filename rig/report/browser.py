@@ -37,6 +37,7 @@ def pack_attempts(record: Record, folders: Sequence[Path]) -> dict[str, Any]:
         left -= len(packs[-1])
         for a in attempts:
             load = f", ρ {a.rho:g}, {a.concurrency} at once" if record.manifest.loads[1:] else ""
+            load += f", {a.blocks} blocks" if a.blocks else ""
             repeat = f", repeat {a.repeat}" if record.manifest.repeats > 1 else ""
             label = f"{a.arm}{load}{repeat}: {a.status}{'' if a.valid else ' (invalid)'}"
             listed.append([number, a.attempt_id, label, a.trajectory])

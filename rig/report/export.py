@@ -27,7 +27,7 @@ def export(
         write_whole(folder / f"{name}.md", markdown(rows) + f"\nSource: {summary['source']}.\n")
     data = {"arms": summary["arms"], "contrasts": summary["contrasts"], "attempts": attempts}
     for point in summary["sweep"]["points"] if summary["sweep"] else ():
-        load = {"rho": point["rho"], "concurrency": point["concurrency"]}
+        load = {"rho": point["rho"], "concurrency": point["concurrency"], "blocks": point["blocks"]}
         data.setdefault("sweep_arms", []).extend(load | each for each in point["arms"])
         data.setdefault("sweep_contrasts", []).extend(load | each for each in point["contrasts"])
     for name, items in data.items():

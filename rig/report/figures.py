@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from io import BytesIO
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import matplotlib
 import numpy as np
@@ -23,7 +23,7 @@ from rig.record.schema import PowerSample
 from rig.report.findings import FIGURES
 from rig.stats.document import Summary, Sweep
 from rig.stats.pairs import Pairs, paired
-from rig.stats.rows import attempt_rows, column
+from rig.stats.rows import attempt_rows, column, load_of
 
 # Okabe and Ito's, which readers with colour blindness can tell apart. Further arms are grey.
 COLOURS = ["#333333", "#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"]
@@ -89,7 +89,7 @@ class _Painter:
         self._folders = folders
         self._rows: dict[str, list[dict[str, Any]]] = {arm["name"]: [] for arm in summary["arms"]}
         for row in attempt_rows(record):
-            if (row["rho"], row["concurrency"]) == record.manifest.loads[0]:
+            if load_of(row) == record.manifest.loads[0]:
                 self._rows[row["arm"]].append(row)
         arms = summary["arms"]
         if len(arms) > len(COLOURS):
@@ -182,15 +182,19 @@ class _Painter:
 
     def _crowd_sweep(self, sweep: Sweep) -> Iterator[Painted]:
         labels = {"uncached_tokens": "uncached tokens an attempt", "achieved_rho": "achieved ρ"}
-        if self._summary["source"] != "predicted":
+        if self._summary["arms"][0]["attempts_per_hour"]:
             labels["attempts_per_hour"] = "attempts an hour"
+        over: Literal["blocks", "concurrency"] = (
+            "blocks" if sweep["over"] == "blocks" else "concurrency"
+        )
+        across = "blocks in the cache" if over == "blocks" else "attempts at once"
         figure, panels = _panels(len(labels))
-        agents = [point["concurrency"] for point in sweep["points"]]
+        agents = [point[over] or 0 for point in sweep["points"]]
         for axes, (key, label) in zip(panels, labels.items(), strict=True):
             for i, name in enumerate(self._rows):
                 values = np.array([point["arms"][i][key] for point in sweep["points"]], float)
                 axes.plot(agents, values, "o-", **self._style(name))
-            axes.set(xscale="log", xlabel="attempts at once", ylabel=label, ylim=(0, None))
+            axes.set(xscale="log", xlabel=across, ylabel=label, ylim=(0, None))
             axes.set_xticks(agents, map(str, agents))
             axes.minorticks_off()
         panels[0].yaxis.set_major_formatter(EngFormatter(sep=""))

@@ -20,7 +20,7 @@ def about_sweep(summary: Summary) -> Iterator[str]:
     if not sweep:
         return
     for finding in sweep["findings"]:
-        text = _crossings(finding) if sweep["over"] == "rho" else _agents(finding)
+        text = WORDS[sweep["over"]](finding)
         yield text if source == "measured" else f"{text} [{source}]"
 
 
@@ -59,6 +59,15 @@ def _agents(finding: Figures) -> str:
     return f"{start} pays from {first} agents, and not yet with {fewer} {listed}."
 
 
+def _sizes(finding: Figures) -> str:
+    pays, tried = (", ".join(f"{n:,}" for n in finding[key]) for key in ("pays_at", "tried"))
+    where = f"pays with {pays} blocks" if pays else "does not pay with any size of cache"
+    return f"In {FIGURES[finding['figure']]}, {finding['name']} {where} (tried: {tried})."
+
+
+WORDS = {"rho": _crossings, "concurrency": _agents, "blocks": _sizes}
+
+
 def about_profile(profile: dict[str, Any]) -> Iterator[str]:
     largest = profile["largest"]
     yield (
@@ -75,5 +84,10 @@ def about_profile(profile: dict[str, Any]) -> Iterator[str]:
             yield from (f"  {term.replace('_', ' '):20}{n:.3g}" for term, n in fit["per"].items())
             calls = f"{fit['call_error']:.1%} on calls (median), " if fit["call_error"] else ""
             yield f"  Held-out error: {calls}{fit['attempt_error']:.1%} on attempts (RMS)."
+    if steps := profile["steps"]:
+        yield (
+            f"Batches of up to {steps['largest_batch']} requests were measured too. Held-out "
+            f"error: {steps['error']:.1%} on a batch's time (RMS)."
+        )
     yield f"Reading a cached token costs {profile['ratio']:.2g} of the time of prefilling it."
     yield from (f"Note: {note}" for note in profile["notes"])

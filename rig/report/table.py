@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 from rig.record.prices import PARTS
-from rig.record.schema import ALONE
 from rig.stats.document import Figures, Summary, Sweep
 
 
@@ -71,21 +70,26 @@ ROWS = {
     "  above idle": _figure("net_energy_j", ",.1f"),
     "Achieved ρ": _figure("achieved_rho", ".3f"),
     "Time to first token, s": _figure("first_token_s", ",.3f"),
+    "  median": _figure("first_token_median_s", ",.3f"),
+    "  95th percentile": _figure("first_token_p95_s", ",.3f"),
     "Attempts an hour": _figure("attempts_per_hour", ",.1f"),
     "Output tokens a second": _figure("output_tokens_per_s", ",.1f"),
     "Preemptions": _figure("preemptions", "d"),
+    "Tokens computed again": _nonzero("recomputed_tokens", ",.0f"),
+    "Hits from the offload tier": _nonzero("offloaded_tokens", ",.0f"),
     "Seconds per resolved": _per_resolved("wall_s"),
     "J above idle per resolved": _per_resolved("net_energy_j"),
 }
 ALWAYS = ("Attempts", "Cached tokens C")
 METERED = ("Resolved", "GPU energy, J")
-UNDER_LOAD = ("Achieved ρ", "Attempts an hour", "Output tokens a second")
+UNDER_LOAD: tuple[str, ...] = ("Achieved ρ", "Attempts an hour", "Output tokens a second")
+SWEPT = {"rho": "ρ set", "concurrency": "At once", "blocks": "Blocks"}
 IN_A_SWEEP = {
     "Achieved ρ": "Achieved ρ",
     "Uncached tokens U": "U",
     "Cost": "Cost",
     "Wall time, s": "Wall, s",
-    "Time to first token, s": "First token, s",
+    "  95th percentile": "First token p95, s",
     "Attempts an hour": "An hour",
     "Preemptions": "Preempted",
     "  above idle": "J above idle",
@@ -103,7 +107,7 @@ def tables(summary: Summary) -> dict[str, list[list[str]]]:
 
 
 def sweep_rows(sweep: Sweep) -> list[list[str]]:
-    rows = [["ρ set" if sweep["over"] == "rho" else "At once", "Arm", *IN_A_SWEEP.values()]]
+    rows = [[SWEPT[sweep["over"]], "Arm", *IN_A_SWEEP.values()]]
     for point in sweep["points"]:
         for arm in point["arms"]:
             cells = (ROWS[label](arm) for label in IN_A_SWEEP)
@@ -116,7 +120,8 @@ def table_rows(summary: Summary) -> list[list[str]]:
     """A header, then a row for each figure with a cell for each arm."""
     arms = summary["arms"]
     header = [summary["source"], *(arm["name"] for arm in arms)]
-    hidden = UNDER_LOAD if (summary["rho"], summary["concurrency"]) == ALONE else ()
+    hidden = UNDER_LOAD[1:] if (summary["rho"], summary["concurrency"]) == (1, 1) else ()
+    hidden += UNDER_LOAD[:1] * all(arm["achieved_rho"] in (1, None) for arm in arms)
     rows = [[label, *map(cell, arms)] for label, cell in ROWS.items() if label not in hidden]
     # A row that nothing fills is left out, but a run that was metered says what it lacks.
     always = ALWAYS + (METERED if summary["source"] != "predicted" else ())

@@ -29,16 +29,16 @@ def print_report(summary: Summary) -> None:
     say("Counts of attempts and errors are totals; the other figures are means per attempt.")
     found = tables(summary)
     for rows in _side_by_side(found["table"], console.width):
-        _print_table(console, rows, words=rows[0][0])
+        print_table(console, rows, words=rows[0][0])
     if summary["contrasts"]:
         say(f"Against {summary['baseline']}, with 95% intervals ({summary['intervals']}):")
     for contrast in summary["contrasts"]:
         say(f"{sentence(contrast, summary['source'])}\n  {costs(contrast)}\n")
     if "ranking" in found:
-        _print_table(console, found["ranking"], words="Arm")
+        print_table(console, found["ranking"], words="Arm")
         say(f"* No other arm is both cheaper and smaller at its peak. [{summary['source']}]")
     if "sweep" in found:
-        _print_table(console, found["sweep"], words="Arm")
+        print_table(console, found["sweep"], words="Arm")
     for text in about_sweep(summary):
         say(text)
     for text in about_the_run(summary):
@@ -61,7 +61,7 @@ def _side_by_side(rows: list[list[str]], width: int) -> Iterator[list[list[str]]
         yield [[row[0], *row[first : first + fit]] for row in rows]
 
 
-def _print_table(console: Console, rows: list[list[str]], words: str) -> None:
+def print_table(console: Console, rows: list[list[str]], words: str) -> None:
     """Titles and arms' names may fold. A number never does: its first line would look whole."""
     table = Table(box=box.SIMPLE_HEAD)
     for title, *cells in zip(*rows, strict=True):

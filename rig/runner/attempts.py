@@ -20,9 +20,9 @@ from rig.record.schema import ALONE, CUT_SHORT, Attempt, Block, Preload
 from rig.record.store import Store
 from rig.runner.cache_losses import cache_kept
 from rig.runner.progress import Progress
-from rig.runner.seats import REST_INVALID, Seats
+from rig.runner.seats import REST_INVALID
 from rig.runner.session import Session
-from rig.study.settings import Study
+from rig.study.settings import ProtocolSettings, Study
 from rig.workloads.base import Episode, Workload
 
 REPEAT_CHECKS = 3
@@ -42,7 +42,7 @@ class _Play:
 
     episode: Episode
 
-    def __init__(self, sender: Sender, memory: TaskMemory, pause_s: float) -> None:
+    def __init__(self, sender: Sender, memory: TaskMemory, protocol: ProtocolSettings) -> None:
         self.sender, self.memory = sender, memory
         self.status: str | None = None
         self.fault: BaseException | None = None
@@ -50,7 +50,9 @@ class _Play:
         self.end_s: float | None = None
         self.paused_s = 0.0
         self.findings: dict[str, Any] = {}
-        self._pause_s = pause_s
+        self._pause_s, self._recorded_pauses = protocol.tool_pause_s, protocol.recorded_pauses
+        if self._recorded_pauses is None:
+            self._recorded_pauses = sender.source == "predicted" and not self._pause_s
         self._wait_for_turn: Callable[[], None] = lambda: None
 
     def run(self, wait_for_turn: Callable[[], None]) -> None:
@@ -67,10 +69,13 @@ class _Play:
         finally:
             self.end_s = clock.stamp()
 
-    def before_call(self) -> None:
-        if self.sender.calls and self._pause_s:
-            self.sender.engine.clock.sleep(self._pause_s)
-            self.paused_s += self._pause_s
+    def before_call(self, recorded_pause_s: float | None) -> None:
+        pause_s = self._pause_s
+        if self._recorded_pauses and recorded_pause_s is not None:
+            pause_s = recorded_pause_s
+        if self.sender.calls and pause_s:
+            self.sender.engine.clock.sleep(pause_s)
+            self.paused_s += pause_s
         self._wait_for_turn()
 
 
@@ -90,7 +95,7 @@ class BlockRunner:
         """These are valid, or are run again, together. Each that began gets a line in any case."""
         lines: list[Attempt] = []
         reference_s = self.session.start_cold(self.block.block, self.block.arm)
-        shared_salt = new_id() if self.study.protocol.cache_scope == "block" else None
+        shared_salt = new_id() if self.study.protocol.shares_cache(self.block.concurrency) else None
         # Calls that overlap cannot be metered one by one, so such attempts are metered as a whole.
         groups = [tasks] if self.block.concurrency > 1 else [[task] for task in tasks]
         try:
@@ -119,12 +124,12 @@ class BlockRunner:
             plays = [self._set_up(task, salt or new_id(), workspaces) for task in tasks]
             try:
                 with self.session.meters.measure(play.sender.calls for play in plays) as reading:
-                    Seats(self.block.concurrency, self.session.take_turns).run(plays, _Play.run)
+                    self.session.run_together(self.block.concurrency, plays, _Play.run)
                 for play in plays:
                     play.findings = self._review(play, cold=salt is None)
             except BaseException as error:
                 fault = error
-        began = [play for play in plays if play.status or play.start_s]
+        began = [play for play in plays if play.status or play.start_s is not None]
         for play in began:
             share = self._share(reading, len(began), play is began[0], str(play.sender.task))
             share |= play.findings
@@ -138,7 +143,7 @@ class BlockRunner:
     def _set_up(self, task: str, salt: str, workspaces: ExitStack) -> _Play:
         block, engine, source = self.block, self.session.engine, self.workload.source
         sender = Sender(engine, self.store.append, source, block.block, block.arm, task, new_id())
-        play = _Play(sender, self.session.memory_for(task), self.study.protocol.tool_pause_s)
+        play = _Play(sender, self.session.memory_for(task), self.study.protocol)
         preload = self.arm.preloads.get(task)
         converse = partial(
             Conversation,
@@ -166,7 +171,7 @@ class BlockRunner:
                 conversation.flags.add(UNREPEATABLE)
         tokenizer, layout = play.memory.tokenizer, self.session.layout
         hits = partial(Hits, conversation.exchanges, sender.calls, tokenizer, layout)
-        alone = (self.block.rho, self.block.concurrency) == ALONE
+        alone = (self.block.rho, self.block.concurrency, self.block.blocks) == ALONE
         return review(conversation, sender, play.memory) | self.session.review_hits(
             hits, alone, cold
         )
@@ -180,6 +185,8 @@ class BlockRunner:
             "counter_j": energy.counter_j,
             "sampled_j": energy.sampled_j,
             "kv_occupancy_s": reading.kv_occupancy_s,
+            "recomputed_tokens": reading.recomputed_tokens,
+            "offloaded_tokens": reading.offloaded_tokens,
         }
         share: dict[str, Any] = {key: total and total / among for key, total in totals.items()}
         share["preemptions"] = reading.preemptions and reading.preemptions * first
@@ -201,6 +208,7 @@ class BlockRunner:
             repeat=block.repeat,
             rho=block.rho,
             concurrency=block.concurrency,
+            blocks=block.blocks,
             source=sender.source,
             status=play.status or type(fault).__name__,
             valid=fault is None,

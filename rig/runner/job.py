@@ -1,7 +1,7 @@
 """Takes a study from its settings to a finished folder."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -26,10 +26,12 @@ from rig.runner.attempts import Arm
 from rig.runner.deadline import Deadline, TimeUp
 from rig.runner.loop import Loop
 from rig.runner.machine import check_card, check_disk
+from rig.runner.metered_session import MeteredSession
 from rig.runner.plan import PlannedBlock, count_shards, plan_blocks
 from rig.runner.progress import Progress
-from rig.runner.session import MeteredSession, Session
-from rig.study.settings import ArmSettings, Study
+from rig.runner.simulated_session import SimulatedSession
+from rig.study.load import with_first_defaults
+from rig.study.settings import ArmSettings, Load, Study
 from rig.workloads.base import Workload
 
 PACK_ABOVE = 500  # attempts of a prediction, whose trajectories would be mostly copies
@@ -43,20 +45,23 @@ class Job:
         self.study = study
         self.workload = workload
         self.tasks = tasks
+        self.afterwards: Callable[[Any, Store], None] | None = None
+        """More to do with the engine's session, once the attempts are made."""
         self.began = False
         """Whether it has taken a folder for its own."""
         engine_for(study)
-        self._session = Session if workload.source == "predicted" else MeteredSession
+        self._session = SimulatedSession if workload.source == "predicted" else MeteredSession
         self._prices = load_prices(study.prices) if study.prices else None
         self._profile = load_profile(study.profile) if study.profile else None
         ratio = basis.ratio if (basis := self._prices or self._profile) else None
+        expiry_s = study.engine.hosted.expiry_s if study.engine.hosted else None
         agents = max(study.protocol.concurrency)
         if agents > (fewest := min(len(block.tasks) for block in self.blocks())):
             raise BadInput(
                 f"{agents} attempts cannot run at once in a block of {fewest}. Lower the "
                 "concurrency, or give more tasks or fewer protocol.shards."
             )
-        self._policies = {arm.name: load_policy(arm.policy, ratio) for arm in study.arms}
+        self._policies = {arm.name: load_policy(arm.policy, ratio, expiry_s) for arm in study.arms}
 
     def blocks(self, folder: Path | None = None) -> list[PlannedBlock]:
         """The plan, less what `folder` already holds."""
@@ -75,16 +80,24 @@ class Job:
             "blocks": [vars(block) | {"tasks": len(block.tasks)} for block in blocks],
         }
 
-    def in_memory(self) -> Record:
+    def in_memory(self, only: Load | None = None) -> Record:
+        blocks = [b for b in self.blocks() if only in (None, (b.rho, b.concurrency, b.blocks))]
         store = MemoryStore(self._manifest())
-        self._measure(self.blocks(), store, Checklist(stop_at_failure=True), Deadline(None))
+        self._measure(blocks, store, Checklist(stop_at_failure=True), Deadline(None))
         return store.record()
 
     def fill(self, folder: Path, until_s: float | None = None) -> int:
         """Do what the folder lacks, and give the number of attempts that faults left undone."""
         checks, deadline = Checklist(stop_at_failure=True), Deadline(until_s)
         self._check(checks, folder)
+        stored = read_manifest(folder) if any(read_attempts(folder)) else None
+        first_release = stored if stored and stored.defaults == 1 else None
+        if first_release:
+            self.study = with_first_defaults(self.study, first_release.study)
         manifest = self._manifest()
+        if first_release and manifest.source == "predicted":  # it had no scheduler
+            in_turns = self.study.protocol.model_copy(update={"take_turns": True})
+            self.study = self.study.model_copy(update={"protocol": in_turns})
         with RunFolder(folder, packed=manifest.format == PACKED_FORMAT) as store:
             manifest = self._going_on(folder, manifest)
             store.save(MANIFEST, manifest.model_dump_json(indent=2))
@@ -137,7 +150,7 @@ class Job:
     def _measure(
         self, blocks: list[PlannedBlock], store: Store, checks: Checklist, deadline: Deadline
     ) -> None:
-        if not blocks:
+        if not blocks and not self.afterwards:
             return
         if self.workload.source != "predicted":
             check_card(self.study, Placement(self.study.meters.gpus).candidates, checks)
@@ -155,6 +168,8 @@ class Job:
             self._session(self.study, self.workload, store, checks) as session,
         ):
             Loop(self.study, self.workload, session, store, progress, arms, deadline).run(blocks)
+            if self.afterwards:
+                self.afterwards(session, store)
 
     def _manifest(self) -> Manifest:
         study = self.study
@@ -165,6 +180,7 @@ class Job:
         packed = self.workload.source == "predicted" and attempts > PACK_ABOVE
         return Manifest(
             format=PACKED_FORMAT if packed else FORMAT,
+            defaults=2,
             name=self.name,
             source=self.workload.source,
             study=study.model_dump(mode="json"),

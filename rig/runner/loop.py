@@ -152,7 +152,7 @@ class Loop:
     def _open_block(self, planned: PlannedBlock) -> BlockRunner:
         block_id, start_s = new_id(), now_s()
         self.progress.doing(f"warming up and idling for {planned.arm}")
-        reset, idle_w, cool_down_s = self.session.ready_block(block_id, planned.arm)
+        reset, idle_w, cool_down_s = self.session.ready_block(block_id, planned)
         block = Block(
             block=block_id,
             start=self._start_id,
@@ -161,6 +161,7 @@ class Loop:
             shard=planned.shard,
             rho=planned.rho,
             concurrency=planned.concurrency,
+            blocks=planned.blocks,
             start_s=start_s,
             ready_s=now_s(),
             reset=reset,

@@ -20,6 +20,7 @@ class PlannedBlock:
     shard: int
     rho: float
     concurrency: int
+    blocks: int | None
     tasks: list[str]
 
 

@@ -67,7 +67,7 @@ class Progress:
         left = f"about {timedelta(seconds=round(self._seconds_left()))} left"
         done = self._total - self._left.total()
         self._bar.update(self._row, completed=done, left=left)
-        if attempt.start_s is None or attempt.end_s is None:  # a prediction, over in moments
+        if self._source == "predicted" or attempt.start_s is None or attempt.end_s is None:
             return
         self.say(
             f"{done}/{self._total} [{self._source}] {what}: {attempt.status} after "

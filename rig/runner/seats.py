@@ -1,6 +1,7 @@
 """Runs a block's attempts several at a time, against one engine."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -21,7 +22,8 @@ class Seats:
     call. The order of the requests is then the same on every engine, the simulated one included.
     """
 
-    def __init__(self, seats: int, take_turns: bool) -> None:
+    def __init__(self, seats: int, take_turns: bool, arrival_s: float = 0) -> None:
+        self._arrival_s = 0 if take_turns else arrival_s
         self._seats = [threading.Semaphore(0) for _ in range(seats)]
         self._ring = deque(self._seats)
         self._take_turns = take_turns
@@ -40,6 +42,7 @@ class Seats:
         def sit(seat: threading.Semaphore) -> None:
             try:
                 go.wait()
+                time.sleep(self._seats.index(seat) * self._arrival_s)
                 if self._take_turns:
                     seat.acquire()
                 while not self._faults and (task := _next(todo)) is not None:

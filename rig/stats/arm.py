@@ -3,6 +3,8 @@
 from collections import Counter, defaultdict
 from typing import Any
 
+import numpy as np
+
 from rig.record.prices import PARTS
 from rig.record.schema import CUT_SHORT
 from rig.stats.contrast import achieved_rho
@@ -11,6 +13,7 @@ from rig.stats.rows import SECONDS, TIMED, TOKENS, Row, column, mean, total
 
 MEANS = ["calls", "policy_calls", *TOKENS, "peak_prompt_tokens", *SECONDS, "energy_j"]
 MEANS += ["net_energy_j", "kv_occupancy_s", "cost", "input_cost", "repeated_commands", "refetches"]
+MEANS += ["recomputed_tokens", "offloaded_tokens"]
 PER_RESOLVED = ["uncached_tokens", "wall_s", "energy_j", "net_energy_j", "cost"]
 
 
@@ -25,6 +28,7 @@ def describe_arm(name: str, rows: list[Row]) -> dict[str, Any]:
     resolved, used = total(column(rows, "resolved")), total(column(rows, "used_facts"))
     preemptions, output = total(column(rows, "preemptions")), total(column(timed, "output_tokens"))
     busy_s = _busy_s(timed)
+    first_tokens_s = [seconds for row in timed for seconds in row["_first_tokens_s"]]
     return {
         "name": name,
         "attempts": len(rows),
@@ -34,6 +38,8 @@ def describe_arm(name: str, rows: list[Row]) -> dict[str, Any]:
         "coverage": over("cached_tokens", "prompt_tokens"),
         "achieved_rho": achieved_rho(rows),
         "first_token_s": over("first_tokens_s", "answered_calls"),
+        "first_token_median_s": percentile(first_tokens_s, 50),
+        "first_token_p95_s": percentile(first_tokens_s, 95),
         "preemptions": None if preemptions is None else int(preemptions),
         "uncached_is_lower_bound": any(row["preemptions"] for row in rows),
         "attempts_per_hour": 3600 * len(timed) / busy_s if busy_s else None,
@@ -47,6 +53,11 @@ def describe_arm(name: str, rows: list[Row]) -> dict[str, Any]:
         "format_errors": sum(row["format_errors"] for row in rows),
         "statuses": dict(Counter(row["status"] for row in rows).most_common()),
     }
+
+
+def percentile(values: list[float | None], rank: float) -> float | None:
+    known = np.array(values, float)
+    return None if mean(known) is None else float(np.percentile(known, rank))
 
 
 def _busy_s(rows: list[Row]) -> float | None:

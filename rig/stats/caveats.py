@@ -3,13 +3,15 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from rig.core.ids import digest
 from rig.record.merge import MAY_DIFFER
 from rig.record.profile import Profile
 from rig.record.reader import Record
-from rig.record.schema import ALONE, BUSY_CPU, ArmEntry, Load
+from rig.record.schema import ALONE, BUSY_CPU, ArmEntry
 from rig.stats.document import Caveats
 from rig.stats.doubts import energy_meters, idle_drift, missed_hits, slowed_machine
 from rig.stats.rows import Row
+from rig.study.settings import Load
 
 SOURCES = {
     "scripted": (
@@ -21,7 +23,7 @@ SOURCES = {
         "an agent would do differently under a policy."
     ),
     "predicted": (
-        "These figures are predicted by a model of vLLM's cache, not measured. The turns are held "
+        "These figures are predicted by a model of the cache, not measured. The turns are held "
         "fixed, so they cannot show what an agent would do differently under a policy."
     ),
 }
@@ -55,6 +57,7 @@ def caveats(
         notes += _with_profile(record, profile)
         warnings += _beyond_profile(record, profile, every)
     notes += _about_loads(record)
+    warnings += _without_pauses(record)
     cells = (rows for each in loads.values() for rows in each.values())
     if len({frozenset((row["task"], row["repeat"]) for row in rows) for rows in cells}) > 1:
         warnings.append(
@@ -66,13 +69,22 @@ def caveats(
 
 def _about_loads(record: Record) -> Iterator[str]:
     manifest = record.manifest
-    rho, agents = manifest.loads[0]
+    rho, agents, _ = manifest.loads[0]
     if rho < 1:
         yield f"In every arm alike, each call kept its cache with a chance of {rho:g}."
-    if agents > 1 and manifest.source == "predicted":
+    protocol = manifest.study.get("protocol", {})
+    if agents > 1 and protocol.get("cache_scope") == "attempt":
+        yield "The attempts share no text in the cache, not even their system prompt."
+    unscheduled = manifest.defaults == 1 or protocol.get("take_turns")
+    if agents > 1 and manifest.source == "predicted" and not unscheduled and not manifest.profile:
+        yield (
+            f"The table is for {agents} attempts at once, whose requests overlap as if a step took "
+            "20 ms and 0.1 ms a token. For times and joules, run rig calibrate and give --profile."
+        )
+    elif agents > 1 and manifest.source == "predicted" and unscheduled:
         yield (
             f"The table is for {agents} attempts that take turns on one cache, call by call. "
-            "vLLM's scheduler is not modelled, and requests that overlap hold more of the cache."
+            "Requests that overlap hold more of the cache."
         )
     elif agents > 1:
         yield (
@@ -81,6 +93,17 @@ def _about_loads(record: Record) -> Iterator[str]:
         )
     if ALONE not in manifest.loads or (manifest.source == "measured" and manifest.loads[1:]):
         yield "Achieved ρ is hits over hits when alone. The latter are from the cache model."
+
+
+def _without_pauses(record: Record) -> Iterator[str]:
+    study, setup = record.manifest.study, record.manifest.setup
+    if not setup or not study.get("engine", {}).get("hosted") or study["protocol"]["tool_pause_s"]:
+        return
+    if untimed := setup.details["recordings"]["without_times"]:
+        yield (
+            f"{untimed} recordings have no timestamps, so nothing expires in them. Give a pause "
+            "with --set protocol.tool_pause_s=SECONDS."
+        )
 
 
 def _with_profile(record: Record, profile: Profile) -> Iterator[str]:
@@ -106,8 +129,22 @@ def _beyond_profile(record: Record, profile: Profile, rows: list[Row]) -> Iterat
         )
     if profile.model != (model := record.manifest.study["model"]):
         yield f"The profile is of {profile.model}, and these tokens are those of {model}."
-    if any(row["concurrency"] > 1 for row in rows):
-        yield "A profile is of one request at a time, so it says nothing of several at once."
+    if (agents := max(load.concurrency for load in record.manifest.loads)) == 1:
+        return
+    setup = record.manifest.setup
+    if not profile.steps:
+        yield (
+            "This profile is of one request at a time, so it says nothing of several at once. "
+            "rig calibrate also measures batches, where its engine is a server."
+        )
+    elif setup and record.manifest.source == "predicted":
+        if setup.conditions.get("steps") != digest(profile.steps.model_dump()):
+            yield "The times of several agents at once are not from this profile. Predict again."
+        elif min(agents, setup.details["layout"]["seqs"]) > profile.steps.largest_batch:
+            yield (
+                f"The profile's largest batch is {profile.steps.largest_batch} requests, so the "
+                f"times of {agents} agents are extrapolated."
+            )
 
 
 def _about_methods(name: str, rows: list[Row]) -> Iterator[str]:
@@ -165,7 +202,7 @@ def _about_arm(arm: ArmEntry, rows: list[Row]) -> Iterator[str]:
     for flag, count in Counter(flag for row in rows for flag in row["flags"]).items():
         if flag != BUSY_CPU:  # that has a warning of its own
             yield f"During {count} {of}, {flag}."
-    if any(row["preemptions"] for row in rows):
+    if any(row["preemptions"] and row["recomputed_tokens"] is None for row in rows):
         yield (
             f"The engine preempted requests of {name}. What it prefilled again is in no count, "
             "so U is a lower bound."

@@ -13,12 +13,13 @@ class Point(TypedDict):
 
     rho: float
     concurrency: int
+    blocks: int | None
     arms: list[Figures]
     contrasts: list[Figures]
 
 
 class Sweep(TypedDict):
-    over: Literal["rho", "concurrency"]
+    over: Literal["rho", "concurrency", "blocks"]
     points: list[Point]
     findings: list[Figures]
 

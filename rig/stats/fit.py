@@ -1,12 +1,14 @@
 """Fits a profile to a record."""
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.optimize import nnls
 
 from rig.core.arrays import Floats
 from rig.core.errors import BadInput
-from rig.record.profile import SIZES, TERMS, Fit, Profile, sizes, terms
+from rig.record.profile import SIZES, STEP_TERMS, TERMS, Fit, Profile, Steps, sizes, terms
 from rig.record.reader import Record
+from rig.record.schema import Burst
 from rig.stats.intervals import student_t
 from rig.stats.pace import slowed_attempts
 
@@ -49,7 +51,35 @@ def fit_profile(record: Record) -> Profile:
         largest=dict(zip(SIZES, np.concatenate(tables).max(axis=0), strict=True)),
         seconds=time,
         net_joules=energy,
-        idle_w=float(np.mean(idle)) if energy and idle else None,
+        idle_w=float(np.mean(idle)) if idle else None,
+        steps=_fit_steps(record.bursts),
+        layout=record.manifest.setup.details.get("layout"),
+    )
+
+
+def _fit_steps(bursts: list[Burst]) -> Steps | None:
+    if len(bursts) < len(STEP_TERMS) or max(burst.requests for burst in bursts) == 1:
+        return None
+    x = np.array([[burst.terms[term] for term in STEP_TERMS] for burst in bursts])
+    seconds, joules = np.array([(b.seconds, b.net_energy_j) for b in bursts], float).T
+    scale = np.maximum(x.max(axis=0), 1)
+
+    def solve(costs: Floats, kept: NDArray[np.bool_]) -> Floats:
+        """Errors count as shares of a burst's time."""
+        weighted = x[kept] / seconds[kept, None] / scale
+        per: Floats = nnls(weighted, (costs / seconds)[kept], maxiter=1000)[0] / scale
+        return per
+
+    every, each = np.ones(len(x), bool), np.eye(len(x), dtype=bool)
+    errors = [x[one] @ solve(seconds, ~one) / seconds[one] - 1 for one in each]
+    metered = ~np.isnan(joules)
+    return Steps(
+        seconds=dict(zip(STEP_TERMS, solve(seconds, every), strict=True)),
+        net_joules=dict(zip(STEP_TERMS, solve(joules, metered), strict=True))
+        if metered.sum() >= len(STEP_TERMS)
+        else None,
+        error=float(np.sqrt(np.mean(np.square(errors)))),
+        largest_batch=max(burst.requests for burst in bursts),
     )
 
 

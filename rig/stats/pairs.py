@@ -28,7 +28,7 @@ def paired(base: list[Row], arm: list[Row], live: bool) -> tuple[list[Row], list
 class Pairs:
     def __init__(self, base: list[Row], arm: list[Row], intervals: str) -> None:
         self.base, self.arm, self._intervals = base, arm, intervals
-        self.unit = "repo" if len({row["repo"] for row in base}) >= MIN_REPOSITORIES else "task"
+        self.unit = "repo" if len({row["repo"] for row in base}) >= MIN_REPOSITORIES else "original"
         """Repeats of a task are never independent, and tasks of a repository may not be."""
 
     @cached_property

@@ -8,7 +8,8 @@ from rig.record.reader import Record
 
 def study_hours(record: Record) -> float | None:
     """Attempts with their set-up, blocks with their idling, and grading. Not the engine's start."""
-    manifest = record.manifest
+    if (manifest := record.manifest).source == "predicted":
+        return None
     last_end = {block.block: block.ready_s for block in record.blocks}
     seconds = defaultdict(list)
     for attempt in record.attempts:

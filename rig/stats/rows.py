@@ -11,6 +11,7 @@ from rig.record.profile import Profile
 from rig.record.reader import Record
 from rig.record.schema import ALONE, Attempt, Call
 from rig.stats.pace import slowed_attempts
+from rig.study.settings import Load
 
 Row = dict[str, Any]
 TOKENS = ["prompt_tokens", "cached_tokens", "uncached_tokens", "output_tokens"]
@@ -32,6 +33,7 @@ def attempt_rows(
 ) -> list[Row]:
     """The attempts that count, each with the totals of its calls, its cost and its grade."""
     repos = {task.id: task.repo for task in record.manifest.tasks}
+    originals = {task.id: task.copy_of for task in record.manifest.tasks}
     blocks = {block.block: block for block in record.blocks}
     slowed, cache, rows = slowed_attempts(record), _cache_in_words(record), []
     for attempt in (attempt for attempt in record.attempts if attempt.valid):
@@ -44,6 +46,7 @@ def attempt_rows(
             | (prices.bill(calls) if prices else {})
             | {
                 "repo": repos.get(attempt.task, attempt.task),
+                "original": originals.get(attempt.task) or attempt.task,
                 "resolved": grade.resolved if grade else None,
                 "grade": grade.reason if grade else None,
                 "round": f"{attempt.repeat}.{block.shard if block else 1}",
@@ -68,10 +71,13 @@ def _cache_in_words(record: Record) -> str | None:
     blocks = manifest.study.get("engine", {}).get("blocks")
     if manifest.source == "predicted" and manifest.setup:
         blocks = manifest.setup.details.get("layout", {}).get("blocks", blocks)
+    if hosted := manifest.study.get("engine", {}).get("hosted"):
+        return f"in a cache that expires after {hosted['expiry_s']:g} s"
     return f"in a cache of {blocks:,} blocks" if blocks else None
 
 
 def _load_in_words(attempt: Attempt, cache: str | None) -> str | None:
+    cache = f"in a cache of {attempt.blocks:,} blocks" if attempt.blocks else cache
     agents = f"with {attempt.concurrency} agents at once" if attempt.concurrency > 1 else None
     rho = f"at ρ = {attempt.rho:g}" if attempt.rho < 1 else None
     return " ".join(filter(None, [agents, cache, rho])) or None
@@ -102,13 +108,15 @@ def _when_alone(
 
 
 def _estimates(attempt: Attempt, calls: Sequence[Call], profile: Profile) -> Row:
-    """A profile is of one request at a time, and never replaces what was measured."""
-    if attempt.concurrency > 1:
-        return {}
+    """For one request at a time. They never replace the times of a real or a simulated clock."""
     found = profile.estimate(calls)
-    if attempt.source == "predicted":
-        return found | {"wall_s": found["model_s"], "other_s": UNKNOWN}
-    return {key: value for key, value in found.items() if key not in PREDICTED}
+    if attempt.concurrency > 1:
+        return {"calls_beyond_profile": found["calls_beyond_profile"]}
+    if attempt.start_s is not None:
+        return {key: value for key, value in found.items() if key not in PREDICTED}
+    first = profile.first_token_seconds(calls)
+    times = {"wall_s": found["model_s"], "other_s": UNKNOWN, "first_tokens_s": sum(first)}
+    return found | times | {"_first_tokens_s": first}
 
 
 def _prefer_measured_alone(rows: list[Row]) -> None:
@@ -120,8 +128,17 @@ def _prefer_measured_alone(rows: list[Row]) -> None:
         twin = alone.get((row["arm"], row["task"], row["repeat"]))
         if twin and row["source"] != "measured":
             row |= {key: value for key, value in twin.items() if key.endswith("_alone")}
-        if row["hits_when_alone"] is None and (row["rho"], row["concurrency"]) == ALONE:
+        if row["hits_when_alone"] is None and load_of(row) == ALONE:
             row["hits_when_alone"] = row["cached_tokens"]
+
+
+def load_of(row: Row) -> Load:
+    return Load(row["rho"], row["concurrency"], row["blocks"])
+
+
+def public(rows: list[Row]) -> list[Row]:
+    """Without the lists that only the statistics need."""
+    return [{key: value for key, value in row.items() if not key.startswith("_")} for row in rows]
 
 
 def column(rows: Sequence[Row], figure: str) -> Floats:
@@ -156,6 +173,7 @@ def _totals(attempt: Attempt, calls: Sequence[Call]) -> Row:
         "policy_calls": sum(call.kind == "policy" for call in calls),
         "answered_calls": sum(not call.error for call in calls),
         "first_tokens_s": _sum(call.first_token_s for call in calls if not call.error),
+        "_first_tokens_s": [call.first_token_s for call in calls if not call.error],
         "wall_s": wall_s,
         "model_s": model_s,
         "other_s": wall_s - model_s - (attempt.tool_s or 0),

@@ -7,15 +7,15 @@ from rig.core.errors import BadInput, unknown
 from rig.record.prices import Prices
 from rig.record.profile import Profile
 from rig.record.reader import Record
-from rig.record.schema import Load
 from rig.stats.arm import describe_arm, rank
 from rig.stats.caveats import caveats
 from rig.stats.contrast import contrast
 from rig.stats.document import Figures, Summary
 from rig.stats.intervals import METHODS
 from rig.stats.projection import study_hours
-from rig.stats.rows import PREDICTED, Row, attempt_rows
+from rig.stats.rows import PREDICTED, Row, attempt_rows, load_of
 from rig.stats.sweep import describe_sweep
+from rig.study.settings import Load
 
 
 def summarize(
@@ -30,7 +30,7 @@ def summarize(
         load: {arm.name: [] for arm in manifest.arms} for load in manifest.loads
     }
     for row in attempt_rows(record, prices, profile):
-        loads[row["rho"], row["concurrency"]][row["arm"]].append(row)
+        loads[load_of(row)][row["arm"]].append(row)
     arms = loads[manifest.loads[0]]
     baseline = baseline or manifest.arms[0].name
     if baseline not in arms:
@@ -51,7 +51,7 @@ def summarize(
         if name != baseline
     ]
     if profile and manifest.source == "predicted":
-        _add_margins(described, contrasts, profile)
+        _add_margins(described, contrasts, profile, manifest.loads[0].concurrency > 1)
     found = caveats(record, loads, profile)
     if intervals == "bootstrap":
         found["notes"].append("With a dozen clusters, the paper's 95% bootstrap covers about 90%.")
@@ -68,8 +68,9 @@ def summarize(
         "baseline": baseline,
         "arms": described,
         "contrasts": contrasts,
-        "rho": manifest.loads[0][0],
-        "concurrency": manifest.loads[0][1],
+        "rho": manifest.loads[0].rho,
+        "concurrency": manifest.loads[0].concurrency,
+        "blocks": manifest.loads[0].blocks,
         "sweep": describe_sweep(loads, baseline, live, intervals, ranked_by),
         "intervals": intervals,
         "noise_floor": [
@@ -89,10 +90,12 @@ def summarize(
     }
 
 
-def _add_margins(arms: list[Figures], contrasts: list[Figures], profile: Profile) -> None:
+def _add_margins(
+    arms: list[Figures], contrasts: list[Figures], profile: Profile, crowded: bool
+) -> None:
     """A profile's error is the same in every attempt, so no number of them averages it away."""
     for figure in ("wall_s", *PREDICTED):
-        margin = profile.margin(figure)
+        margin = 2 * profile.steps.error if crowded and profile.steps else profile.margin(figure)
         for arm in arms:
             value = arm[figure]
             arm[f"{figure}_ci"] = value and [value * max(0, 1 - margin), value * (1 + margin)]

@@ -1,16 +1,16 @@
-"""A study that was run at several values of ρ, or with several numbers of agents at once."""
+"""A study that was run at several values of ρ, numbers of agents, or sizes of cache."""
 
 from typing import Any
 
 import numpy as np
 
-from rig.record.schema import Load
 from rig.stats.arm import describe_arm
 from rig.stats.breakeven import judge
 from rig.stats.contrast import achieved_rho, contrast
 from rig.stats.document import Point, Sweep
 from rig.stats.pairs import Pairs, paired
 from rig.stats.rows import TIMED, Row
+from rig.study.settings import Load
 
 CROSSED = ("uncached_tokens", "wall_s", "model_s", "net_energy_j", "cost")
 Arms = dict[str, list[Row]]
@@ -23,25 +23,26 @@ def describe_sweep(
     if len(loads) < 2:
         return None
     loads = dict(sorted(loads.items()))
-    over_rho = len({rho for rho, _ in loads}) > 1
+    over: Any = next(key for key in Load._fields if len({getattr(x, key) for x in loads}) > 1)
     others = [name for name in next(iter(loads.values())) if name != baseline]
     points: list[Point] = [
         {
             "rho": rho,
             "concurrency": concurrency,
+            "blocks": blocks,
             "arms": [describe_arm(name, rows) for name, rows in arms.items()],
             "contrasts": [
                 contrast(name, arms[baseline], arms[name], live, intervals) for name in others
             ],
         }
-        for (rho, concurrency), arms in loads.items()
+        for (rho, concurrency, blocks), arms in loads.items()
     ]
-    if over_rho:
+    if over == "rho":
         sides = {n: [paired(a[baseline], a[n], live) for a in loads.values()] for n in others}
         findings = [{"name": name, **_crossings(sides[name], intervals)} for name in others]
     else:
-        findings = [_pays_from(points, i, figure) for i in range(len(others))]
-    return {"over": "rho" if over_rho else "concurrency", "points": points, "findings": findings}
+        findings = [_pays_from(points, over, i, figure) for i in range(len(others))]
+    return {"over": over, "points": points, "findings": findings}
 
 
 def _crossings(sides: list[tuple[list[Row], list[Row]]], intervals: str) -> dict[str, Any]:
@@ -82,9 +83,9 @@ def _crossings(sides: list[tuple[list[Row], list[Row]]], intervals: str) -> dict
     return found | {"achieved_range": [low, high]}
 
 
-def _pays_from(points: list[Point], i: int, figure: str) -> dict[str, Any]:
-    """The numbers of agents at which the policy pays, and the least from which it always does."""
-    deltas = {p["concurrency"]: p["contrasts"][i][f"delta_{figure}"] for p in points}
+def _pays_from(points: list[Any], over: str, i: int, figure: str) -> dict[str, Any]:
+    """The agents or blocks at which the policy pays, and the least from which it always does."""
+    deltas = {p[over]: p["contrasts"][i][f"delta_{figure}"] for p in points}
     tried = [agents for agents, delta in deltas.items() if delta is not None]
     pays = [agents for agents in tried if deltas[agents] < 0]
     last_not = max(set(tried) - set(pays), default=0)

@@ -8,10 +8,12 @@ from typing import Any
 
 from rig.core.errors import BadInput, unknown
 from rig.core.files import BUNDLED, read_mapping, validate
+from rig.core.terminal import say
 from rig.study.policy_text import expand, links
 from rig.study.settings import Study
 
 CONFIGS = BUNDLED / "configs"
+PINNED_STEP = ["--max-num-batched-tokens", "2048"]  # the end of each bundled study's engine.args
 PATH_KEYS = (
     "model",
     "tokenizer",
@@ -57,6 +59,18 @@ def read_study(name: str | Path) -> dict[str, Any]:
     return _read(find_study(name).resolve(), seen=())
 
 
+def borrowed(name: str, predicting: bool, other_model: bool) -> dict[str, Any]:
+    """What recorded turns take from a study: its arms, prices, model and engine."""
+    taken = {k: v for k, v in read_study(name).items() if k in ("arms", "prices", *ENGINE_KEYS)}
+    if predicting:
+        engine = taken["engine"] = dict(taken.get("engine") or {})
+        if not engine.pop("url", None) and engine.get("kind", "embedded") == "embedded":
+            engine["block_size"] = 1
+        for key in ("revision", "tokenizer") if other_model else ():
+            taken.pop(key, None)
+    return taken
+
+
 def override(
     data: dict[str, Any], settings: Mapping[str, Any], policies: Sequence[str], origin: str
 ) -> Study:
@@ -70,6 +84,10 @@ def override(
     _anchor(data, CONFIGS, only="chat_template")
     if isinstance(data.get("arms"), list):
         data["arms"] = [each for arm in data["arms"] for each in _swept(arm)]
+    sizes = _section(data, "engine.blocks")[0].get("blocks")
+    if isinstance(sizes, list) or "/" in str(sizes):
+        swept = sizes if isinstance(sizes, list) else str(sizes).split("/")
+        _section(data, "protocol.blocks")[0]["blocks"], data["engine"]["blocks"] = swept, None
     if _section(data, "engine.url")[0].get("url"):
         data["engine"].setdefault("kind", "vllm")
     if unnamable := re.search(r"[^'\"]*\\udc[89a-f][^'\"]*", repr(data)):
@@ -156,3 +174,14 @@ def _anchor(data: dict[str, Any], folder: Path, only: str | None = None) -> None
                 f"{anchored(stem + '.py')}:{rest}" if is_file else stem
                 for stem, is_file, rest in parts
             )
+
+
+def with_first_defaults(study: Study, stored: dict[str, Any]) -> Study:
+    """A folder of the first release goes on as it began, though two defaults have changed."""
+    protocol, engine, args = study.protocol, study.engine, study.engine.args
+    if protocol.cache_scope == "auto":
+        protocol = protocol.model_copy(update={"cache_scope": "attempt"})
+    if args[-2:] == PINNED_STEP and args[:-2] == stored["engine"]["args"]:
+        say(f"Going on without {' '.join(PINNED_STEP)}, as this folder began.")
+        engine = engine.model_copy(update={"args": args[:-2]})
+    return study.model_copy(update={"protocol": protocol, "engine": engine})

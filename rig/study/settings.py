@@ -4,7 +4,7 @@ import re
 import shlex
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 from urllib.parse import urlsplit
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
@@ -34,6 +34,13 @@ SAMPLING = {"top_p", "top_k", "min_p", "seed", "logit_bias", "reasoning_effort"}
 SAMPLING |= {"presence_penalty", "frequency_penalty", "repetition_penalty"}
 
 
+class Load(NamedTuple):
+    rho: float = 1
+    concurrency: int = 1
+    blocks: int | None = None
+    """The cache's size, in a sweep of that."""
+
+
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
@@ -43,6 +50,21 @@ class Section(BaseModel):
         if not isinstance(data, dict):
             return data
         return {k: v for k, v in data.items() if v is not None or k not in cls.model_fields}
+
+
+class HostedSettings(Section):
+    expiry_s: Seconds = 300
+    min_tokens: Count = 1024
+    step_tokens: Count = 128
+    breakpoints: Annotated[list[int], Field(max_length=4)] = []
+
+
+HOSTED: dict[str, dict[str, Any]] = {
+    "explicit-5m": {"breakpoints": [0, -1]},
+    "explicit-1h": {"breakpoints": [0, -1], "expiry_s": 3600},
+    "automatic-5m": {},
+    "automatic-1h": {"expiry_s": 3600},
+}
 
 
 class EngineSettings(Section):
@@ -66,6 +88,14 @@ class EngineSettings(Section):
     # The simulated one, and for `blocks` also vLLM:
     block_size: Count = 16
     blocks: Annotated[int, Field(ge=2, le=10_000_000)] | None = None
+    hosted: HostedSettings | None = None
+
+    @field_validator("hosted", mode="before")
+    @classmethod
+    def _by_name(cls, hosted: Any) -> Any:
+        if isinstance(hosted, str) and hosted not in HOSTED:
+            raise ValueError(unknown("hosted cache", hosted, HOSTED))
+        return HOSTED[hosted] if isinstance(hosted, str) else hosted
 
     @field_validator("args", mode="before")
     @classmethod
@@ -154,7 +184,7 @@ class ArmSettings(Section):
 class ProtocolSettings(Section):
     shards: Count | None = None
     repeats: Annotated[int, Field(ge=1, le=1000)] = 1
-    cache_scope: Literal["attempt", "block"] = "attempt"
+    cache_scope: Literal["auto", "attempt", "block"] = "auto"
     idle_s: Seconds = 30
     patience_s: Seconds = 600
     max_tries: Count = 3
@@ -163,7 +193,11 @@ class ProtocolSettings(Section):
     seed: int = 0
     concurrency: Annotated[list[Annotated[int, Field(ge=1, le=1024)]], Field(min_length=1)] = [1]
     take_turns: bool = False
-    tool_pause_s: Annotated[float, Field(ge=0, le=3600)] = 0
+    tool_pause_s: Annotated[float, Field(ge=0, le=1e6)] = 0
+    recorded_pauses: bool | None = None
+    arrival_s: Annotated[float, Field(ge=0, le=3600)] = 0
+    blocks: list[Annotated[int, Field(ge=2, le=10_000_000)]] = []
+    """Where `engine.blocks` is a sweep, its values."""
 
     @field_validator("rho", "concurrency", mode="before")
     @classmethod
@@ -174,15 +208,23 @@ class ProtocolSettings(Section):
 
     @model_validator(mode="after")
     def _one_sweep(self) -> Self:
-        if self.rho[1:] and self.concurrency[1:]:
-            raise ValueError("sweep either rho or concurrency, and give the other one value.")
+        if sum(len(values) > 1 for values in (self.rho, self.concurrency, self.blocks)) > 1:
+            raise ValueError(
+                "sweep either rho, concurrency or blocks, and give the others one value."
+            )
         return self
 
     @property
-    def loads(self) -> list[tuple[float, int]]:
-        """Each ρ with each number of agents, the table's first. A sweep of ρ always has 1."""
+    def loads(self) -> list[Load]:
+        """The table's comes first. A sweep of ρ always has 1."""
         rhos = {*self.rho, 1.0} if self.rho[1:] else self.rho
-        return sorted(set(product(rhos, self.concurrency)), reverse=True)
+        sizes: list[int | None] = [*self.blocks] or [None]
+        loads = set(product(rhos, self.concurrency, sizes))
+        return sorted(map(Load._make, loads), reverse=True)
+
+    def shares_cache(self, concurrency: int) -> bool:
+        """Whether a block's attempts hit on each other's text, such as their system prompt."""
+        return self.cache_scope == "block" or (self.cache_scope == "auto" and concurrency > 1)
 
 
 class MeterSettings(Section):
@@ -254,4 +296,8 @@ class Study(Section):
                 flat |= {f"{key}.{name}": inner for name, inner in value.items()}
             else:
                 flat[key] = value
+        if flat.get("protocol.cache_scope") == "attempt":  # the first release's default
+            del flat["protocol.cache_scope"]
+        elif self.protocol.shares_cache(max(self.protocol.concurrency)):
+            flat["protocol.cache_scope"] = self.protocol.cache_scope
         return flat

@@ -72,6 +72,16 @@ class Tokenizer:
         return cast(int | None, self._data["end_id"])
 
     @property
+    def marker_id(self) -> int | None:
+        if self._study.model == NO_MODEL or not self.marker:
+            return None
+        return int(self._backend.token_to_id(self.marker))
+
+    @cached_property
+    def vocabulary_size(self) -> int:
+        return 2**31 if self._study.model == NO_MODEL else int(self._backend.get_vocab_size())
+
+    @property
     def model_config(self) -> dict[str, Any]:
         """With the defaults of its kind of model filled in. Empty if there is none."""
         return {} if self._study.model == NO_MODEL else cast(dict[str, Any], self._data["config"])

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from rig.calls.conversation import Conversation
+from rig.calls.review import TaskMemory
 from rig.calls.sender import Sender
 from rig.core.checklist import Checklist
 from rig.core.errors import BadInput
@@ -46,6 +47,8 @@ class Workload(ABC):
     details: dict[str, Any]
     notes: list[str]
     warnings: list[str]
+    memories: dict[str, TaskMemory]
+    """Kept by a prediction, by task."""
 
     @abstractmethod
     def fingerprint(self) -> str: ...
@@ -67,6 +70,10 @@ class Workload(ABC):
 
     def keep_names(self, stored: Sequence[TaskEntry]) -> None:
         """Before going on in a folder, give the tasks the names that they have there."""
+
+    def original(self, task: str) -> str:
+        """The task of which this one is a copy, or else itself."""
+        return task
 
     def take_over(self, folder: Path) -> None:
         """Clear away what a dead run in this folder left behind."""

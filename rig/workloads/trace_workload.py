@@ -1,13 +1,21 @@
 """The work of `rig replay` and `rig predict`: recorded turns, sent again. No command is run."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from copy import copy
+from dataclasses import replace
+from functools import cached_property
+from itertools import product, takewhile
+from os.path import commonprefix
 from typing import Any
 
+from rig.calls.stand_ins import Disguise
 from rig.core.checklist import Checklist
 from rig.core.errors import BadInput
 from rig.core.ids import digest
+from rig.core.messages import Message
 from rig.engines.base import ContextOverflow
 from rig.policies.guard import OutOfTime
 from rig.policies.view import Recording
@@ -18,16 +26,21 @@ from rig.workloads.base import Converse, Episode, Workload
 from rig.workloads.traces.load import Recordings
 from rig.workloads.traces.trace import Trace
 
+COPIES = (
+    "Each recording stands for {} agents. Their prompts differ from where the recordings' tasks "
+    "do, so they share no more of the cache than different tasks would."
+)
+
 
 class TraceEpisode:
     tool_s = 0.0
     patch = None
 
-    def __init__(self, trace: Trace, converse: Converse) -> None:
+    def __init__(self, trace: Trace, converse: Converse, disguise: Disguise | None) -> None:
         self._trace = trace
         self.format_errors = 0
         whole = Recording(trace.messages, trace.actions, [turn.history for turn in trace.turns])
-        self.conversation = converse(preload=trace.preload, recording=whole)
+        self.conversation = converse(preload=trace.preload, recording=whole, disguise=disguise)
 
     def play(self) -> str:
         trace, actions = self._trace, {}
@@ -40,7 +53,7 @@ class TraceEpisode:
                     index = waiting.pop()
                     actions[index] = trace.actions[index]
                 self.conversation.fixed(
-                    trace.messages[: turn.history], actions, trace.tools, turn.reply
+                    trace.messages[: turn.history], actions, trace.tools, turn.reply, turn.pause_s
                 )
                 following = trace.messages[turn.history : turn.history + 1]
                 self.format_errors += turn.reply is None or following not in ([], [turn.reply])
@@ -53,7 +66,8 @@ class TraceEpisode:
     def trajectory(self) -> dict[str, Any]:
         trace = self._trace
         last = [turn.reply for turn in trace.turns[-1:] if turn.reply]
-        info = {"tools": trace.tools, "preload": trace.preload}
+        info: dict[str, Any] = {"tools": trace.tools, "preload": trace.preload}
+        info["pauses_s"] = [turn.pause_s for turn in trace.turns]
         form = "mini-swe-agent-1.1"
         messages = trace.messages + last
         for i, action in trace.actions.items():
@@ -67,7 +81,7 @@ class TraceWorkload(Workload):
     def __init__(self, recordings: Recordings, source: Source, notes: Sequence[str] = ()) -> None:
         self.recordings = recordings
         self._traces = {trace.id: trace for trace in recordings.traces}
-        self.source = source
+        self.source, self.memories = source, {}
         self.tasks = [
             TaskEntry(id=t.id, repo=t.repo, content=_content(t)) for t in recordings.traces
         ]
@@ -97,6 +111,29 @@ class TraceWorkload(Workload):
             by_content[task.content].append(self._traces[task.id])
         self._traces = {task.id: by_content[task.content].pop(0) for task in stored}
         self.tasks = list(stored)
+        for task in stored:
+            self._traces[task.id] = replace(self._traces[task.id], id=task.copy_of or task.id)
+
+    def with_agents(self, count: int) -> "TraceWorkload":
+        """The same work with at least `count` attempts, as whole sets of copies."""
+        more, copies = copy(self), math.ceil(count / len(self.tasks))
+        more.tasks, more._traces = list(self.tasks), dict(self._traces)
+        for number, task in product(range(1, copies), self.tasks):
+            name, content = f"{task.id}, copy {number}", digest([task.content, number])
+            more.tasks.append(TaskEntry(id=name, repo=task.repo, content=content, copy_of=task.id))
+            more._traces[name] = replace(self._traces[task.id], copy=number)
+        if copies > 1:
+            more.notes = [*self.notes, COPIES.format(copies)]
+        return more
+
+    def original(self, task: str) -> str:
+        return self._traces[task].id
+
+    @cached_property
+    def _common(self) -> int:
+        """How many characters all the recordings' tasks begin with."""
+        first = {_task_text(trace) for trace in self.recordings.traces}
+        return len(commonprefix(list(first))) if len(first) > 1 else 0  # noqa: RUF071
 
     def check_template(self, tokenizer: Tokenizer, checks: Checklist) -> None:
         messages = [
@@ -115,7 +152,9 @@ class TraceWorkload(Workload):
             tokenizer.prompt_ids(trace.messages + last, trace.tools)
 
     def episode(self, task: str, converse: Converse) -> AbstractContextManager[Episode]:
-        return nullcontext(TraceEpisode(self._traces[task], converse))
+        trace = self._traces[task]
+        disguise = Disguise(trace.copy, _up_to_task(trace, self._common)) if trace.copy else None
+        return nullcontext(TraceEpisode(trace, converse, disguise))
 
 
 def _reported(recordings: Recordings) -> dict[str, Any]:
@@ -130,6 +169,10 @@ def _reported(recordings: Recordings) -> dict[str, Any]:
         "trajectories": len(recordings.traces),
         "gaps": dict(recordings.gaps),
         "problems": recordings.problems,
+        "without_times": sum(
+            {turn.pause_s for turn in trace.turns} | {r.pause_s for r in trace.requests} <= {None}
+            for trace in recordings.traces
+        ),
         "calls_with_usage": len(usages),
         **{name: total(name) for name in ("prompt_tokens", "cached_tokens", "output_tokens")},
     }
@@ -138,3 +181,18 @@ def _reported(recordings: Recordings) -> dict[str, Any]:
 def _content(trace: Trace) -> str:
     lengths = [turn.history for turn in trace.turns]
     return digest([trace.messages, lengths, trace.turns[-1:], trace.tools, trace.requests])
+
+
+def _task_text(trace: Trace) -> str:
+    return next((m["content"] for m in _first_prompt(trace) if m["role"] == "user"), "")
+
+
+def _first_prompt(trace: Trace) -> list[Message]:
+    return trace.messages or next((request.messages or [] for request in trace.requests), [])
+
+
+def _up_to_task(trace: Trace, common: int) -> list[Message]:
+    """Its first prompt, cut off where another task would differ."""
+    opening = list(takewhile(lambda message: message["role"] != "user", _first_prompt(trace)))
+    cut = {"role": "user", "content": _task_text(trace)[:common] + "\ue000"}
+    return [*opening, cut] if _first_prompt(trace) else []

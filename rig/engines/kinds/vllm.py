@@ -1,5 +1,6 @@
 """vLLM, launched by the rig or attached to by URL."""
 
+import re
 import time
 from collections import defaultdict
 from dataclasses import replace
@@ -101,9 +102,14 @@ class VllmEngine(ServedEngine):
         )
         if "prefix_cache_retention_interval" in told:
             layout = replace(layout, retention=int(retention) if retention.isdigit() else None)
+        offload_gib = str(told.get("kv_offloading_size"))
+        block_bytes = layout.block_bytes * block_size // layout.block_size
+        if block_bytes and re.fullmatch(r"[\d.]+", offload_gib):
+            layout = replace(layout, offload_blocks=int(float(offload_gib) * 2**30 / block_bytes))
         return replace(
             layout,
             block_size=block_size,
+            block_bytes=block_bytes,
             blocks=int(blocks) if blocks.isdigit() else layout.blocks,
             batched_tokens=told["max_num_batched_tokens"] or layout.batched_tokens,
             seqs=told["max_num_seqs"] or layout.seqs,

@@ -9,6 +9,7 @@ from minisweagent.models.utils.actions_text import parse_regex_actions
 from minisweagent.models.utils.actions_toolcall import parse_toolcall_actions
 
 from rig.calls.conversation import Conversation
+from rig.core.clock import now_s
 from rig.core.messages import Action, Message
 from rig.engines.base import ContextOverflow, Reply
 from rig.policies.guard import OutOfTime
@@ -50,7 +51,8 @@ class Model:
             choice = {"message": message, "finish_reason": reply.finish_reason}
             error.messages[0]["extra"]["response"] = {"usage": usage, "choices": [choice]}
             raise
-        return {**message, "extra": {"actions": actions, "response": {"usage": usage}}}
+        extra = {"actions": actions, "response": {"usage": usage}, "timestamp": now_s()}
+        return {**message, "extra": extra}
 
     def _ask(self, messages: list[Message]) -> tuple[Message, Reply]:
         history = [{k: v for k, v in message.items() if k != "extra"} for message in messages]
@@ -97,6 +99,7 @@ class Model:
                 "returncode": output["returncode"],
                 "raw_output": output["output"],
                 "exception_info": output["exception_info"],
+                "timestamp": now_s(),
             }
             content = self._prompt.observation.render(output=output)
             observations.append({**address, "content": content, "extra": extra})

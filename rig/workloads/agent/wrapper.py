@@ -6,7 +6,8 @@ from typing import Any
 
 from minisweagent.exceptions import FormatError
 
-from rig.core.messages import Message
+from rig.core.clock import now_s
+from rig.core.messages import LastCall, Message
 from rig.policies.spec import load_policy
 from rig.policies.view import View, without_origin
 from rig.workloads.traces.formats.mini_swe_agent import read_mini
@@ -27,7 +28,7 @@ class _Wrapped:
         self._policy = load_policy(policy)
         self._view = View(self._policy, self)
         self._length = 0
-        self._unbilled = 0.0
+        self._unbilled, self._answered_s = 0.0, now_s()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
@@ -43,7 +44,16 @@ class _Wrapped:
             | {"content": clean["content"]}
             for raw, clean in zip(messages, read.messages, strict=True)
         ]
-        reply: Message = self._model.query(self._view.of(history, read.actions), **kwargs)
+        last_call, usage = None, read.turns[-1].usage if read.turns else None
+        if read.turns:
+            prompt, cached = (usage.prompt_tokens, usage.cached_tokens) if usage else (None, None)
+            last_call = LastCall(prompt, cached, now_s() - self._answered_s)
+        try:
+            reply: Message = self._model.query(
+                self._view.of(history, read.actions, last_call), **kwargs
+            )
+        finally:
+            self._answered_s = now_s()
         extra = reply.setdefault("extra", {})
         extra["cost"], self._unbilled = extra.get("cost", 0) + self._unbilled, 0
         return reply

@@ -1,10 +1,12 @@
 """Puts a trace together from messages in the forms that logs hold."""
 
 import json
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
+from datetime import datetime
 from typing import Any
 
 from rig.core.messages import Action, Message
@@ -74,11 +76,29 @@ def openai_usage(usage: Any) -> Usage | None:
     return Usage(prompt, cached, count(usage, "completion_tokens"))
 
 
+def time_of(stamp: Any) -> float | None:
+    """From Unix seconds or milliseconds, or from an ISO date."""
+    with suppress(ValueError, TypeError, OverflowError):
+        if math.isfinite(number := float(stamp)):
+            return number / 1000 if number > 1e11 else number
+    with suppress(ValueError, TypeError, OverflowError):
+        return datetime.fromisoformat(stamp).timestamp()
+    return None
+
+
+def seconds_between(start_s: float | None, end_s: float | None) -> float | None:
+    return None if start_s is None or end_s is None else max(0, end_s - start_s)
+
+
 class Builder:
     def __init__(self) -> None:
         self.trace = Trace()
         self.gaps = self.trace.gaps
         self._open_calls: list[dict[str, Any]] = []
+        self.now_s: float | None = None
+        """The time of what is added next, where the log has one."""
+        self.asked_s: float | None = None
+        self._replied_s: float | None = None
 
     @property
     def last_reply(self) -> Message | None:
@@ -87,12 +107,12 @@ class Builder:
         return messages[-1] if messages and messages[-1]["role"] == "assistant" else None
 
     def say(self, role: str, text: str) -> None:
-        self._open_calls = []
+        self._open_calls, self.asked_s = [], self.now_s
         self.trace.messages.append({"role": role, "content": text})
 
     def reply(self, message: Message, usage: Usage | None = None, is_call: bool = True) -> None:
         if is_call and self.trace.messages:
-            self.trace.turns.append(Turn(len(self.trace.messages), message, usage))
+            self._add_turn(message, usage)
         elif is_call:
             self.gaps["replies before any prompt, not counted as calls"] += 1
         self.trace.messages.append(message)
@@ -102,6 +122,7 @@ class Builder:
         """For logs that write one reply as several lines."""
         reply = self.last_reply
         assert reply is not None
+        self._replied_s = self.now_s
         for key in ("content", "reasoning"):
             if piece.get(key):
                 reply[key] = "\n".join(filter(None, [reply.get(key), piece[key]]))
@@ -111,7 +132,7 @@ class Builder:
 
     def dropped_reply(self, message: Message | None, usage: Usage | None) -> None:
         """A call whose reply the agent left out of its history."""
-        self.trace.turns.append(Turn(len(self.trace.messages), message, usage))
+        self._add_turn(message, usage)
         if message is None:
             self.gaps["format errors without their reply, taken as one token"] += 1
 
@@ -123,6 +144,7 @@ class Builder:
             self.observe("", text, status)
             return
         self._open_calls.remove(call)
+        self.asked_s = self.now_s
         self._note_action(_command(call["function"]), text, status)
         self.trace.messages.append({"role": "tool", "tool_call_id": call["id"], "content": text})
 
@@ -155,6 +177,11 @@ class Builder:
         if not trace.tools and any("tool_calls" in message for message in trace.messages):
             self.gaps["trajectories without their tool definitions"] += 1
         return trace
+
+    def _add_turn(self, message: Message | None, usage: Usage | None) -> None:
+        pause_s = seconds_between(self._replied_s, self.asked_s)
+        self.trace.turns.append(Turn(len(self.trace.messages), message, usage, pause_s))
+        self._replied_s, self.asked_s = self.now_s, None
 
     def _note_action(self, command: str, text: str, status: int | None) -> None:
         if status is None and (stated := EXIT_STATUS.search(text, 0, 300)):

@@ -23,6 +23,8 @@ class Turn:
     """How many of the trace's messages came before it."""
     reply: Message | None
     usage: Usage | None = None
+    pause_s: float | None = field(default=None, repr=False)  # the repr is in stored fingerprints
+    """From the end of the reply before it, where the log has times."""
 
 
 @dataclass
@@ -37,6 +39,8 @@ class Trace:
     requests: list[Request] = field(default_factory=list)
     tools: Tools = None
     preload: str = ""
+    copy: int = 0
+    """Above 0 for a further agent that is drawn from the same recording."""
     gaps: Counter[str] = field(default_factory=Counter)
     """What was skipped, or is not in the log."""
 

@@ -8,6 +8,7 @@ from rig.workloads.traces.builder import (
     clean_message,
     openai_usage,
     text_of,
+    time_of,
     tool_call,
 )
 from rig.workloads.traces.formats import Document
@@ -18,6 +19,8 @@ def read_atif(data: dict[str, Any]) -> Trace:
     log = Builder()
     log.trace.tools = (data.get("agent") or {}).get("tool_definitions") or None
     for step in data["steps"]:
+        # A step has one time, so the pause before it includes the model's own.
+        log.now_s = log.asked_s = time_of(step.get("timestamp"))
         text = text_of(step.get("message"), log.gaps)
         results = (step.get("observation") or {}).get("results") or []
         if subagents := sum(len(r.get("subagent_trajectory_ref") or ()) for r in results):

@@ -11,6 +11,7 @@ from rig.workloads.traces.builder import (
     assistant_message,
     count,
     text_of,
+    time_of,
     tool_call,
 )
 from rig.workloads.traces.formats import Lines, any_object_has
@@ -39,7 +40,7 @@ class ClaudeCode:
             log.gaps[RESTARTED] += number > 0
             reply_id = None
             for event in _main_line(events, log.gaps):
-                message = event["message"]
+                message, log.now_s = event["message"], time_of(event.get("timestamp"))
                 if event["type"] == "user":
                     _claude_user(log, event["parts"])
                 elif message.get("model") == "<synthetic>":

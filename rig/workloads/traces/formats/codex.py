@@ -9,6 +9,7 @@ from rig.workloads.traces.builder import (
     assistant_message,
     count,
     text_of,
+    time_of,
     tool_call,
 )
 from rig.workloads.traces.formats import Lines, any_object_has
@@ -25,6 +26,7 @@ class Codex:
 
     def feed(self, event: Event) -> None:
         log, payload = self._logs[-1], event["payload"]
+        log.now_s = time_of(event.get("timestamp"))
         if event["type"] == "session_meta" and not log.trace.messages:
             stated = (payload.get("base_instructions") or {}).get("text")
             self._instructions = stated or payload.get("instructions") or ""

@@ -3,7 +3,15 @@
 from typing import Any
 
 from rig.core.messages import Action
-from rig.workloads.traces.builder import Builder, clean_message, count, openai_usage, text_of
+from rig.workloads.traces.builder import (
+    Builder,
+    clean_message,
+    count,
+    openai_usage,
+    seconds_between,
+    text_of,
+    time_of,
+)
 from rig.workloads.traces.formats import Document
 from rig.workloads.traces.trace import Trace
 
@@ -16,6 +24,7 @@ def read_mini(data: dict[str, Any]) -> Trace:
         if raw["role"] == "exit":
             continue
         extra = raw.get("extra") or {}
+        log.now_s = time_of(extra.get("timestamp", raw.get("timestamp")))
         response = extra["response"] if isinstance(extra.get("response"), dict) else {}
         usage = openai_usage(response.get("usage"))
         answered = (response.get("choices") or [{}])[0].get("message")
@@ -30,6 +39,8 @@ def read_mini(data: dict[str, Any]) -> Trace:
         if "command" in extra and "raw_output" in extra:  # the rig's own say exactly
             action = Action(extra["command"], extra["returncode"], extra["raw_output"])
             log.trace.actions[len(log.trace.messages) - 1] = action
+    for turn, pause_s in zip(log.trace.turns, info.get("pauses_s") or (), strict=False):
+        turn.pause_s = seconds_between(0, pause_s)  # as a replay or a prediction stores them
     made = count(info.get("model_stats") or {}, "api_calls") or 0
     if made > len(log.trace.turns):
         log.gaps["calls that failed and left no message, not counted"] += made - len(

@@ -1,10 +1,11 @@
 """Request logs: on each line a chat request's body, or token ids."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from rig.core.messages import Request
-from rig.workloads.traces.builder import clean_message
+from rig.workloads.traces.builder import clean_message, seconds_between, time_of
 from rig.workloads.traces.formats import Lines, any_object_has
 from rig.workloads.traces.trace import Trace
 
@@ -38,6 +39,7 @@ def is_request_log(lines: list[Any]) -> bool:
 class RequestLog:
     def __init__(self) -> None:
         self._trace = Trace()
+        self._sent_s: float | None = None
 
     def feed(self, line: dict[str, Any]) -> None:
         gaps, salt = self._trace.gaps, line.get("cache_salt")
@@ -55,7 +57,9 @@ class RequestLog:
         gaps[
             "requests without their reply, which therefore is not cached"
         ] += not request.output_ids
-        self._trace.requests.append(request)
+        before_s, self._sent_s = self._sent_s, time_of(line.get("timestamp"))
+        pause_s = seconds_between(before_s, self._sent_s)
+        self._trace.requests.append(replace(request, pause_s=pause_s))
 
     def traces(self) -> Iterator[Trace]:
         yield self._trace

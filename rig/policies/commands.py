@@ -1,0 +1,81 @@
+"""Which files an action read or wrote, as far as its command shows."""
+
+import json
+import re
+import shlex
+from contextlib import suppress
+from itertools import pairwise
+from posixpath import join, normpath
+
+from rig.core.messages import Action
+
+Pipeline = list[list[str]]
+WHOLE = "all"
+WRITING_TOOLS = ("Edit", "MultiEdit", "Write")
+
+
+def pipelines(command: str) -> list[Pipeline]:
+    """Each pipeline's commands, as words. What follows a here-document is left out."""
+    command = re.sub(r"2>\s*(&1|/dev/null)|\\\n", " ", command).partition("<<")[0]
+    lexer = shlex.shlex(command.replace("\n", "\n;"), posix=True, punctuation_chars=True)
+    lexer.whitespace_split = True
+    found: list[Pipeline] = [[[]]]
+    try:
+        for word in lexer:
+            if word == "|":
+                found[-1].append([])
+            elif word and not word.strip(";&|()"):
+                found.append([[]])
+            else:
+                found[-1][-1].append(word)
+    except ValueError:  # an unclosed quote
+        return []
+    return found
+
+
+def prints(words: list[str]) -> bool:
+    if not words or ">" in words or ">>" in words:
+        return False
+    if words[0] == "sed":
+        return any(re.fullmatch(r"-[Eer]*n[Eer]*", word) for word in words) and "-i" not in words
+    return words[0] in ("cat", "head", "tail", "nl")
+
+
+def files_of(action: Action) -> tuple[dict[str, str], set[str]]:
+    """The files that it printed, each with a text that names the part, and those that it wrote."""
+    read: dict[str, str] = {}
+    written: set[str] = set()
+    if action.exit_status:
+        return read, written
+    tool, _, arguments = action.command.partition(" ")
+    with suppress(ValueError, KeyError, TypeError):  # Claude Code's tools
+        given = json.loads(arguments)
+        path, part = given["file_path"], f"{given.get('offset')} {given.get('limit')}"
+        if tool == "Read":
+            return {path: WHOLE if part == "None None" else part}, written
+        return read, {path} if tool in WRITING_TOOLS else written
+    folder = ""
+    for stages in filter(all, pipelines(action.command)):
+        first, last = stages[0], stages[-1]
+        if first[0] == "cd" and first[1:]:
+            folder = join(folder, first[1])
+        elif all(map(prints, stages)):
+            paths, whole = _paths(first), first[0] in ("cat", "nl") and not stages[1:]
+            part = WHOLE if whole else str([w for stage in stages for w in stage if w not in paths])
+            read |= {normpath(join(folder, path)): part for path in paths}
+        else:
+            in_place = last[0] == "sed" and any(re.match("-[Er]*i|--in-place", w) for w in last)
+            paths = _paths(last) if in_place or last[0] in ("tee", "rm", "mv") else []
+            paths += _paths(last)[-1:] if last[0] == "cp" else []
+            paths += [after for word, after in pairwise(last) if word in (">", ">>")]
+            written |= {normpath(join(folder, path)) for path in paths}
+    # A file behind a here-document, in a patch, or opened for writing by a script.
+    others = r"""<<\s*\S+ *>>? *(\S+)|^\+\+\+ b/(\S+)|open\(['"]([^'"]+)['"], *['"][wa]"""
+    for groups in re.findall(others, action.command, re.MULTILINE):
+        written.add(normpath(join(folder, "".join(groups))))
+    return read, written
+
+
+def _paths(words: list[str]) -> list[str]:
+    names = [word for word in words[1:] if not word.startswith(("-", "+")) and not word.isdigit()]
+    return names[1:] if words[0] == "sed" else names  # sed's first is its script

@@ -1,0 +1,28 @@
+from rig.core.messages import Message
+from rig.policies.commands import WHOLE, files_of
+from rig.policies.frugal import masked_when_it_pays
+from rig.policies.history import History
+
+
+def superseded(history: History, ratio: float = 0.08, expiry_s: float = 0.0) -> list[Message]:
+    """Mask a file's read once a later read or edit has outdated it, on `frugal`'s schedule."""
+    # For each observation that printed files, those of them that are still current.
+    current: dict[int, dict[str, str] | None] = history.state.setdefault("current", {})
+    for i in history.observations:
+        if history.origin(i) in current:
+            continue
+        read, written = files_of(history.actions[i])
+        for files in filter(None, current.values()):
+            for path, part in list(files.items()):
+                again = (new in (WHOLE, part) for other, new in read.items() if _same(path, other))
+                if any(again) or any(_same(path, other) for other in written):
+                    del files[path]
+        current[history.origin(i)] = read or None
+    outdated = [i for i in history.observations if current[history.origin(i)] == {}]
+    return masked_when_it_pays(history, outdated, ratio, expiry_s)
+
+
+def _same(path: str, other: str) -> bool:
+    """An agent names a file now from the repository's root, and now by its whole path."""
+    relative, absolute = sorted((path, other), key=lambda name: name.startswith("/"))
+    return path == other or (absolute.startswith("/") and absolute.endswith(f"/{relative}"))

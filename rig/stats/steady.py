@@ -1,0 +1,45 @@
+"""A server's figures while all of its agents are at work, without the start and the end."""
+
+from rig.record.reader import Record
+from rig.stats.arm import describe_arm, percentile
+from rig.stats.document import Figures
+from rig.stats.rows import attempt_rows
+
+FIGURES = (
+    "preemptions",
+    "recomputed_tokens",
+    "offloaded_tokens",
+    "uncached_tokens",
+    "achieved_rho",
+)
+
+
+def steady_figures(record: Record) -> Figures:
+    """Of a prediction with one arm and one block.
+
+    At first all agents arrive together, and at the end ever fewer are left. Times are taken between
+    the first end of an attempt and the last start of one. Counts are of the whole block.
+    """
+    rows = attempt_rows(record)
+    arm, agents = describe_arm("", rows), rows[0]["concurrency"]
+    found = {key: arm[key] for key in FIGURES} | {
+        "agents": agents,
+        "hit_rate": arm["coverage"],
+        "preemptions": arm["preemptions"] / len(rows),
+        "overflows": arm["statuses"].get("ContextOverflow", 0),
+    }
+    times: Figures = dict.fromkeys(
+        ("first_token_median_s", "first_token_p95_s", "attempts_per_hour")
+    )
+    times |= {key: arm[key] for key in (*times, "energy_j", "net_energy_j")}
+    if rows[0]["start_s"] is None or agents == 1:
+        return found | times
+    start_s, end_s = min(row["end_s"] for row in rows), max(row["start_s"] for row in rows)
+    calls = [call for each in record.calls.values() for call in each if not call.error]
+    inside = [call for call in calls if start_s <= (call.start_s or 0) < end_s]
+    if inside:
+        waits = [call.first_token_s for call in inside]
+        times["first_token_median_s"] = percentile(waits, 50)
+        times["first_token_p95_s"] = percentile(waits, 95)
+        times["attempts_per_hour"] = len(rows) * len(inside) / len(calls) * 3600 / (end_s - start_s)
+    return found | times
