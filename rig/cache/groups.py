@@ -14,6 +14,7 @@ from rig.cache.request import Request
 class Table:
     """A request's place in one group."""
 
+    group: "FullGroup"
     blocks: list[Block | bool]
     """By position. True is a block with no key yet, and False means that none is held there."""
     released: int
@@ -48,11 +49,9 @@ class FullGroup:
         """A request starts only if all of its prompt would fit."""
         return self.new_blocks(request, hit, hit * self._size, request.known)
 
-    def keeps(self, request: Request, position: int) -> bool:
-        return True
-
-    def kept(self, table: Table, key: int) -> None:
-        """A block has been given its key."""
+    def give_keys(self, request: Request, table: Table, full: int) -> None:
+        """To the blocks that have filled, up to the position `full`."""
+        table.blocks[table.full : full] = self.index.add(request.keys[table.full : full])
 
     def before_release(self, request: Request, table: Table) -> None:
         """The request has ended, or is preempted."""
@@ -81,7 +80,12 @@ class WindowGroup(FullGroup):
         in_view = -(-(self._reach + self._layout.batched_tokens) // self._size) + 1
         return max(0, min(-(-request.known // self._size), in_view) - hit)
 
-    def keeps(self, request: Request, position: int) -> bool:
+    def give_keys(self, request: Request, table: Table, full: int) -> None:
+        for position in range(table.full, full):
+            if table.blocks[position] and self._keeps(request, position):
+                (table.blocks[position],) = self.index.add([request.keys[position]])
+
+    def _keeps(self, request: Request, position: int) -> bool:
         retention, size = self._layout.retention, self._size
         if retention is None:
             return True
@@ -116,15 +120,18 @@ class StateGroup(WindowGroup):
     def blocks_to_admit(self, request: Request, hit: int) -> int:
         return FullGroup.blocks_to_admit(self, request, hit)
 
-    def kept(self, table: Table, key: int) -> None:
-        self.written_this_step.add(key)
-        table.newest = key
+    def give_keys(self, request: Request, table: Table, full: int) -> None:
+        super().give_keys(request, table, full)
+        for block in table.blocks[table.full : full]:
+            if isinstance(block, Block):
+                self.written_this_step.add(block.key)
+                table.newest = block.key
 
     def before_release(self, request: Request, table: Table) -> None:
         position = self._last_decoded(request)
         if position is not None and table.blocks[position] is True:
             table.newest = request.keys[position]
-            table.blocks[position] = self.index.add(table.newest)
+            (table.blocks[position],) = self.index.add([table.newest])
         if request.known == request.total:
             self._demote_superseded(request, table)
 

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 from rig.cache.groups import GROUPS, FullGroup, StateGroup, Table
@@ -81,7 +82,7 @@ class PagedCache:
             list(map(group.index.get, request.keys[first:blocks]))
             for group, first in zip(self._groups, firsts, strict=True)
         ]
-        here = [block for each in found for block in each if block]
+        here = list(filter(None, chain.from_iterable(found)))
         fetched = sum(map(len, found)) - len(here)
         whole = sum(group.blocks_to_admit(request, blocks) for group in self._groups)
         chunk = sum(group.new_blocks(request, blocks, hit, end) for group in self._groups)
@@ -94,10 +95,10 @@ class PagedCache:
         for group, first, each in zip(self._groups, firsts, found, strict=True):
             if self._layout.offload_blocks:
                 keys = request.keys[first:blocks]
-                each = [b or group.index.add(key) for b, key in zip(each, keys, strict=True)]
+                each = [b or group.index.add([key])[0] for b, key in zip(each, keys, strict=True)]
                 self._offload(group, keys)
             held: list[Any] = [False] * first + each
-            request.tables.append(Table(held, first, blocks, last))
+            request.tables.append(Table(group, held, first, blocks, last))
         request.computed = hit
         self.allocate(request, end)
         if self._others:
@@ -106,35 +107,30 @@ class PagedCache:
 
     def allocate(self, request: Request, end: int) -> bool:
         """Give a running request the room to compute up to `end`, if there is room."""
-        size, start, pool = self._size, request.computed, self._pool
-        places = list(zip(self._groups, request.tables, strict=True))
-        new = []
-        for group, table in places:
-            if (first := group.first_to_hold(request)) > table.released:
-                passed = slice(table.released, first)
-                pool.release(reversed(table.blocks[passed]))
-                table.blocks[passed], table.released = [False] * (first - table.released), first
-            new.append(group.new_blocks(request, len(table.blocks), start, end))
-        if needed := sum(new):
-            if needed > pool.free:
+        size, start, tables = self._size, request.computed, request.tables
+        if self._others:
+            self._release_passed(request)
+        if (length := -(-end // size)) > len(tables[0].blocks):
+            new = [t.group.new_blocks(request, len(t.blocks), start, end) for t in tables]
+            if not self._pool.take(sum(new)):
                 return False
-            pool.take(needed)
-        for (group, table), count in zip(places, new, strict=True):
-            if count:
-                table.blocks += [False] * (-(-end // size) - len(table.blocks) - count)
-                table.blocks += [True] * count
-            if end // size > table.full and self._layout.caching:
-                self._give_keys(request, group, table, end // size)
+            for table, count in zip(tables, new, strict=True):
+                table.blocks += [False] * (length - len(table.blocks) - count) + [True] * count
+        if (full := end // size) > tables[0].full and self._layout.caching:
+            for table in tables:
+                table.group.give_keys(request, table, full)
+                table.full = full
         settled = end == request.known and (end - start == 1 or not self._others)
         request.quiet_until = end + self._quiet[end % size] if settled else end
         return True
 
-    def _give_keys(self, request: Request, group: FullGroup, table: Table, full: int) -> None:
-        for position in range(table.full, full):
-            if table.blocks[position] and group.keeps(request, position):
-                table.blocks[position] = group.index.add(key := request.keys[position])
-                group.kept(table, key)
-        table.full = full
+    def _release_passed(self, request: Request) -> None:
+        """The blocks that its windows have left behind, and the states before its newest."""
+        for table in request.tables:
+            if (first := table.group.first_to_hold(request)) > table.released:
+                passed = slice(table.released, first)
+                self._pool.release(reversed(table.blocks[passed]))
+                table.blocks[passed], table.released = [False] * (first - table.released), first
 
     def release(self, request: Request) -> None:
         """Tails go back before heads, and so are evicted first."""

@@ -44,7 +44,8 @@ class Scheduler:
                 decoding.append(request)
                 continue
             start = request.computed
-            end = self._cache.chunk_end(request, start, min(request.known, start + budget))
+            if (end := request.known) > start + 1:
+                end = self._cache.chunk_end(request, start, min(end, start + budget))
             if end > start and self._make_room(request, end, step):
                 budget -= self._compute(request, end, step)
         while self.waiting and budget and not step.preempted:

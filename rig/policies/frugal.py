@@ -1,4 +1,6 @@
-from rig.core.messages import Message
+from dataclasses import dataclass
+
+from rig.core.messages import LastCall, Message
 from rig.policies.edits import at_least, masked, with_masked
 from rig.policies.history import History
 from rig.policies.thrifty import first_to_mask
@@ -18,43 +20,57 @@ def frugal(
 def masked_when_it_pays(
     history: History, dispensable: list[int], ratio: float, expiry_s: float
 ) -> list[Message]:
-    """A token that the cache loses is read at the write price, so losses raise the `ratio`."""
     at_least(0, expiry_s=expiry_s)
     if not 0 <= ratio <= 1:
         raise ValueError("ratio must be between 0 and 1")
     state, last = history.state, history.last_call
     hidden, judged = state.setdefault("hidden", set()), state.setdefault("judged", set())
+    cache: _Cache = state.setdefault("cache", _Cache())
+    cache.learn(last)
+    shown = with_masked(history, (i for i in history.observations if history.origin(i) in hidden))
     stale = [i for i in dispensable if history.origin(i) not in judged]
-    ratio += (1 - ratio) * _share_lost(history)
     now: list[int] = []
     if last and 0 < expiry_s < last.seconds_since:  # everything is written again in any case
         now = [
-            i
-            for i in dispensable
-            if history.tokens(history[i]) > history.tokens(masked(history[i]))
+            i for i in dispensable if history.tokens(shown[i]) > history.tokens(masked(shown[i]))
         ]
-        state["unedited"] = None  # this miss says nothing about the next call
-    elif stale and (start := first_to_mask(history, stale, ratio)) is not None:
-        now = stale[start:]
-        state["unedited"] = min(state["unedited"] or 0, _tokens_before(history, now[0]))
+        now = [i for i in now if history.origin(i) not in hidden]
+        cache.could_hit = 0
+    elif stale:
+        # A token that the cache loses is read at the write price.
+        ratio += (1 - ratio) * cache.lost
+        extra = cache.lost_by_edit and cache.lost_by_edit * sum(
+            map(history.tokens, shown[: stale[0]])
+        )
+        if (start := first_to_mask(history, stale, ratio, extra)) is not None:
+            now = stale[start:]
+            cache.could_hit, cache.edited = sum(map(history.tokens, shown[: now[0]])), True
     if now:
         hidden.update(map(history.origin, now))
         judged.update(map(history.origin, stale))
         state["rent"] = 0
-    return with_masked(history, (i for i in history.observations if history.origin(i) in hidden))
+    for i in now:
+        shown[i] = masked(shown[i])
+    return shown
 
 
-def _share_lost(history: History) -> float:
-    """Of the tokens that the recent calls could have hit. It also notes how many the next can."""
-    state, last = history.state, history.last_call
-    lost: float = state.get("lost", 0)
-    if last and last.cached_tokens is not None and (could := state.get("unedited") or 0) > ROUNDING:
-        missed = could - last.cached_tokens
-        lost = MEMORY * lost + (1 - MEMORY) * (missed > ROUNDING) * missed / could
-    state["lost"], state["unedited"] = lost, last and last.prompt_tokens
-    return lost
+@dataclass
+class _Cache:
+    """What the hits have shown of the cache, each as a share of the tokens that could have hit."""
 
+    lost: float = 0
+    lost_by_edit: float = 0
+    """Before an edit's own place, where the cache can resume only at a few places."""
+    could_hit: int = 0
+    edited: bool = False
+    """Both are of the call that is being made."""
 
-def _tokens_before(history: History, index: int) -> int:
-    hidden = (i for i in history.observations if history.origin(i) in history.state["hidden"])
-    return sum(map(history.tokens, with_masked(history, hidden)[:index]))
+    def learn(self, last: LastCall | None) -> None:
+        if last and last.cached_tokens is not None and self.could_hit > ROUNDING:
+            missed = self.could_hit - last.cached_tokens
+            share = missed / self.could_hit if missed > ROUNDING else 0
+            if self.edited:
+                self.lost_by_edit = max(0, share - self.lost)
+            if not self.edited or share < self.lost:
+                self.lost = MEMORY * self.lost + (1 - MEMORY) * share
+        self.could_hit, self.edited = (last and last.prompt_tokens) or 0, False

@@ -23,15 +23,17 @@ def thrifty(history: History, keep: int = 5, ratio: float = 0.08) -> list[Messag
     return with_masked(history, (i for i in history.observations if history.origin(i) in hidden))
 
 
-def first_to_mask(history: History, stale: list[int], ratio: float) -> int | None:
-    """From which of the `stale` observations on to mask now, if that pays."""
+def first_to_mask(history: History, stale: list[int], ratio: float, extra: float = 0) -> int | None:
+    """From which of the `stale` observations on to mask now, if that pays. An edit rewrites what
+    is behind it, and `extra` tokens more."""
     state, turns = history.state, history.turns
     gains = [history.tokens(history[i]) - history.tokens(masked(history[i])) for i in stale]
     state["rent"] = state.get("rent", 0) + ratio * sum(gains)
 
     def rewrite(start: int) -> float:
         # What came after the last reply is written now in any case.
-        return (1 - ratio) * sum(map(history.tokens, history[start : max(turns, default=0) + 1]))
+        behind = history[start : max(turns, default=0) + 1]
+        return (1 - ratio) * (extra + sum(map(history.tokens, behind)))
 
     # Text among the stale observations is rewritten once, whenever the edit comes. The recent
     # turns are a price that each edit pays anew, so buy when the rent has reached it: sooner if
