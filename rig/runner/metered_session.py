@@ -1,5 +1,6 @@
 """A real engine's session: it is probed before the work, and metered during it."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -48,6 +49,7 @@ class MeteredSession(Session):
         super().__init__(study, workload, store, checks)
         self._needs_reset = False
         self._restarted = False
+        self._quickest_s = math.inf
 
     def restart(self) -> Start:
         self._restarted = True
@@ -64,7 +66,8 @@ class MeteredSession(Session):
         return reset, *self.meters.read_idle(self._study.protocol.idle_s)
 
     def start_cold(self, block: str, arm: str) -> float | None:
-        reference_s = reference_seconds(self.sender(block, arm), self.tokenizer)
+        reference_s = reference_seconds(self.sender(block, arm), self.tokenizer, self._quickest_s)
+        self._quickest_s = min(self._quickest_s, reference_s)
         if self._needs_reset and not self.engine.reset():
             raise Refused("the engine did not reset its cache.")
         return reference_s

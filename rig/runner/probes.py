@@ -1,6 +1,7 @@
 """Probes that find out, before the night, whether the engine's counts would mean anything."""
 
 import re
+import time
 
 import numpy as np
 
@@ -119,11 +120,12 @@ def warm_up(sender: Sender, tokenizer: Tokenizer, tools: Tools) -> None:
         sender.extend(prompt, prompt[:8], new_id())
 
 
-def reference_seconds(sender: Sender, tokenizer: Tokenizer) -> float:
-    """The time of a small request that is always the same. The quicker of two counts, since a
-    card that has been idle is slow to start."""
-    prompt, times = np.resize(tokenizer.encode(FILLER), REFERENCE_TOKENS), []
-    for _ in range(2):
+def reference_seconds(sender: Sender, tokenizer: Tokenizer, quickest_s: float) -> float:
+    """The least time of a small request that is always the same. While it is slower than it has
+    been, it is tried a few more times, so that a moment's delay or a cold card does not count."""
+    prompt, times = np.resize(tokenizer.encode(FILLER), REFERENCE_TOKENS), list[float]()
+    while len(times) < 2 or (len(times) < 6 and min(times) > 1.25 * quickest_s + 0.01):
+        time.sleep(0.2 * (len(times) >= 2))
         start_s = now_s()
         sender.extend(prompt, prompt[:3], new_id())
         times.append(now_s() - start_s)

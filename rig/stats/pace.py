@@ -7,7 +7,8 @@ import numpy as np
 from rig.record.reader import Record
 from rig.record.schema import BUSY_CPU, Start
 
-SLOWER, SLOWER_S = 1.5, 0.02  # a reference request is slow if it is past both
+# Against the quiet machine's time: for two references in a row, for one alone, and at the least.
+SLOWER, MUCH_SLOWER, SLOWER_S = 1.5, 2, 0.02
 
 
 def slowed_attempts(record: Record) -> set[str]:
@@ -22,12 +23,13 @@ def slowed_attempts(record: Record) -> set[str]:
             series[machine_of(start)][start.start, attempt.reference_s].append(attempt.attempt_id)
     for references in series.values():
         quiet_s = np.percentile([seconds for _, seconds in references], 10, method="lower")
-        limit_s, started = max(SLOWER * quiet_s, quiet_s + SLOWER_S), None
-        before: list[str] = []
-        for (start_id, seconds), attempts in references.items():
-            if seconds > limit_s:
-                slowed.update(attempts, before if start_id == started else ())
-            before, started = attempts, start_id
+        keys = list(references)
+        pace = [s / quiet_s if s > quiet_s + SLOWER_S else 1 for _, s in keys]
+        for i, key in enumerate(keys):
+            lasting = sum(each > SLOWER for each in pace[max(0, i - 1) : i + 2]) > 1
+            if pace[i] > (SLOWER if lasting else MUCH_SLOWER):
+                same_start = i and keys[i - 1][0] == key[0]
+                slowed.update(references[key], references[keys[i - 1]] if same_start else ())
     return slowed
 
 
