@@ -159,7 +159,7 @@ def _caveats(servers: list[_Server], rows: list[Figures]) -> dict[str, Any]:
         summary = summarize(server.record, profile=profile)
         notes += [note for note in summary["notes"] if not note.startswith(OF_ONE_RUN)]
         warnings += summary["warnings"]
-    if rows[0]["most_agents"] is None:
+    if all(row["most_agents"] is None for row in rows):
         notes.append(
             "Times need a profile with batches. Run rig calibrate --url URL --model NAME against "
             "your server, and give --profile runs/calibration."
@@ -178,7 +178,11 @@ def _against(
 ) -> dict[str, Any]:
     """The server is taken to run the first policy. Without `agents`, the nearest is found."""
     tried = [agents] if agents else [2**power for power in range(limit.bit_length())]
-    nearest = min(map(server.at, tried), key=lambda point: abs(point["hit_rate"] - served.hit_rate))
+    nearest = min(
+        map(server.at, tried), key=lambda point: abs((point["hit_rate"] or 0) - served.hit_rate)
+    )
+    if nearest["hit_rate"] is None:
+        raise BadInput("no call of these recordings fits the server's cache.")
     agree = abs(nearest["hit_rate"] - served.hit_rate) <= HIT_RATE_LIMIT
     text = (
         f"The server hit {served.hit_rate:.1%} of {served.prompt_tokens:,} prompt tokens. The "

@@ -16,6 +16,7 @@ GIB = 2**30
 GUESSED_STATE_BLOCK = 512
 RETENTION = "--prefix-cache-retention-interval"
 BATCHED = "--max-num-batched-tokens"
+DTYPES = ("--kv-cache-dtype", "--dtype")
 NOT_MODELLED = (
     *("--prefix-match-unit", "--speculative-config", "--kv-transfer-config", "--watermark"),
     *("--data-parallel-size", "-dp", "--long-prefill-token-threshold", "--scheduling-policy"),
@@ -40,10 +41,14 @@ def layout_for(study: Study, config: dict[str, Any], known: Layout | None = None
     known_blocks = known.blocks and known.blocks * known.block_size // size
     offload_gib = _number(args, "--kv-offloading-size", unit=GIB)
 
+    block_bytes = shape.block_bytes(size)
+    if known.block_bytes and engine.dtype == "auto" and flag(args, *DTYPES) is None:
+        block_bytes = known.block_bytes * size // known.block_size
+
     def blocks_in(size_bytes: float | None) -> int | None:
-        if size_bytes and not shape.block_bytes(size):
+        if size_bytes and not block_bytes:
             raise BadInput("the model's config.json gives no size of a block. Use --blocks.")
-        return max(2, int(size_bytes // shape.block_bytes(size))) if size_bytes else None
+        return max(2, int(size_bytes // block_bytes)) if size_bytes else None
 
     retention = known.retention
     if (given := flag(args, RETENTION)) is not None:
@@ -60,7 +65,7 @@ def layout_for(study: Study, config: dict[str, Any], known: Layout | None = None
         batched_tokens=_number(args, BATCHED) or known.batched_tokens,
         seqs=_number(args, "--max-num-seqs") or known.seqs,
         offload_blocks=known.offload_blocks if offload_gib is None else blocks_in(offload_gib) or 0,
-        block_bytes=shape.block_bytes(size) or known.block_bytes,
+        block_bytes=block_bytes,
         caching=engine.prefix_caching and flag(args, "--no-enable-prefix-caching") is None,
     )
 

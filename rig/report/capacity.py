@@ -6,6 +6,7 @@ from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from rig.core.files import write_whole
 from rig.core.terminal import plain, plain_console
@@ -19,20 +20,23 @@ COLUMNS = {
     "J an attempt": ("energy_j", ",.0f"),
     "Hit rate": ("hit_rate", ".1%"),
     "Preemptions an attempt": ("preemptions", ".2f"),
+    "Attempts that do not fit": ("overflows", ".0%"),
 }
 LINES = ("-", "--", ":", "-.")
 
 
 def print_capacity(document: dict[str, Any]) -> None:
     console, capacities = plain_console(), document["capacities"]
-    timed = capacities[0]["most_agents"] is not None
+    timed = any(each["most_agents"] is not None for each in capacities)
     rows = [["Policy", "Cache", "Most agents" if timed else "Agents", *COLUMNS]]
     for each in capacities:
         for point in each["points"]:
             if timed and point["agents"] != (each["most_agents"] or 1):
                 continue
             agents = (
-                f"{each['most_agents']}{'+' * each['at_limit']}" if timed else str(point["agents"])
+                f"{each['most_agents'] or 0}{'+' * each['at_limit']}"
+                if timed
+                else str(point["agents"])
             )
             cells = (
                 "" if point[key] is None else f"{point[key]:{form}}"
@@ -59,7 +63,7 @@ def print_capacity(document: dict[str, Any]) -> None:
 def write_capacity(folder: Path, document: dict[str, Any]) -> None:
     write_whole(folder / "capacity.json", json.dumps(document, indent=2))
     capacities = document["capacities"]
-    timed = capacities[0]["most_agents"] is not None
+    timed = any(each["most_agents"] is not None for each in capacities)
     policies = list(dict.fromkeys(each["policy"] for each in capacities))
     caches = list(dict.fromkeys(map(_cache, capacities)))
     with matplotlib.rc_context(STYLE):
@@ -83,6 +87,7 @@ def write_capacity(folder: Path, document: dict[str, Any]) -> None:
         if timed:
             axes.set(yscale="log", ylabel="time to first token, 95th percentile, s")
             axes.axhline(document["first_token_p95_s"], color="grey", lw=0.8, label="the target")
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
             axes.yaxis.set_major_formatter("{x:g}")
         most = max(point["agents"] for each in capacities for point in each["points"])
         ticks = [2**power for power in range(most.bit_length())]

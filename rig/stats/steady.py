@@ -26,7 +26,7 @@ def steady_figures(record: Record) -> Figures:
         "agents": agents,
         "hit_rate": arm["coverage"],
         "preemptions": arm["preemptions"] / len(rows),
-        "overflows": arm["statuses"].get("ContextOverflow", 0),
+        "overflows": arm["statuses"].get("ContextOverflow", 0) / len(rows) or None,
     }
     times: Figures = dict.fromkeys(
         ("first_token_median_s", "first_token_p95_s", "attempts_per_hour")

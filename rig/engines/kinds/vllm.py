@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rig.cache.layout import Layout
+from rig.cache.shape import Shape
 from rig.core.errors import BadInput
 from rig.core.messages import Message, Tools
 from rig.engines.base import Busy, EngineFacts, EngineFault, Refused, Reply, Traffic
@@ -104,6 +105,8 @@ class VllmEngine(ServedEngine):
             layout = replace(layout, retention=int(retention) if retention.isdigit() else None)
         offload_gib = str(told.get("kv_offloading_size"))
         block_bytes = layout.block_bytes * block_size // layout.block_size
+        if str(told.get("cache_dtype")).startswith("fp8"):
+            block_bytes = Shape(self._tokenizer.model_config, 1).block_bytes(block_size)
         if block_bytes and re.fullmatch(r"[\d.]+", offload_gib):
             layout = replace(layout, offload_blocks=int(float(offload_gib) * 2**30 / block_bytes))
         return replace(
