@@ -129,3 +129,12 @@ def test_a_calibration_measures_batches_and_a_run_gives_percentiles(cli, tiny, f
     assert (
         times[5] <= arm["first_token_median_s"] <= times[6] <= times[10] <= arm["first_token_p95_s"]
     )
+
+
+def test_a_cache_that_holds_no_conversation_serves_no_agent(cli, recordings, profile):
+    ask = ("capacity", *recordings, *profile, "--policy", "eager", "--max-agents", 4, "--json")
+    document = cli(*ask, "--blocks", "3/30/900").json
+    assert [row["most_agents"] for row in document["capacities"]] == [0, 0, 4]
+    assert "Up to 100% of the attempts do not fit" in str(document["warnings"])
+    odd = cli(*ask, "--blocks", 900, "--set", "protocol={repeats: 3, arrival_s: 60}").json
+    assert odd["capacities"] == document["capacities"][2:]

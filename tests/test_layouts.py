@@ -224,6 +224,8 @@ def test_superseded_masks_only_outdated_reads():
         ("python -c \"open('a.py', 'w')\"; cp b.py c.py", {"a.py", "c.py"}),
         ('Edit {"file_path": "/r/a.py"}', {"/r/a.py"}),
         ("grep -i x a.py 2>&1 | head", set()),
+        ('grep -n ">" a.py', set()),
+        ("cat a.py && python -m pytest", set()),
     ],
 )
 def test_the_files_that_a_command_wrote(command, written):

@@ -253,3 +253,22 @@ def test_a_soak_ends_with_the_counts_of_a_calm_run(cli, tiny, fake, everything):
             missed > 0
         ), arm
     print(len(soaked.summary["invalid"]), "invalid,", (ours["missed_hits"] > 0).sum(), "named")
+
+
+def test_a_server_that_refuses_everything_from_now_on_ends_the_run(replay, fake, monkeypatch):
+    monkeypatch.setattr("rig.runner.loop.LONGEST_WAIT_S", 0.02)
+    fake.before = lambda _: len(fake.requests) > 10 and ("expired", 401)
+    ran = replay(*SHORT)
+    assert (ran.status, "giving up" in ran.err, len(lines("run/attempts.jsonl")) < 9) == (
+        1,
+        True,
+        True,
+    )
+
+
+def test_a_policy_may_hold_what_works_in_one_thread_only(cli, recordings):
+    opening = "import sqlite3\ndb = sqlite3.connect(':memory:')\n"
+    Path("p.py").write_text(opening + "def f(h): db.execute('select 1'); return h[:2]")
+    before = threading.active_count()
+    assert cli("predict", *recordings, "--policy", "p.py:f", "--json").json["warnings"] == []
+    eventually(lambda: threading.active_count() <= before)

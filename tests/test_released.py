@@ -133,3 +133,8 @@ def test_a_wrapped_model_still_sees_the_policy():
     messages, _ = conversation([("ls", 0, "a")] * 2)
     reply = rig.wrap(model=Echo(), policy="mask-1", env=None).query(messages)
     assert reply["content"].startswith("Old environment output")
+
+
+def test_a_stored_prediction_takes_from_a_study_what_it_did(cli):
+    command = EXPECTED["predicted"]["command"].split()
+    assert cli(*command, "--study", "paper", "--out", "predicted").status == 0

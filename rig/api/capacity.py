@@ -23,6 +23,7 @@ from rig.workloads.trace_workload import TraceWorkload
 
 ATTEMPTS_PER_AGENT = 3
 RESOLUTION = 0.1  # the search ends when it has the answer within this share
+MOST_OVERFLOWS = 0.05  # of the attempts. One that ends early would make a small cache look quick
 HIT_RATE_LIMIT = 0.05
 GIB = 2**30
 OF_ONE_RUN = ("The table is for", "Achieved ρ", "Each recording stands", "Time and energy, and")
@@ -49,7 +50,8 @@ class _Server:
         if agents not in self.points:
             work = self.workload.with_agents(ATTEMPTS_PER_AGENT * agents)
             # With a second number of agents, one agent is scheduled and timed like the others.
-            change = {"concurrency": [agents, 2] if agents == 1 else [agents], "shards": 1}
+            change: dict[str, Any] = {"concurrency": [agents, 2] if agents == 1 else [agents]}
+            change |= {"shards": 1, "repeats": 1, "arrival_s": 0}
             protocol = self.study.protocol.model_copy(update=change)
             study = self.study.model_copy(update={"protocol": protocol})
             job = Job("capacity", study, work, [task.id for task in work.tasks])
@@ -60,14 +62,16 @@ class _Server:
     def most_agents(self, target_s: float, limit: int) -> int | None:
         """Doubles them until the target is missed, and then halves the gap. None without times."""
         good, bad, agents = 0, None, 1
+        timed = self.study.profile and load_profile(self.study.profile).steps
         while good < limit and (bad is None or bad - good > max(1, RESOLUTION * good)):
-            seconds = self.at(agents)["first_token_p95_s"]
-            if seconds is None or seconds <= target_s:
+            point = self.at(agents)
+            fits = (point["overflows"] or 0) <= MOST_OVERFLOWS
+            if not timed or (fits and point["first_token_p95_s"] <= target_s):
                 good = agents
             else:
                 bad = agents
             agents = min(2 * good, limit) if bad is None else (good + bad) // 2
-        return None if seconds is None else good
+        return good if timed else None
 
 
 def capacity(
@@ -105,7 +109,9 @@ def capacity(
     document: dict[str, Any] = {"source": "predicted", "model": study.model, "capacities": rows}
     document |= {"first_token_p95_s": question.first_token_p95_s, **_caveats(servers, rows)}
     if served:
-        own = _Server(_variant(study, study.arms[0], {}, None), workload)
+        theirs = served.cache.get("num_gpu_blocks", "")
+        size = {"blocks": int(theirs)} if theirs.isdecimal() else {}
+        own = _Server(_variant(study, study.arms[0], size, None), workload)
         agents = None
         if given := settings.get("protocol.concurrency"):
             agents = max(
@@ -158,7 +164,12 @@ def _caveats(servers: list[_Server], rows: list[Figures]) -> dict[str, Any]:
         profile = load_profile(server.study.profile) if server.study.profile else None
         summary = summarize(server.record, profile=profile)
         notes += [note for note in summary["notes"] if not note.startswith(OF_ONE_RUN)]
-        warnings += summary["warnings"]
+        warnings += [text for text in summary["warnings"] if "context limit" not in text]
+    if overflows := max(point["overflows"] or 0 for row in rows for point in row["points"]):
+        warnings.append(
+            f"Up to {overflows:.0%} of the attempts do not fit the cache or the context, and end "
+            f"early. Above {MOST_OVERFLOWS:.0%}, the target counts as missed."
+        )
     if all(row["most_agents"] is None for row in rows):
         notes.append(
             "Times need a profile with batches. Run rig calibrate --url URL --model NAME against "

@@ -76,8 +76,8 @@ class Conversation:
         self._stand_ins: dict[str, StandIns] = {}
         self._caps, self._disguise = caps, disguise
         self._last: tuple[Reply, float] | None = None  # the agent's last call, and its end
-        guard = Guard(self, caps.max_seconds, told=(ValueError, ContextOverflow))
-        self.policy, self.view = policy, View(policy, self, preload, recording, guard)
+        self.guard = Guard(self, caps.max_seconds, told=(ValueError, ContextOverflow))
+        self.policy, self.view = policy, View(policy, self, preload, recording, self.guard)
 
     def live(
         self, history: list[Message], actions: Mapping[int, Action], tools: Tools, max_tokens: int

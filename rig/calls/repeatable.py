@@ -39,4 +39,6 @@ def is_repeatable(conversation: Conversation, max_seconds: float) -> bool:
                 return False
     except RigError:
         return False
+    finally:
+        guard.close()
     return True

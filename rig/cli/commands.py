@@ -229,13 +229,24 @@ def _settings(args: Namespace) -> dict[str, Any]:
     if "paths" in args and args.study:
         from rig.study.load import borrowed
 
-        settings = borrowed(args.study, "engine" not in args, "model" in settings) | settings
+        taken = borrowed(args.study, "engine" not in args, "model" in settings)
+        if args.command == "predict" and _from_first_release(args.out):  # it took only these
+            taken = {key: value for key, value in taken.items() if key in ("arms", "prices")}
+        settings = taken | settings
     for item in args.set:
         key, equals, value = item.partition("=")
         if not equals:
             raise BadInput(f"--set {item}: write KEY=VALUE, as in agent.max_calls=20.")
         settings[key.strip()] = parse_yaml(value, f"--set {key}")
     return settings
+
+
+def _from_first_release(folder: str | None) -> bool:
+    from rig.record.reader import read_attempts, read_manifest
+
+    return bool(
+        folder and any(read_attempts(Path(folder))) and read_manifest(Path(folder)).defaults == 1
+    )
 
 
 def _show(args: Namespace, summary: "Summary") -> None:

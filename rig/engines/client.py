@@ -130,10 +130,10 @@ class Client:
             raise EngineFault(self._without_key(text)) from None
 
     def _error(self, status: object, text: str, retry_after: str | None = None) -> RigError:
-        text = self._without_key(text)[:500]
+        too_long, text = TOO_LONG.search(text), self._without_key(text)[:500]
         if status in COME_BACK_LATER:
             return Busy(f"the engine at {self.url} is busy: {text}", _seconds(retry_after))
-        if TOO_LONG.search(text):
+        if too_long:
             return ContextOverflow(text)
         if isinstance(status, int) and status >= 500 and status != 501:
             return EngineFault(f"the engine at {self.url} failed: {text}")

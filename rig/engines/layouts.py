@@ -95,8 +95,13 @@ def describe_layout(layout: Layout, scheduled: bool) -> str:
 def check_modelled(study: Study, config: dict[str, Any]) -> str | None:
     """What a prediction cannot know, or leaves out."""
     shape, args, found = Shape(config), study.engine.args, []
-    if given := [name for name in NOT_MODELLED if any(arg.startswith(name) for arg in args)]:
+    if given := [
+        name for name in NOT_MODELLED if any(arg.replace("_", "-").startswith(name) for arg in args)
+    ]:
         found.append(f"The prediction does not model {', '.join(given)}, so its hits may be wrong.")
+    cards = ("--tensor-parallel-size", "-tp", "--pipeline-parallel-size", "-pp")
+    if flag(args, *cards) not in (None, "1") and flag(args, "--kv-cache-memory-bytes"):
+        found.append("The cache's bytes are taken as those of all cards together, and not of each.")
     told = study.engine.url or "block_size" in study.engine.model_fields_set
     if "state" in shape.groups and not shape.least_block_size() and not told:
         found.append(

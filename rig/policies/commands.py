@@ -8,6 +8,7 @@ from itertools import pairwise
 from posixpath import join, normpath
 
 from rig.core.messages import Action
+from rig.study.policy_text import QUOTED
 
 Pipeline = list[list[str]]
 WHOLE = "all"
@@ -54,7 +55,8 @@ def files_of(action: Action) -> tuple[dict[str, str], set[str]]:
         if tool == "Read":
             return {path: WHOLE if part == "None None" else part}, written
         return read, {path} if tool in WRITING_TOOLS else written
-    folder = ""
+    folder, only_reads = "", True
+    redirects = ">" in re.sub(QUOTED, "", action.command.partition("<<")[0])
     for stages in filter(all, pipelines(action.command)):
         first, last = stages[0], stages[-1]
         if first[0] == "cd" and first[1:]:
@@ -62,18 +64,25 @@ def files_of(action: Action) -> tuple[dict[str, str], set[str]]:
         elif all(map(prints, stages)):
             paths, whole = _paths(first), first[0] in ("cat", "nl") and not stages[1:]
             part = WHOLE if whole else str([w for stage in stages for w in stage if w not in paths])
-            read |= {normpath(join(folder, path)): part for path in paths}
+            read |= {_path(folder, path): part for path in paths}
         else:
+            only_reads &= first[0] == "echo"
             in_place = last[0] == "sed" and any(re.match("-[Er]*i|--in-place", w) for w in last)
             paths = _paths(last) if in_place or last[0] in ("tee", "rm", "mv") else []
             paths += _paths(last)[-1:] if last[0] == "cp" else []
-            paths += [after for word, after in pairwise(last) if word in (">", ">>")]
-            written |= {normpath(join(folder, path)) for path in paths}
+            paths += [after for word, after in pairwise(last) if redirects and word in (">", ">>")]
+            written |= {_path(folder, path) for path in paths}
     # A file behind a here-document, in a patch, or opened for writing by a script.
     others = r"""<<\s*\S+ *>>? *(\S+)|^\+\+\+ b/(\S+)|open\(['"]([^'"]+)['"], *['"][wa]"""
     for groups in re.findall(others, action.command, re.MULTILINE):
-        written.add(normpath(join(folder, "".join(groups))))
-    return read, written
+        written.add(_path(folder, "".join(groups)))
+    # Output that also holds a test's result, say, is more than a read.
+    return read if only_reads else {}, written
+
+
+def _path(folder: str, name: str) -> str:
+    """An agent names a file now from the repository's root, and now by its whole path."""
+    return normpath(join(folder, name)).removeprefix("/testbed/")
 
 
 def _paths(words: list[str]) -> list[str]:

@@ -2,8 +2,10 @@
 
 import ctypes
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -31,6 +33,9 @@ class Guard:
         self._seconds = self._left_s = seconds
         self._told = told
         self._mail: SimpleQueue[tuple[Future[Any], Callable[[], str] | None]] = SimpleQueue()
+        self._jobs: SimpleQueue[Callable[[], Any] | None] = SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self.close = weakref.finalize(self, self._jobs.put, None)
 
     def ask(self, messages: list[Message], max_tokens: int) -> str:
         answer = Future[str]()
@@ -38,8 +43,13 @@ class Guard:
         return answer.result()
 
     def call(self, policy: Callable[[], Any]) -> Any:
-        thread = threading.Thread(target=self._run, args=[policy], daemon=True)
-        thread.start()
+        """Always in the same thread, since some objects work only in the thread that made them."""
+        if self._thread is None:
+            self._thread = threading.Thread(
+                target=_work, args=[self._jobs, self._mail], daemon=True
+            )
+            self._thread.start()
+        self._jobs.put(policy)
         try:
             while True:
                 start_s = now_s()
@@ -49,9 +59,10 @@ class Guard:
                     return future.result()
                 self._answer(future, question)
         except BaseException as error:
-            if thread.is_alive():  # this ends a loop at once, and a wait when it returns
+            if self._thread.is_alive():  # this ends a loop at once, and a wait when it returns
                 stop = ctypes.pythonapi.PyThreadState_SetAsyncExc
-                stop(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit))
+                stop(ctypes.c_ulong(self._thread.ident or 0), ctypes.py_object(SystemExit))
+            self.close()
             if isinstance(error, Empty):
                 raise OutOfTime(f"the policy took more than {self._seconds:g} s") from None
             raise
@@ -65,10 +76,13 @@ class Guard:
             future.set_exception(SystemExit())
             raise
 
-    def _run(self, policy: Callable[[], Any]) -> None:
-        outcome = Future[Any]()
-        try:
-            outcome.set_result(policy())
-        except BaseException as error:
-            outcome.set_exception(error)
-        self._mail.put((outcome, None))
+
+def _work(jobs: SimpleQueue[Callable[[], Any] | None], mail: SimpleQueue[Any]) -> None:
+    with suppress(SystemExit):  # from a guard that has given up
+        for job in iter(jobs.get, None):
+            outcome = Future[Any]()
+            try:
+                outcome.set_result(job())
+            except BaseException as error:
+                outcome.set_exception(error)
+            mail.put((outcome, None))

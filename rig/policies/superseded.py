@@ -14,15 +14,8 @@ def superseded(history: History, ratio: float = 0.08, expiry_s: float = 0.0) -> 
         read, written = files_of(history.actions[i])
         for files in filter(None, current.values()):
             for path, part in list(files.items()):
-                again = (new in (WHOLE, part) for other, new in read.items() if _same(path, other))
-                if any(again) or any(_same(path, other) for other in written):
+                if path in written or read.get(path) in (WHOLE, part):
                     del files[path]
         current[history.origin(i)] = read or None
     outdated = [i for i in history.observations if current[history.origin(i)] == {}]
     return masked_when_it_pays(history, outdated, ratio, expiry_s)
-
-
-def _same(path: str, other: str) -> bool:
-    """An agent names a file now from the repository's root, and now by its whole path."""
-    relative, absolute = sorted((path, other), key=lambda name: name.startswith("/"))
-    return path == other or (absolute.startswith("/") and absolute.endswith(f"/{relative}"))

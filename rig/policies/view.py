@@ -1,5 +1,6 @@
 """Applies a policy call after call, and checks what it returns."""
 
+import operator
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -45,8 +46,9 @@ class View:
         self.states: list[dict[Any, Any]] = [{} for _ in policy.links]
         self.changed_prompts = 0
         # A user's file is run anew, so that its globals carry nothing over from another attempt.
-        self.links = [replace(k, function=k.load()) if k.load else k for k in policy.links]
         self._guard = None if policy.built_in else guard
+        run = self._guard.call if self._guard else operator.call
+        self.links = [replace(k, function=run(k.load)) if k.load else k for k in policy.links]
         if recording and [link.function for link in self.links] == [hindsight]:
             whole = History(recording.messages, recording.actions, services, {})
             self.states[0]["recording"] = whole, recording.lengths

@@ -116,7 +116,16 @@ class RunFolder:
                 f"{self.folder} was measured on a different set-up: {changes}. "
                 "Choose another folder with --out."
             )
+        elif manifest.source == "predicted" and manifest.defaults == 1 and _not_plain(start):
+            raise BadInput(
+                f"{self.folder} was predicted with the rules of full attention, which are wrong "
+                "for this model. Predict it again, in another folder."
+            )
         self.commit(start)
+
+
+def _not_plain(start: Start) -> bool:
+    return set(start.details["layout"]["groups"]) != {"full"}
 
 
 def _mend_last_line(path: Path) -> None:

@@ -22,6 +22,11 @@ def read_merged(folders: Sequence[Path]) -> Record:
         changes = differences(first.manifest.fingerprinted, record.manifest.fingerprinted)
         if record.manifest.setup:
             changes = changes or changed_conditions(_conditions(first), _conditions(record))
+        if (
+            first.manifest.source == "predicted"
+            and record.manifest.defaults != first.manifest.defaults
+        ):
+            changes = changes or "they were predicted with different models of the cache"
         named = {task.id: task.content for task in first.manifest.tasks}
         for task in record.manifest.tasks:
             if task.id not in named or len({named[task.id], task.content} - {None}) > 1:

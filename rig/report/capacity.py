@@ -1,6 +1,7 @@
 """The table and the figure of `rig capacity`."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +55,9 @@ def print_capacity(document: dict[str, Any]) -> None:
     if any(each["at_limit"] for each in capacities):
         lines.append("+ The target was still met at --max-agents.")
     if any(each["most_agents"] == 0 for each in capacities):
-        lines.append("0 means that one agent misses the target. That row's figures are for one.")
+        lines.append(
+            "0 means that even one agent misses the target. That row's figures are for one."
+        )
     lines += [f"Warning: {text}" for text in document["warnings"]]
     lines += [f"Note: {text}" for text in document["notes"]]
     console.print(plain("\n".join(lines)), soft_wrap=True)
@@ -72,7 +75,7 @@ def write_capacity(folder: Path, document: dict[str, Any]) -> None:
         for each in capacities:
             agents = [point["agents"] for point in each["points"]]
             values = [
-                p["first_token_p95_s"] if timed else 100 * (p["hit_rate"] or 0)
+                (p["first_token_p95_s"] or math.nan) if timed else 100 * (p["hit_rate"] or 0)
                 for p in each["points"]
             ]
             axes.plot(

@@ -68,6 +68,7 @@ class _Play:
             raise
         finally:
             self.end_s = clock.stamp()
+            self.episode.conversation.guard.close()
 
     def before_call(self, recorded_pause_s: float | None) -> None:
         pause_s = self._pause_s

@@ -78,8 +78,12 @@ class Loop:
                     self.progress.say(f"Leaving out {task} under {planned.arm}.")
                     todo.remove(task)
                 self._back_off(fault)
-                if not isinstance(fault, Refused | Disturbed):
+                # Refusals that go on may be of everything, as when a key expires. A start tells.
+                lasting = self._waited_s > 2 * LONGEST_WAIT_S and not isinstance(fault, Disturbed)
+                if lasting or not isinstance(fault, Refused | Disturbed):
                     self._restart(fault)
+                if lasting and not isinstance(fault, Busy):  # the engine has proved sound
+                    self._faults, self._waited_s = 0, 0
 
     def _start(self) -> None:
         while True:

@@ -259,6 +259,8 @@ class Study(Section):
             raise ValueError(unknown("key of agent.sampling", min(others), SAMPLING))
         if self.protocol.tool_pause_s and self.agent.replies == "live":
             raise ValueError("protocol.tool_pause_s is for fixed turns. A live agent's tools run.")
+        if self.engine.hosted and (self.engine.blocks or self.protocol.blocks):
+            raise ValueError("a hosted cache never fills, so it takes no blocks.")
         if not self.preload.encoder and any(arm.preload for arm in self.arms):
             raise ValueError("an arm asks for a preload. Name the model in preload.encoder.")
         return self
