@@ -18,7 +18,7 @@ EVERY_POLICY = [
     *("eager", "compact", "mask-2", "mask:keep=2,every=3", "thrifty:keep=1", "hindsight:keep=1"),
     *("clear:trigger=300,keep=1", "truncate:budget=400", "trim:head=40,tail=40"),
     *("summary:trigger=400,length=20", "reset:trigger=400,length=20", "offload:over=99,preview=9"),
-    "frugal:keep=1",
+    *("frugal:keep=1", "superseded:ratio=1"),
     *("forget:delay=2", "forget:unit=turns", "trim:head=40+summary:trigger=400,length=20+mask-1"),
 ]
 
@@ -105,7 +105,7 @@ def write_recordings(folder, count, turns=10, seed=0, words=60):
             for _ in range(turns)
         )
         messages, _ = conversation(
-            [(f"cat m{i}.py" if i else "ls", 0, " ".join(o)) for i, o in enumerate(outputs)]
+            [(f"cat m{i % 2}.py" if i else "ls", 0, " ".join(o)) for i, o in enumerate(outputs)]
         )
         messages[1]["content"] = f"Fix bug {seed}.{number}."
         messages.append({"role": "assistant", "content": "Done."})

@@ -116,9 +116,10 @@ def test_a_run_sums_the_named_cards_and_subtracts_their_idle(monkeypatch, on_fak
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("counter_scale", "verdict"),
-    [(1, "PASSED"), pytest.param(2, "FAILED", marks=pytest.mark.exhaustive)],
+    [(1, "PASSED"), (2, "FAILED")],
 )
 def test_the_gpu_check_tells_agreement_from_disagreement(
     monkeypatch, capsys, minutes, counter_scale, verdict

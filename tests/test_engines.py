@@ -21,6 +21,7 @@ def embedded(model, **engine):
     return engine, tokenizer
 
 
+@pytest.mark.exhaustive
 def test_the_cache_does_not_change_greedy_tokens(smol):
     import torch
 

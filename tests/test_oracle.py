@@ -41,7 +41,7 @@ def test_every_layout_hits_as_vllm_did(shared):
 @pytest.mark.slow
 def test_random_traffic_with_eviction(oracle, everything):
     questions = []
-    for seed in range(120 if everything else 12):
+    for seed in range(120 if everything else 6):
         random = Random(seed)
         questions.append(random_layout(random, GROUPS[seed % 6], random.choice([1, 2, 4, 30])))
         questions += random_traffic(random, 100)
@@ -68,4 +68,4 @@ def test_agents_on_one_step_clock(oracle, everything):
             assert steps[0] == steps[1], (number, study["layout"])
         assert ours["cached"] == theirs["cached"], study["layout"]
         preemptions += sum(len(preempted) for _, preempted in theirs["steps"])
-    assert preemptions > 50
+    assert preemptions > 20

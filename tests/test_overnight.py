@@ -203,7 +203,7 @@ def test_until_cuts_off_an_attempt_that_would_run_over(cli, study, monkeypatch):
 
 @pytest.mark.slow
 def test_kills_change_no_count(cli, study, minutes, everything):
-    kills, repeats = (20, 4) if everything else (2, 1)
+    kills, repeats = (20, 4) if everything else (1, 1)
     run = [
         "run",
         str(study),

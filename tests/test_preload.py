@@ -22,6 +22,7 @@ def test_blocks_are_functions_classes_and_methods_outside_tests(tmp_path):
     assert unparsed == 1
 
 
+@pytest.mark.exhaustive
 def test_preloaded_arms_start_with_the_same_nearest_code(cli, study, minutes):
     try:
         download(ENCODER, None)

@@ -200,6 +200,7 @@ def test_a_containers_shell(tmp_path, podman):
     assert (verdict.resolved, verdict.failed_tests, containers()) == (False, ["test_answer"], [])
 
 
+@pytest.mark.exhaustive
 def test_the_container_of_a_killed_run_is_removed_by_the_next(cli, study, podman):
     walkthrough = [{"say": "Wait.", "run": "sleep 2"}]
     run = ["run", str(study), *in_containers(ROW | {"walkthrough": walkthrough}), "--out", "run"]

@@ -56,7 +56,7 @@ class Guard:
                 future, question = self._mail.get(timeout=max(0, self._left_s))
                 self._left_s -= now_s() - start_s
                 if question is None:
-                    return future.result()
+                    break
                 self._answer(future, question)
         except BaseException as error:
             if self._thread.is_alive():  # this ends a loop at once, and a wait when it returns
@@ -66,6 +66,7 @@ class Guard:
             if isinstance(error, Empty):
                 raise OutOfTime(f"the policy took more than {self._seconds:g} s") from None
             raise
+        return future.result()
 
     def _answer(self, future: Future[str], question: Callable[[], str]) -> None:
         try:
