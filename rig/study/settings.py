@@ -196,6 +196,8 @@ class ProtocolSettings(Section):
     tool_pause_s: Annotated[float, Field(ge=0, le=1e6)] = 0
     recorded_pauses: bool | None = None
     arrival_s: Annotated[float, Field(ge=0, le=3600)] = 0
+    estimate_prefix: bool = True
+    """Whether to stand in for the start of a prompt that a log counted but did not store."""
     blocks: list[Annotated[int, Field(ge=2, le=10_000_000)]] = []
     """Where `engine.blocks` is a sweep, its values."""
 
