@@ -13,7 +13,6 @@ from rig.cache.request import Request
 from rig.cache.scheduler import Scheduler
 from rig.core.messages import Action, LastCall
 from rig.engines.layouts import layout_for
-from rig.policies.commands import files_of
 from rig.policies.spec import load_policy
 from rig.policies.view import View
 from rig.study.load import load_study
@@ -229,4 +228,5 @@ def test_superseded_masks_only_outdated_reads():
     ],
 )
 def test_the_files_that_a_command_wrote(command, written):
-    assert files_of(Action(command, 0, "")) == ({}, written)
+    action = Action(command, 0, "")
+    assert (action.files_read, action.files_written) == ({}, written)

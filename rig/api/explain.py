@@ -4,7 +4,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -21,10 +21,12 @@ from rig.stats.summary import summarize
 from rig.study.load import override
 from rig.tokens.tokenizer import Tokenizer
 from rig.workloads.trace_workload import TraceWorkload
+from rig.workloads.traces.requests import untangled
 from rig.workloads.traces.trace import Trace
 
 SPIKE_TOKENS = 1024
 SPIKE_FACTOR = 4
+FROZEN_CALLS = 3
 
 
 @dataclass
@@ -57,10 +59,19 @@ def explain_paths(
         return _explain_run(Path(paths[0]), settings) | {"provider_spikes": []}
     job = make_job(paths, policies, {"arms": ["eager"], **settings}, predicting=True)
     assert isinstance(job.workload, TraceWorkload)
-    spikes = [spike for trace in job.workload.recordings.traces for spike in _spikes(trace)]
+    traces = job.workload.recordings.traces
+    logs = (t for t in traces if t.requests and all(r.messages and r.usage for r in t.requests))
+    spikes = [
+        spike
+        for trace in [*traces, *chain.from_iterable(map(untangled, logs))]
+        for each in trace.conversations
+        for spike in _spikes(each, f"{trace.id}, {each.name}" if each.parent else trace.id)
+    ]
     with tempfile.TemporaryDirectory() as folder:
         job.fill(Path(folder))
-        return _explain_run(Path(folder), {}) | {"provider_spikes": spikes}
+        document = _explain_run(Path(folder), {})
+    warnings = document["warnings"] + _about_frozen(spikes)
+    return document | {"provider_spikes": spikes, "warnings": warnings}
 
 
 def _explain_run(folder: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -99,8 +110,8 @@ def _explain_run(folder: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _spikes(trace: Trace) -> list[dict[str, Any]]:
-    """Calls for which the provider reported far more uncached tokens than is usual in the trace."""
+def _spikes(trace: Trace, task: str) -> list[dict[str, Any]]:
+    """Calls for which the provider did not have cached what the call before had sent."""
     calls = [
         (number, turn.usage.prompt_tokens, turn.usage.prompt_tokens - turn.usage.cached_tokens)
         for number, turn in enumerate(trace.turns, 1)
@@ -109,13 +120,25 @@ def _spikes(trace: Trace) -> list[dict[str, Any]]:
     if len(calls) < 2:
         return []
     usual = median(uncached for _, _, uncached in calls[1:])
-    spikes = []
-    for (_, before, _), (number, prompt, uncached) in pairwise(calls):
+    spikes, stuck = [], 0
+    for (_, before, uncached_before), (number, prompt, uncached) in pairwise(calls):
         growth = max(prompt - before, 0)  # new text is no spike, however much of it there is
+        stuck = stuck + 1 if growth and prompt - uncached == before - uncached_before else 0
+        frozen = stuck >= FROZEN_CALLS
         if uncached - growth >= SPIKE_TOKENS and (
-            uncached >= SPIKE_FACTOR * usual or uncached > prompt / 2
+            frozen or uncached >= SPIKE_FACTOR * usual or uncached > prompt / 2
         ):
-            spikes.append(
-                {"task": trace.id, "call": number, "uncached_tokens": uncached, "growth": growth}
-            )
+            found = {"call": number, "uncached_tokens": uncached, "growth": growth}
+            spikes.append({"task": task, **found, "frozen": frozen})
     return spikes
+
+
+def _about_frozen(spikes: list[dict[str, Any]]) -> list[str]:
+    frozen = [spike for spike in spikes if spike["frozen"]]
+    again = sum(spike["uncached_tokens"] - spike["growth"] for spike in frozen)
+    warning = (
+        f"In {len(frozen)} calls the provider's cached count stood still while the prompt grew, so "
+        f"{again:,} tokens were paid for again. The client, or a proxy, may not move its cache "
+        "breakpoint, or may change something early in the prompt at every call."
+    )
+    return [warning] * bool(frozen)

@@ -72,10 +72,12 @@ def make_job(
 ) -> Job:
     paths = [paths] if isinstance(paths, str | Path) else paths
     study, notes = study_for(paths, policies, settings, predicting)
-    recordings = load_recordings(paths, study.agent.max_calls)
+    recordings = load_recordings(paths, study.agent.max_calls, study.protocol.estimate_prefix)
+    if set(policies) - {"eager"}:
+        recordings.untangle()
     requests = [request for trace in recordings.traces for request in trace.requests]
     if requests:
-        study = _as_it_stands(study, recordings.traces, policies)
+        study = _as_it_stands(study, recordings.traces)
     only_ids = requests and not any(request.messages for request in requests)
     if only_ids and predicting and not {"model", "engine.url"} & settings.keys():
         study, notes = study.model_copy(update={"model": NO_MODEL, "chat_template": None}), []
@@ -100,13 +102,11 @@ def _for_predicting(study: Study) -> ProtocolSettings:
     return protocol
 
 
-def _as_it_stands(study: Study, traces: list[Trace], policies: Sequence[str]) -> Study:
-    if set(policies) - {"eager"}:
-        raise BadInput("a request log is taken as it stands: --policy needs trajectories.")
+def _as_it_stands(study: Study, traces: list[Trace]) -> Study:
     if conversation := next((trace for trace in traces if trace.turns), None):
         log = next(trace for trace in traces if trace.requests)
         raise BadInput(
-            f"{log.id} is a request log and {conversation.id} a trajectory. Give one kind only."
+            f"{log.id} is a request log and {conversation.id} a trajectory. Give one kind only, or a --policy."
         )
     return study.model_copy(update={"arms": [ArmSettings(name="recorded", policy="eager")]})
 

@@ -1,6 +1,7 @@
 """Splits each call's uncached tokens by cause."""
 
 import json
+import re
 from bisect import bisect_right
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -30,6 +31,7 @@ SALT = "cache salt changed"
 TOKENS = "tokens changed"
 SHOWN_TOKENS = 16
 SENTINEL = "\ue000"
+MARK = re.compile(f"{SENTINEL}([0-9]+){SENTINEL}")
 
 
 @dataclass(frozen=True)
@@ -110,8 +112,11 @@ class Explainer:
 
     def _predecessor(self, sent: Exchange, lengths: list[int]) -> Earlier | None:
         """The request that this one continues. A log may interleave several conversations."""
-        if sent.new is not None or not self._earlier:
-            return self._earlier[-1] if self._earlier else None
+        own = [each for each in self._earlier if each.sent.conversation == sent.conversation]
+        if (sent.new is not None and own) or not self._earlier:
+            return own[-1] if own else None
+        if sent.new is not None and not any(m["role"] == "assistant" for m in sent.prompt or ()):
+            return None  # a sub-agent's first call
         if not sent.prompt:
             best = max(range(len(lengths)), key=lambda i: (lengths[i], i))
             return self._earlier[best] if lengths[best] >= self._block_size else None
@@ -127,7 +132,7 @@ class Explainer:
         """How many of the prompt's tokens come before the messages that are new in it."""
         if not sent.prompt:
             return min(len(ids), len(previous.ids))
-        new = sent.new
+        new = sent.new if sent.conversation == previous.sent.conversation else None
         if new is None:
             roles = [message["role"] for message in sent.prompt]
             since_reply = roles[::-1].index("assistant") + 1 if "assistant" in roles else 0
@@ -139,18 +144,20 @@ class Explainer:
     def _starts(self, messages: list[Message], sent: Exchange) -> list[int]:
         """The token at which each message starts, found by marking each in the rendered text."""
         tokenizer = self._tokenizer
-        marked = [
-            {**m, "content": SENTINEL + m["content"].replace(SENTINEL, "?")} for m in messages
-        ]
-        pieces = tokenizer.template.render(marked, sent.tools).split(SENTINEL)
-        starts, tokens, carried = [], 0, ""
-        for piece in pieces[:-1]:
+        marked = [_marked(message, i) for i, message in enumerate(messages)]
+        *pieces, _ = MARK.split(tokenizer.template.render(marked, sent.tools))
+        found: dict[int, int] = {}
+        tokens, carried = 0, ""
+        for piece, number in zip(pieces[::2], pieces[1::2], strict=True):
             cut = piece.rfind(tokenizer.marker) if tokenizer.marker else -1
             cut = len(piece) if cut < 0 else cut  # a message begins with its header
             tokens += len(tokenizer.encode(carried + piece[:cut]))
             carried = piece[cut:]
-            starts.append(tokens)
-        return starts
+            found.setdefault(int(number), tokens)
+        starts: list[int] = []
+        for i in reversed(range(len(messages))):  # one that the template omits takes no room
+            starts.append(min(found.get(i, tokens), starts[-1] if starts else tokens))
+        return starts[::-1]
 
     def _message_at(self, sent: Exchange, position: int) -> int | None:
         if not sent.prompt:
@@ -202,3 +209,14 @@ class Explainer:
             "after": text(ids[at : at + SHOWN_TOKENS]),
             "was": text(previous.ids[at : at + SHOWN_TOKENS]) if previous else None,
         }
+
+
+def _marked(message: Message, index: int) -> Message:
+    """A template may omit the text beside a tool call, so the call's name is marked too."""
+    mark = f"{SENTINEL}{index}{SENTINEL}"
+    marked = {**message, "content": mark + message["content"].replace(SENTINEL, "?")}
+    if calls := message.get("tool_calls"):
+        function = {**calls[0]["function"], "name": mark + calls[0]["function"]["name"]}
+        marked["tool_calls"] = [{**calls[0], "function": function}, *calls[1:]]
+        marked["content"] = message["content"] and marked["content"]
+    return marked

@@ -2,10 +2,13 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
+from copy import copy
+from dataclasses import dataclass, field, replace
 from itertools import repeat
 
 import numpy as np
 
+from rig.calls.expected import token_ids
 from rig.calls.sender import Kind, Sender
 from rig.calls.stand_ins import Disguise, StandIns
 from rig.core.arrays import Ids
@@ -32,8 +35,22 @@ def _path_only(name: str, text: str) -> str:
     return f"/rig/{name}"
 
 
+@dataclass
+class _Shared:
+    """What the conversations of one attempt have in common."""
+
+    tokenizer: Tokenizer
+    caps: AgentSettings
+    before_call: Callable[[float | None], None]
+    cache_kept: Iterator[bool]
+    save_file: Callable[[str, str], str]
+    disguise: Disguise | None
+    salt: str
+    stand_ins: dict[str, StandIns] = field(default_factory=dict)
+
+
 class Conversation:
-    """One growing history. Its salt keeps its cache apart from that of any other.
+    """One growing history. Its salt keeps its attempt's cache apart from that of any other.
 
     It also provides what stands behind the methods of the policy's history.
     """
@@ -56,6 +73,19 @@ class Conversation:
         `cache_kept` says of each call whether it keeps the cache. If not, it and all later calls
         get a fresh salt."""
         self.exchanges: list[Exchange] = []
+        self.flags: set[str] = set()
+        self.family: list[Conversation] = []
+        """The attempt's conversations. They share this list, the exchanges and the flags."""
+        self.tokens, self.shorten = tokenizer.count, tokenizer.shorten
+        kept = cache_kept or repeat(True)
+        self._shared = _Shared(tokenizer, caps, before_call, kept, save_file, disguise, salt)
+        self._begin(policy, sender, preload, recording)
+
+    def _begin(
+        self, policy: Policy, sender: Sender, preload: str, recording: Recording | None
+    ) -> None:
+        self.family.append(self)
+        self.name, self.parent = sender.conversation, sender.parent
         self.history: list[Message] = []
         self.actions: Mapping[int, Action] = {}
         self.answers: list[str] = []
@@ -63,21 +93,28 @@ class Conversation:
         self.told: list[LastCall | None] = []
         """What the policy was told before each of the agent's calls."""
         self.saved_files = 0
-        self.flags: set[str] = set()
-        self.tokens = tokenizer.count
-        self.shorten = tokenizer.shorten
         self._tools: Tools = None
         self._sender = sender
-        self._tokenizer = tokenizer
-        self._salt = salt
-        self._before_call = before_call
-        self._cache_kept = cache_kept or repeat(True)
-        self._save_file = save_file
-        self._stand_ins: dict[str, StandIns] = {}
-        self._caps, self._disguise = caps, disguise
         self._last: tuple[Reply, float] | None = None  # the agent's last call, and its end
-        self.guard = Guard(self, caps.max_seconds, told=(ValueError, ContextOverflow))
+        self.guard = Guard(self, self._shared.caps.max_seconds, told=(ValueError, ContextOverflow))
         self.policy, self.view = policy, View(policy, self, preload, recording, self.guard)
+
+    def branch(
+        self, name: str, policy: Policy | None = None, recording: Recording | None = None
+    ) -> "Conversation":
+        """A further conversation of the attempt, which has its own history and policy's state."""
+        other, sender = copy(self), replace(self._sender, conversation=name, parent=self.name)
+        other._begin(policy or self.policy, sender, "", recording)
+        return other
+
+    @property
+    def own_exchanges(self) -> list[Exchange]:
+        """Its own, each in its place among the attempt's. The others' are left blank."""
+        return [sent if sent.conversation == self.name else Exchange() for sent in self.exchanges]
+
+    def close(self) -> None:
+        for each in self.family:
+            each.guard.close()
 
     def live(
         self, history: list[Message], actions: Mapping[int, Action], tools: Tools, max_tokens: int
@@ -99,8 +136,8 @@ class Conversation:
         """A call whose reply comes from a script or a recording."""
         sent = self._through_policy(history, actions, tools, pause_s)
         sent.reply = reply
-        prompt_ids = self._tokenizer.prompt_ids(sent.prompt or [], tools)
-        reply_ids = self._tokenizer.reply_ids(reply, tools) if reply else ANY_TOKEN
+        prompt_ids = self._shared.tokenizer.prompt_ids(sent.prompt or [], tools)
+        reply_ids = self._shared.tokenizer.reply_ids(reply, tools) if reply else ANY_TOKEN
         answer = self._extend(prompt_ids, reply_ids if len(reply_ids) else ANY_TOKEN, sent.salt)
         return self._answered(answer)
 
@@ -108,17 +145,13 @@ class Conversation:
         """A request of a log, which no policy touches."""
         self._begin_call(request.pause_s)
         self._tools = request.tools
-        salt = self._salt + (digest(request.salt) if request.salt else "")
-        prompt, output = request.prompt_ids, request.output_ids
-        self.exchanges.append(
-            Exchange(request.messages, request.tools, None, None, salt, prompt, output)
-        )
-        if request.messages:
-            prompt_ids = self._tokenizer.prompt_ids(request.messages, request.tools)
-        else:
-            prompt_ids = np.array(prompt, np.int32)
-        reply_ids = np.array(output, np.int32) if output else ANY_TOKEN
-        self._extend(prompt_ids, reply_ids, salt, reply_known=bool(output))
+        sent = self._note(request.messages, request.tools, request.reply)
+        sent.salt += digest(request.salt) if request.salt else ""
+        sent.prompt_ids, sent.output_ids = request.prompt_ids, request.output_ids
+        sent.hashed = request.hashed
+        prompt_ids, reply_ids = token_ids(sent, self._shared.tokenizer)
+        known = bool(len(reply_ids))
+        self._extend(prompt_ids, reply_ids if known else ANY_TOKEN, sent.salt, reply_known=known)
 
     def ask(self, messages: list[Message], max_tokens: int) -> str:
         if problem := find_problem(messages):
@@ -132,8 +165,8 @@ class Conversation:
 
     def _ask_model(self, prompt: list[Message], max_tokens: int) -> str:
         """A model that spends all the tokens on thinking is asked once more, with room to think."""
-        for limit in (max_tokens, max_tokens + self._caps.max_output_tokens):
-            self.exchanges.append(sent := Exchange(prompt, self._tools, salt=self._salt))
+        for limit in (max_tokens, max_tokens + self._shared.caps.max_output_tokens):
+            sent = self._note(prompt, self._tools)
             answer = self._sender.chat(prompt, sent.tools, limit, sent.salt, "policy")
             sent.reply = answer.message
             if (text := THINKING.sub("", answer.message["content"], count=1)).strip():
@@ -144,17 +177,19 @@ class Conversation:
         return ""
 
     def _ask_filler(self, prompt: list[Message], max_tokens: int) -> str:
-        filler = np.resize(self._tokenizer.encode(FILLER), max_tokens)
-        reply = {"role": "assistant", "content": self._tokenizer.decode(filler.tolist())}
-        self.exchanges.append(Exchange(prompt, self._tools, reply, salt=self._salt))
-        self._extend(self._tokenizer.prompt_ids(prompt, self._tools), filler, self._salt, "policy")
+        filler = np.resize(self._shared.tokenizer.encode(FILLER), max_tokens)
+        reply = {"role": "assistant", "content": self._shared.tokenizer.decode(filler.tolist())}
+        sent = self._note(prompt, self._tools, reply)
+        self._extend(
+            self._shared.tokenizer.prompt_ids(prompt, self._tools), filler, sent.salt, "policy"
+        )
         return reply["content"]
 
     def save(self, name: str, text: str) -> str:
         if not re.fullmatch(r"\w[\w.-]{0,99}", name):
             raise ValueError(f"history.save needs a plain file name, not {name!r}")
         self.saved_files += 1
-        self.answers.append(self._save_file(name, text))
+        self.answers.append(self._shared.save_file(name, text))
         return self.answers[-1]
 
     def _answered(self, answer: Reply) -> Reply:
@@ -169,9 +204,9 @@ class Conversation:
         return LastCall(answer.prompt_tokens, answer.cached_tokens, since_s)
 
     def _begin_call(self, pause_s: float | None) -> None:
-        self._before_call(pause_s)
-        if not next(self._cache_kept):
-            self._salt, self._stand_ins = new_id(), {}
+        self._shared.before_call(pause_s)
+        if not next(self._shared.cache_kept):
+            self._shared.salt, self._shared.stand_ins = new_id(), {}
 
     def _through_policy(
         self,
@@ -190,18 +225,25 @@ class Conversation:
         except OutOfTime:
             self.flags.add(HUNG)
             raise
-        new = len(history) - before - answered
-        self.exchanges.append(Exchange(prompt, tools, None, new, self._salt, history=len(history)))
+        sent = self._note(prompt, tools)
+        sent.new, sent.history = len(history) - before - answered, len(history)
+        return sent
+
+    def _note(
+        self, prompt: list[Message] | None, tools: Tools, reply: Message | None = None
+    ) -> Exchange:
+        salt = self._shared.salt
+        self.exchanges.append(Exchange(prompt, tools, reply, salt=salt, conversation=self.name))
         return self.exchanges[-1]
 
     def _extend(
         self, prompt: Ids, reply: Ids, salt: str, kind: Kind = "agent", reply_known: bool = True
     ) -> Reply:
-        if self._disguise:
-            prompt = self._disguise.apply(prompt, self._tools, self._tokenizer)
+        if self._shared.disguise:
+            prompt = self._shared.disguise.apply(prompt, self._tools, self._shared.tokenizer)
         if self._sender.engine.writes_the_reply:
             return self._sender.extend(prompt, reply, salt, kind, reply_known)
-        stand_ins = self._stand_ins.setdefault(salt, StandIns())
+        stand_ins = self._shared.stand_ins.setdefault(salt, StandIns())
         sent = stand_ins.translate(prompt)
         answer = self._sender.extend(sent, reply, salt, kind, reply_known)
         stand_ins.remember(prompt, reply, sent, answer.token_ids)

@@ -20,6 +20,10 @@ TEMPLATE_SLACK = 16  # the opening of a live reply may be rendered otherwise onc
 
 def token_ids(sent: Exchange, tokenizer: Tokenizer) -> tuple[Ids, Ids]:
     """A request's prompt and its reply."""
+    if hashed := sent.hashed:  # a block's number stands for each of its tokens. 0 is a reply's
+        numbers = np.array(hashed["blocks"], np.int32) % (tokenizer.vocabulary_size - 1) + 1
+        prompt = np.repeat(numbers, hashed["size"])[: hashed["prompt_tokens"]]
+        return prompt, np.zeros(hashed["output_tokens"], np.int32)
     reply = np.array(sent.output_ids or [], np.int32)
     if not sent.prompt:
         return np.array(sent.prompt_ids, np.int32), reply

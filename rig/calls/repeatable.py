@@ -31,7 +31,7 @@ def is_repeatable(conversation: Conversation, max_seconds: float) -> bool:
     guard = Guard(services, max_seconds, told=(StopIteration,))
     view = View(conversation.policy, services, conversation.view.preload, guard=guard)
     try:
-        turns = (sent for sent in conversation.exchanges if sent.history)
+        turns = (sent for sent in conversation.own_exchanges if sent.history)
         for sent, told in zip(turns, conversation.told, strict=False):
             length = sent.history or 0
             actions = {i: action for i, action in conversation.actions.items() if i < length}

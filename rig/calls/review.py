@@ -1,7 +1,7 @@
 """What is worked out about an attempt after it has ended, outside its measured time."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from rig.calls.conversation import Conversation
@@ -16,22 +16,28 @@ class TaskMemory:
     """What is slow to work out about a task's text. A prediction's arms share it."""
 
     tokenizer: Tokenizer
-    facts: Facts | None = None
+    facts: dict[str, Facts] = field(default_factory=dict)
+    """By conversation."""
 
 
 def review(conversation: Conversation, sender: Sender, memory: TaskMemory) -> dict[str, Any]:
     """The fields of the attempt's line that say what was forgotten."""
-    history, actions, exchanges = conversation.history, conversation.actions, conversation.exchanges
     found: dict[str, Any] = {}
+    family = [each for each in conversation.family if each.history]
     if sender.source == "measured":
-        found["repeated_commands"] = repeated_commands(actions)
-        found["refetches"] = refetches(actions, exchanges)
-    elif history:
-        if memory.facts is None or memory.facts.history != history:
-            memory.facts = Facts(history, actions, exchanges)
-        found["used_facts"] = len(memory.facts.uses)
-        found["lost_facts"] = memory.facts.lost(exchanges)
+        found["repeated_commands"] = sum(repeated_commands(each.actions) for each in family)
+        found["refetches"] = sum(refetches(each.actions, each.own_exchanges) for each in family)
+    elif family:
+        found |= {"used_facts": 0, "lost_facts": []}
+        # A conversation that a policy started is partly filler.
+        for each in (each for each in family if each.policy is conversation.policy):
+            exchanges, facts = each.own_exchanges, memory.facts.get(each.name)
+            if facts is None or facts.history != each.history:
+                facts = memory.facts[each.name] = Facts(each.history, each.actions, exchanges)
+            found["used_facts"] += len(facts.uses)
+            found["lost_facts"] += facts.lost(exchanges)
     with suppress(BadInput):  # an attached server may have a template that the rig lacks
-        if history and sender.calls and not sender.calls[-1].error:
-            found["history_tokens"] = len(memory.tokenizer.prompt_ids(history, exchanges[-1].tools))
+        if len(family) == 1 and sender.calls and not sender.calls[-1].error:
+            whole = memory.tokenizer.prompt_ids(family[0].history, conversation.exchanges[-1].tools)
+            found["history_tokens"] = len(whole)
     return found

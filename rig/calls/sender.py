@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from rig.core.arrays import Ids
-from rig.core.messages import Message, Tools
+from rig.core.messages import MAIN, Message, Tools
 from rig.engines.base import ContextOverflow, Engine, EngineFault, Reply
 from rig.record.schema import Call, Source
 
@@ -24,6 +24,8 @@ class Sender:
     task: str | None = None
     attempt_id: str | None = None
     calls: list[Call] = field(default_factory=list)
+    conversation: str = MAIN
+    parent: str | None = None
 
     def chat(
         self,
@@ -73,6 +75,8 @@ class Sender:
                 finish_reason=reply.finish_reason if reply else None,
                 error=error,
                 written_tokens=reply.written_tokens if reply else None,
+                conversation=self.conversation,
+                parent=self.parent,
             )
             self.calls.append(call)
             self.keep(call)

@@ -1,20 +1,47 @@
 """Messages in OpenAI's form."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
+
+from rig.core.touched import files_touched
 
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
+MAIN = "main"  # the name of an attempt's first conversation
 
 
 @dataclass(frozen=True)
 class Action:
-    """The command behind an observation."""
+    """What the agent did to get an observation."""
 
     command: str
+    """A shell's command, or else the tool's name and its arguments as JSON."""
     exit_status: int | None
     output: str
     """What it printed, before the agent's template wrapped or shortened it."""
+    tool: str = "bash"
+    arguments: Mapping[str, Any] = field(default_factory=dict, compare=False)
+
+    def __post_init__(self) -> None:
+        if self.tool == "bash" and not self.arguments:
+            object.__setattr__(self, "arguments", {"command": self.command})
+
+    @property
+    def files_read(self) -> dict[str, str]:
+        """The files that it printed, each with a text that names the part: "all" for the whole."""
+        return dict(self._files[0])
+
+    @property
+    def files_written(self) -> set[str]:
+        return set(self._files[1])
+
+    @cached_property
+    def _files(self) -> tuple[dict[str, str], set[str]]:
+        if self.exit_status:
+            return {}, set()
+        return files_touched(self.tool, self.arguments, self.command)
 
 
 def copy_message(message: Message) -> Message:
@@ -26,15 +53,36 @@ def copy_message(message: Message) -> Message:
 
 
 @dataclass(frozen=True)
+class Usage:
+    """As the provider reported it. The prompt includes the cached tokens."""
+
+    prompt_tokens: int
+    cached_tokens: int | None
+    output_tokens: int | None
+    written_tokens: int | None = field(default=None, repr=False, compare=False)
+
+
+@dataclass(frozen=True)
 class Request:
-    """One line of a request log: either messages or token ids."""
+    """One line of a request log: messages, token ids, or the hashes of a prompt's blocks.
+
+    Stored fingerprints hash its repr, so a field that is added stays out of that.
+    """
 
     messages: list[Message] | None = None
     tools: Tools = None
     prompt_ids: list[int] | None = None
     output_ids: list[int] | None = None
     salt: str | None = None
-    pause_s: float | None = field(default=None, repr=False)  # the repr is in stored fingerprints
+    hashed: dict[str, Any] | None = field(default=None, repr=False)
+    """Its `blocks`, their `size`, and the `prompt_tokens` and `output_tokens`."""
+    reply: Message | None = field(default=None, repr=False)
+    usage: Usage | None = field(default=None, repr=False)
+    sent_s: float | None = field(default=None, repr=False)
+    end_s: float | None = field(default=None, repr=False)
+    pause_s: float | None = field(default=None, repr=False)
+    unedited: "Request | None" = field(default=None, repr=False)
+    """What the agent sent, where a proxy's policy has changed it."""
 
 
 @dataclass(frozen=True)

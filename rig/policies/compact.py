@@ -1,7 +1,7 @@
 import re
 
 from rig.core.messages import Action, Message
-from rig.policies.commands import pipelines, prints
+from rig.core.shell import pipelines, prints
 from rig.policies.edits import at_least, prose_and_command
 from rig.policies.history import History
 
@@ -43,11 +43,11 @@ def _shortened(message: Message, chars: int) -> Message:
 
 
 def is_source_read(action: Action) -> bool:
-    """Whether a command printed a source file, and not a search or count of it, or a write."""
+    """Whether an action printed a source file, and not a search or count of it, or a write."""
     # A log may lack the exit status. Output is then the only evidence of success.
     if action.exit_status or not action.output.strip():
         return False
-    return any(
+    return any(map(SOURCE_FILE.search, action.files_read)) or any(
         all(map(prints, stages)) and any(map(SOURCE_FILE.search, stages[0][1:]))
         for stages in pipelines(action.command)
     )

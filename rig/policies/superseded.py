@@ -1,5 +1,5 @@
 from rig.core.messages import Message
-from rig.policies.commands import WHOLE, files_of
+from rig.core.shell import WHOLE
 from rig.policies.frugal import masked_when_it_pays
 from rig.policies.history import History
 
@@ -11,7 +11,7 @@ def superseded(history: History, ratio: float = 0.08, expiry_s: float = 0.0) -> 
     for i in history.observations:
         if history.origin(i) in current:
             continue
-        read, written = files_of(history.actions[i])
+        read, written = history.actions[i].files_read, history.actions[i].files_written
         for files in filter(None, current.values()):
             for path, part in list(files.items()):
                 if path in written or read.get(path) in (WHOLE, part):

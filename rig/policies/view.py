@@ -1,7 +1,7 @@
 """Applies a policy call after call, and checks what it returns."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -28,6 +28,7 @@ class Recording(NamedTuple):
     actions: Mapping[int, Action]
     lengths: list[int]
     """How many of the messages each call sees."""
+    replies: Sequence[Message | None] = ()
 
 
 class View:

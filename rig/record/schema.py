@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel
 
+from rig.core.messages import MAIN
 from rig.study.settings import Load
 
 FORMAT = 1
@@ -48,6 +49,9 @@ class Call(Line):
     error: str | None = None
     written_tokens: int | None = None
     """With a hosted cache: those of the uncached tokens that it stored."""
+    conversation: str = MAIN
+    parent: str | None = None
+    """The conversation of the same attempt that started this call's."""
 
 
 class Attempt(Line):

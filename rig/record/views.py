@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rig.core.messages import Message
+from rig.core.messages import MAIN, Message
 
 
 @dataclass
@@ -22,6 +22,9 @@ class Exchange:
     output_ids: list[int] | None = None
     history: int | None = None
     """How many messages the whole history had. None in a policy's own call, and in a log."""
+    conversation: str = MAIN
+    hashed: dict[str, Any] | None = None
+    """In a log without text: see `Request.hashed`."""
 
 
 def pack(calls: Sequence[Exchange]) -> dict[str, Any]:

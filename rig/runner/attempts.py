@@ -68,7 +68,7 @@ class _Play:
             raise
         finally:
             self.end_s = clock.stamp()
-            self.episode.conversation.guard.close()
+            self.episode.conversation.close()
 
     def before_call(self, recorded_pause_s: float | None) -> None:
         pause_s = self._pause_s
@@ -216,8 +216,8 @@ class BlockRunner:
             invalid_reason=(str(fault) or "interrupted") if fault else None,
             calls=len(sender.calls),
             format_errors=episode.format_errors,
-            changed_prompts=conversation.view.changed_prompts,
-            saved_files=conversation.saved_files,
+            changed_prompts=sum(each.view.changed_prompts for each in conversation.family),
+            saved_files=sum(each.saved_files for each in conversation.family),
             start_s=play.start_s,
             end_s=play.end_s,
             tool_s=None if play.start_s is None else episode.tool_s + play.paused_s,

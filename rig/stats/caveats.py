@@ -9,7 +9,7 @@ from rig.record.profile import Profile
 from rig.record.reader import Record
 from rig.record.schema import ALONE, BUSY_CPU, ArmEntry
 from rig.stats.document import Caveats
-from rig.stats.doubts import energy_meters, idle_drift, missed_hits, slowed_machine
+from rig.stats.doubts import beside_provider, energy_meters, idle_drift, missed_hits, slowed_machine
 from rig.stats.rows import Row
 from rig.study.settings import Load
 
@@ -57,6 +57,9 @@ def caveats(
         notes += _with_profile(record, profile)
         warnings += _beyond_profile(record, profile, every)
     notes += _about_loads(record)
+    beside, unlike = beside_provider(record, arms[names[0]])
+    notes += beside
+    warnings += unlike
     warnings += _without_pauses(record)
     cells = (rows for each in loads.values() for rows in each.values())
     if len({frozenset((row["task"], row["repeat"]) for row in rows) for rows in cells}) > 1:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from rig.record.reader import Record
 from rig.record.schema import CUT_SHORT
 from rig.stats.pace import machine_of
-from rig.stats.rows import Row, column, total
+from rig.stats.rows import Row, column, load_of, total
 
 IDLE_DRIFT, IDLE_DRIFT_W = 0.2, 2
 # Power is a one-second average on recent cards, and so lags at both ends of a short attempt.
@@ -100,3 +100,38 @@ def idle_drift(record: Record) -> Iterator[str]:
                 f"The idle baseline drifted between {min(watts):.1f} and {max(watts):.1f} W, so "
                 "energy above idle is less certain than gross energy. Try a longer protocol.idle_s."
             )
+
+
+def beside_provider(record: Record, rows: list[Row]) -> tuple[list[str], list[str]]:
+    """A note with the logs' own totals beside the first arm's, and a warning if far apart."""
+    manifest = record.manifest
+    theirs = manifest.setup.details.get("recordings") if manifest.setup else None
+    if not theirs or not theirs["prompt_tokens"]:
+        return [], []
+    originals = {task.id for task in manifest.tasks if not task.copy_of}
+    once = {row["task"]: row for row in rows if load_of(row) == manifest.loads[0]}
+    counted = [row for task, row in once.items() if task in originals]
+    prompt, cached, calls = (
+        sum(row[key] for row in counted) for key in ("prompt_tokens", "cached_tokens", "calls")
+    )
+    hits = (
+        "" if theirs["cached_tokens"] is None else f", {theirs['cached_tokens']:,} of them cached"
+    )
+    notes = [
+        f"The provider counted {theirs['prompt_tokens']:,} prompt tokens{hits}, in "
+        f"{theirs['calls_with_usage']:,} calls. Here {manifest.arms[0].name} has {prompt:,.0f}, "
+        f"{cached:,.0f} of them cached, in {calls:,} calls."
+    ]
+    if filled := theirs.get("estimated_prefix_tokens"):
+        notes.append(
+            f"The estimated system prompts and tools have {sum(filled) // len(filled):,} tokens on "
+            "average. To leave them out: --set protocol.estimate_prefix=false."
+        )
+    share = prompt / theirs["prompt_tokens"]
+    if calls != theirs["calls_with_usage"] or manifest.arms[0].edits or 2 / 3 < share < 3 / 2:
+        return notes, []
+    return notes, [
+        f"The prompt tokens here are {share:.0%} of the provider's, which is more than tokenizers "
+        "differ. The log lacks some of what was sent, or the agent sent less than it logged, so "
+        "savings in percent are not those that it would see."
+    ]

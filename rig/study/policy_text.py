@@ -4,9 +4,9 @@ import re
 from itertools import product
 
 from rig.core.errors import BadInput
+from rig.core.shell import QUOTED
 
 MAX_ARMS = 500
-QUOTED = r"'[^']*'|\"[^\"]*\""
 VALUES = re.compile(rf"(?<=[:,])\s*(\w+)\s*=((?:{QUOTED}|[^,+])*)")
 
 

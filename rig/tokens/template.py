@@ -12,6 +12,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from rig.core.errors import BadInput
 from rig.core.messages import Message, Tools
+from rig.tokens.adaptations import ADAPTATIONS, Adaptation, Verbatim
 
 SEAM = "\0between messages\0"
 # Whatever could carry something from one message's text to another's, or from render to render.
@@ -49,8 +50,6 @@ class ChatTemplate:
             raise BadInput(f"the chat template, line {error.lineno}: {error.message}") from None
         tree = jinja.parse(source)
         loop = _separable_loop(tree)
-        self.separable = loop is not None
-        """Whether each message's text depends on nothing but that message and the first."""
         if loop is not None:
             tree.body.insert(loop + 1, nodes.Output([nodes.TemplateData(SEAM)]))
             cast(nodes.For, tree.body[loop]).body.insert(
@@ -60,6 +59,21 @@ class ChatTemplate:
         self._seamed = jinja.from_string(tree)
         for template in (self._whole, self._seamed):
             template.globals = dict(template.globals)  # copying a ChainMap slows every render
+        self.adaptations: list[Adaptation] = []
+        for adaptation in ADAPTATIONS:
+            if not self._accepts(adaptation.example):
+                self.adaptations.append(adaptation)
+                if not self._accepts(adaptation.example):
+                    self.adaptations.pop()
+        self.separable = loop is not None and not self.adaptations
+        """Whether each message's text depends on nothing but that message and the first."""
+
+    def _accepts(self, messages: list[Message]) -> bool:
+        try:
+            self.render(messages, None)
+        except BadInput:
+            return False
+        return True
 
     def render(self, messages: list[Message], tools: Tools, open_reply: bool = True) -> str:
         return self._run(self._whole, messages, tools, open_reply)
@@ -70,6 +84,8 @@ class ChatTemplate:
         return [lead + first, *rest] if len(rest) == len(messages) else None
 
     def _run(self, template: Any, messages: list[Message], tools: Tools, open_reply: bool) -> str:
+        for adaptation in self.adaptations:
+            messages = adaptation.apply(messages)
         try:
             text: str = template.render(
                 self._variables,
@@ -95,7 +111,9 @@ def for_template(message: Message) -> Message:
     return message
 
 
-def _arguments(call: dict[str, Any]) -> dict[str, Any]:
+def _arguments(call: dict[str, Any]) -> dict[str, Any] | str:
+    if isinstance(call["function"]["arguments"], Verbatim):
+        return str(call["function"]["arguments"])
     try:
         arguments = json.loads(call["function"]["arguments"])
     except ValueError:

@@ -11,11 +11,12 @@ from itertools import product, takewhile
 from os.path import commonprefix
 from typing import Any
 
+from rig.calls.conversation import Conversation
 from rig.calls.stand_ins import Disguise
 from rig.core.checklist import Checklist
 from rig.core.errors import BadInput
 from rig.core.ids import digest
-from rig.core.messages import Message
+from rig.core.messages import MAIN, Message, Request
 from rig.engines.base import ContextOverflow
 from rig.policies.guard import OutOfTime
 from rig.policies.view import Recording
@@ -24,7 +25,7 @@ from rig.tokens.template_checks import check_template_on_recordings
 from rig.tokens.tokenizer import Tokenizer
 from rig.workloads.base import Converse, Episode, Workload
 from rig.workloads.traces.load import Recordings
-from rig.workloads.traces.trace import Trace
+from rig.workloads.traces.trace import Trace, Turn
 
 COPIES = (
     "Each recording stands for {} agents. Their prompts differ from where the recordings' tasks "
@@ -39,42 +40,57 @@ class TraceEpisode:
     def __init__(self, trace: Trace, converse: Converse, disguise: Disguise | None) -> None:
         self._trace = trace
         self.format_errors = 0
-        whole = Recording(trace.messages, trace.actions, [turn.history for turn in trace.turns])
+        whole = _recording(trace)
         self.conversation = converse(preload=trace.preload, recording=whole, disguise=disguise)
+        self._conversations = {MAIN: self.conversation}
 
     def play(self) -> str:
-        trace, actions = self._trace, {}
-        waiting = sorted(trace.actions, reverse=True)
         try:
-            for request in trace.requests:
+            for request in self._trace.requests:
                 self.conversation.as_recorded(request)
-            for turn in trace.turns:
-                while waiting and waiting[-1] < turn.history:
-                    index = waiting.pop()
-                    actions[index] = trace.actions[index]
-                self.conversation.fixed(
+            for trace, turn in self._trace.calls():
+                actions = {i: action for i, action in trace.actions.items() if i < turn.history}
+                self._conversation_of(trace).fixed(
                     trace.messages[: turn.history], actions, trace.tools, turn.reply, turn.pause_s
                 )
                 following = trace.messages[turn.history : turn.history + 1]
-                self.format_errors += turn.reply is None or following not in ([], [turn.reply])
+                self.format_errors += any(message["role"] != "assistant" for message in following)
         except ContextOverflow:
             return "ContextOverflow"
         except OutOfTime:
             return "TimeExceeded"
         return "Completed"
 
+    def _conversation_of(self, trace: Trace) -> Conversation:
+        if trace.name not in self._conversations:
+            parent = self._conversations.get(trace.parent or MAIN, self.conversation)
+            self._conversations[trace.name] = parent.branch(trace.name, None, _recording(trace))
+        return self._conversations[trace.name]
+
     def trajectory(self) -> dict[str, Any]:
         trace = self._trace
-        last = [turn.reply for turn in trace.turns[-1:] if turn.reply]
-        info: dict[str, Any] = {"tools": trace.tools, "preload": trace.preload}
-        info["pauses_s"] = [turn.pause_s for turn in trace.turns]
-        form = "mini-swe-agent-1.1"
-        messages = trace.messages + last
-        for i, action in trace.actions.items():
-            if messages[i]["role"] == "user":  # nothing else may show that it is an observation
-                extra = {"command": action.command, "returncode": action.exit_status}
-                messages[i] = messages[i] | {"extra": extra | {"raw_output": action.output}}
-        return {"trajectory_format": form, "info": info, "messages": messages}
+        others = [
+            _stored(each) | {"name": each.name, "parent": each.parent} for each in trace.others
+        ]
+        return _stored(trace) | ({"conversations": others, "order": trace.order} if others else {})
+
+
+def _recording(trace: Trace) -> Recording:
+    turns = trace.turns
+    lengths, replies = [turn.history for turn in turns], [turn.reply for turn in turns]
+    return Recording(trace.messages, trace.actions, lengths, replies)
+
+
+def _stored(trace: Trace) -> dict[str, Any]:
+    last = [turn.reply for turn in trace.turns[-1:] if turn.reply]
+    info: dict[str, Any] = {"tools": trace.tools, "preload": trace.preload}
+    info["pauses_s"] = [turn.pause_s for turn in trace.turns]
+    messages = trace.messages + last
+    for i, action in trace.actions.items():
+        if messages[i]["role"] == "user":  # nothing else may show that it is an observation
+            extra = {"command": action.command, "returncode": action.exit_status}
+            messages[i] = messages[i] | {"extra": extra | {"raw_output": action.output}}
+    return {"trajectory_format": "mini-swe-agent-1.1", "info": info, "messages": messages}
 
 
 class TraceWorkload(Workload):
@@ -136,13 +152,10 @@ class TraceWorkload(Workload):
         return len(commonprefix(list(first))) if len(first) > 1 else 0  # noqa: RUF071
 
     def check_template(self, tokenizer: Tokenizer, checks: Checklist) -> None:
-        messages = [
-            message
-            for trace in self._traces.values()
-            for prompt in (trace.messages, *(request.messages or () for request in trace.requests))
-            for message in prompt
-        ]
-        checks.do("chat template", lambda: check_template_on_recordings(tokenizer, messages))
+        traces = [each for trace in self.recordings.traces for each in trace.conversations]
+        prompts = [trace.messages for trace in traces if trace.messages]
+        prompts += [r.messages for trace in traces for r in trace.requests if r.messages]
+        checks.do("chat template", lambda: check_template_on_recordings(tokenizer, prompts))
 
     def pretokenize(self, task: str, tokenizer: Tokenizer) -> None:
         # The whole recording is one batch, which the tokenizer spreads over all cores.
@@ -159,7 +172,9 @@ class TraceWorkload(Workload):
 
 def _reported(recordings: Recordings) -> dict[str, Any]:
     """The providers' own counts, in their own tokens, over the calls that have them."""
-    usages = [turn.usage for trace in recordings.traces for turn in trace.turns if turn.usage]
+    calls: list[Turn | Request] = [turn for trace in recordings.traces for _, turn in trace.calls()]
+    calls += [request for trace in recordings.traces for request in trace.requests]
+    usages = [call.usage for call in calls if call.usage]
 
     def total(name: str) -> int | None:
         counts = [getattr(usage, name) for usage in usages]
@@ -173,6 +188,8 @@ def _reported(recordings: Recordings) -> dict[str, Any]:
             {turn.pause_s for turn in trace.turns} | {r.pause_s for r in trace.requests} <= {None}
             for trace in recordings.traces
         ),
+        "estimated_prefix_tokens": recordings.estimated_tokens,
+        "calls": len(calls),
         "calls_with_usage": len(usages),
         **{name: total(name) for name in ("prompt_tokens", "cached_tokens", "output_tokens")},
     }
@@ -180,7 +197,14 @@ def _reported(recordings: Recordings) -> dict[str, Any]:
 
 def _content(trace: Trace) -> str:
     lengths = [turn.history for turn in trace.turns]
-    return digest([trace.messages, lengths, trace.turns[-1:], trace.tools, trace.requests])
+    content = [trace.messages, lengths, trace.turns[-1:], trace.tools, trace.requests]
+    # What the first release did not read is hashed only where there is any.
+    content += [
+        request.hashed or request.reply
+        for request in trace.requests
+        if request.hashed or request.reply
+    ]
+    return digest(content + [[_content(other), other.parent] for other in trace.others])
 
 
 def _task_text(trace: Trace) -> str:

@@ -3,14 +3,14 @@
 import json
 import math
 import re
-from collections import Counter
-from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-from rig.core.messages import Action, Message
-from rig.workloads.traces.trace import Trace, Turn, Usage
+from rig.core.messages import Action, Message, Usage
+from rig.wire.base import Piece
+from rig.workloads.traces.trace import Trace, Turn
 
 TEXT_ACTION = re.compile(
     r"```(?:mswea_bash_command|bash|sh)?[ \t]*\r?\n(.*?)\n```"
@@ -20,60 +20,9 @@ TEXT_ACTION = re.compile(
 EXIT_STATUS = re.compile(r"(?:<returncode>|exited with code |Exit code:? |\"exit_code\":)(-?\d+)")
 WRAPPED_OUTPUT = re.compile(r"<returncode>-?\d+</returncode>\s*<output>\n?(.*)</output>", re.DOTALL)
 RESTARTED = "continuations after a summary, each taken as a trajectory of its own"
-ROLES = {"developer": "system", "function": "tool", "human": "user"}
-
-
-def text_of(content: Any, gaps: Counter[str]) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    texts = []
-    for part in content if isinstance(content, list) else [content]:
-        if isinstance(text := part if isinstance(part, str) else part.get("text"), str):
-            texts.append(text)
-        else:
-            gaps[f"parts of type '{part.get('type')}', left out"] += 1
-    return "\n".join(texts)
-
-
-def tool_call(call_id: Any, name: str, arguments: Any) -> dict[str, Any]:
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments or {})
-    return {"id": str(call_id), "type": "function", "function": {"name": name, "arguments": text}}
-
-
-def clean_message(raw: dict[str, Any], gaps: Counter[str]) -> Message:
-    """An OpenAI-style message with only what a model is sent, and a string as its content."""
-    role = ROLES.get(raw["role"], raw["role"])
-    if role not in ("system", "user", "assistant", "tool"):
-        raise ValueError(f"the role {role!r} is unknown")
-    message = {"role": role, "content": text_of(raw.get("content"), gaps)}
-    if reasoning := raw.get("reasoning_content") or raw.get("reasoning"):
-        message["reasoning"] = text_of(reasoning, gaps)
-    legacy = [{"function": raw["function_call"]}] if raw.get("function_call") else []
-    if calls := raw.get("tool_calls") or legacy:
-        message["tool_calls"] = [
-            tool_call(c.get("id") or i, c["function"]["name"], c["function"].get("arguments"))
-            for i, c in enumerate(calls)
-        ]
-    if raw.get("tool_call_id") is not None:
-        message["tool_call_id"] = str(raw["tool_call_id"])
-    return message
-
-
-def count(figures: dict[str, Any], name: str) -> int | None:
-    if (value := figures.get(name)) is None:
-        return None
-    if not isinstance(value, int | float) or not 0 <= value < 2**53:
-        raise ValueError(f"{name} must be a number of tokens, not {value!r:.40}")
-    return int(value)
-
-
-def openai_usage(usage: Any) -> Usage | None:
-    if not isinstance(usage, dict) or (prompt := count(usage, "prompt_tokens")) is None:
-        return None
-    cached = count(usage.get("prompt_tokens_details") or {}, "cached_tokens")
-    for name in ("prompt_cache_hit_tokens", "cache_read_input_tokens", "cached_tokens"):
-        cached = count(usage, name) if cached is None else cached
-    return Usage(prompt, cached, count(usage, "completion_tokens"))
+NAMED_RESULT = re.compile(
+    r"\[(\w+)(?: for '(.*?)'.*?)?\] Result:"
+)  # as Cline and its forks write it
 
 
 def time_of(stamp: Any) -> float | None:
@@ -95,6 +44,7 @@ class Builder:
         self.trace = Trace()
         self.gaps = self.trace.gaps
         self._open_calls: list[dict[str, Any]] = []
+        self._children: list[tuple[Trace, int]] = []
         self.now_s: float | None = None
         """The time of what is added next, where the log has one."""
         self.asked_s: float | None = None
@@ -145,33 +95,59 @@ class Builder:
             return
         self._open_calls.remove(call)
         self.asked_s = self.now_s
-        self._note_action(_command(call["function"]), text, status)
+        self._note_action(_action_of(call["function"], text, status))
         self.trace.messages.append({"role": "tool", "tool_call_id": call["id"], "content": text})
 
     def observe(self, command: str, text: str, status: int | None = None) -> None:
         """The user message that answers a text action."""
-        self._note_action(command, text, status)
+        self._note_action(Action(command, status, text))
         self.say("user", text)
 
-    def add(self, message: Message, usage: Usage | None = None, text_actions: bool = False) -> None:
+    def add(
+        self,
+        message: Message,
+        usage: Usage | None = None,
+        text_actions: bool = False,
+        status: int | None = None,
+    ) -> None:
         """A clean message of any role."""
         role, text, reply = message["role"], message["content"], self.last_reply
+        answers = reply["content"] if role == "user" and reply else None
         if role == "assistant":
             self.reply(message, usage)
         elif role == "tool":
-            self.result(message.get("tool_call_id"), text)
-        elif (
-            role == "user"
-            and text_actions
-            and reply
-            and (m := TEXT_ACTION.search(reply["content"]))
-        ):
+            self.result(message.get("tool_call_id"), text, status)
+        elif answers is not None and (named := NAMED_RESULT.match(text)):
+            arguments = {"command" if named[1] == "execute_command" else "path": named[2]}
+            function = {"name": named[1], "arguments": json.dumps(arguments)}
+            called = self._open_calls[0]["function"] if self._open_calls else function
+            self._note_action(_action_of(called, text, status))
+            self.say(role, text)
+        elif answers and text_actions and (m := TEXT_ACTION.search(answers)):
             self.observe((m[1] or m[2] or "").strip(), text)
         else:
             self.say(role, text)
 
+    def add_all(self, pieces: list[Piece], text_actions: bool) -> None:
+        """The messages of a request's body. Each stays at its index."""
+        # Where tools are called, a user message is a person's, even after a block of code.
+        text_actions &= not any("tool_calls" in piece.message for piece in pieces)
+        for piece in pieces:
+            self.add(piece.message, None, text_actions, 1 if piece.failed else None)
+
+    def add_child(self, child: Trace) -> None:
+        """A sub-agent's finished trace, whose calls come before this one's next."""
+        self._children.append((child, len(self.trace.turns)))
+
+    def note_uncounted(self, made: int | None) -> None:
+        """`made` is the number of calls by the agent's own count."""
+        if (uncounted := (made or 0) - len(self.trace.turns)) > 0:
+            self.gaps["calls that left no message in the history, not counted"] += uncounted
+
     def finish(self) -> Trace:
         trace = self.trace
+        for child, after in self._children:
+            trace.attach(child, after)
         if trace.turns and trace.messages[0]["role"] != "system":
             self.gaps["trajectories without their system prompt"] += 1
         if not trace.tools and any("tool_calls" in message for message in trace.messages):
@@ -183,27 +159,22 @@ class Builder:
         self.trace.turns.append(Turn(len(self.trace.messages), message, usage, pause_s))
         self._replied_s, self.asked_s = self.now_s, None
 
-    def _note_action(self, command: str, text: str, status: int | None) -> None:
-        if status is None and (stated := EXIT_STATUS.search(text, 0, 300)):
-            status = int(stated[1])
-        wrapped = WRAPPED_OUTPUT.match(text)
-        action = Action(command, status, wrapped[1] if wrapped else text)
+    def _note_action(self, action: Action) -> None:
+        text = action.output
+        if action.exit_status is None and (stated := EXIT_STATUS.search(text, 0, 300)):
+            action = replace(action, exit_status=int(stated[1]))
+        if wrapped := WRAPPED_OUTPUT.match(text):
+            action = replace(action, output=wrapped[1])
         self.trace.actions[len(self.trace.messages)] = action
 
 
-def _command(function: dict[str, Any]) -> str:
-    with suppress(ValueError, AttributeError):
-        arguments = json.loads(function["arguments"])
-        command = arguments.get("command") or arguments.get("cmd")
-        if isinstance(command, list) and command:  # ["bash", "-lc", "ls"]
-            return str(command[-1])
-        if isinstance(command, str):
-            return command
-    return f"{function['name']} {function['arguments']}"
-
-
-def assistant_message(
-    text: str = "", reasoning: str = "", calls: Iterable[dict[str, Any]] = ()
-) -> Message:
-    optional = {"reasoning": reasoning, "tool_calls": list(calls)}
-    return {"role": "assistant", "content": text} | {k: v for k, v in optional.items() if v}
+def _action_of(function: dict[str, Any], text: str, status: int | None) -> Action:
+    arguments = {}
+    with suppress(ValueError, TypeError):
+        arguments = {**json.loads(function["arguments"])}
+    command = arguments.get("command") or arguments.get("cmd")
+    if isinstance(command, list) and command:  # ["bash", "-lc", "ls"]
+        command = str(command[-1])
+    if not isinstance(command, str) or "path" in arguments:  # an editor's "view" is no command
+        command = f"{function['name']} {function['arguments']}"
+    return Action(command, status, text, function["name"], arguments)

@@ -1,27 +1,26 @@
-"""Finds recordings in files and folders, and recognises each one's format by its content."""
+"""Finds recordings in files and folders, and joins those that are spread over several files."""
 
-import json
 import re
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rig.core.errors import BadInput
-from rig.core.files import read_json_lines, read_text
 from rig.core.terminal import plain
 from rig.record.reader import read_attempts, read_manifest
-from rig.record.schema import MANIFEST
+from rig.record.schema import MANIFEST, Attempt
 from rig.record.trajectories import Trajectories
-from rig.workloads.traces.formats import Document, LineReader, Lines, all_formats
-from rig.workloads.traces.formats.messages import read_messages
+from rig.workloads.traces.files import read_traces, read_values, shaped
+from rig.workloads.traces.formats import Stored, all_formats
+from rig.workloads.traces.missing_prefix import ESTIMATED, fill_prefix
+from rig.workloads.traces.requests import NO_REPLY, log_of, untangled
+from rig.workloads.traces.threads import Prefixes
 from rig.workloads.traces.trace import Trace
 
-MAX_BYTES = 500_000_000
-SUFFIXES = (".json", ".jsonl", ".ndjson", ".traj")
+SUFFIXES = (".json", ".jsonl", ".ndjson", ".traj", ".parquet")
 SWE_BENCH_ID = re.compile(r"(?:^|/)([\w.-]+__[\w.-]+)-\d+")
 
 
@@ -31,41 +30,49 @@ class Recordings:
     gaps: Counter[str] = field(default_factory=Counter)
     problems: list[str] = field(default_factory=list)
     """Each names a file that could not be read in full, and the cause."""
+    estimated_tokens: list[int] = field(default_factory=list)
+    """The size of each system prompt that was filled in."""
+
+    def untangle(self) -> None:
+        """Make each request log into the conversations that it holds."""
+        logs = {trace.id: untangled(trace) for trace in self.traces if trace.requests}
+        self.traces = [each for trace in self.traces for each in logs.get(trace.id, [trace])]
+        del self.gaps[NO_REPLY]
+        for traces in logs.values():
+            self.gaps["conversations that were told apart in request logs"] += len(traces)
+            self.gaps += sum((trace.gaps for trace in traces), Counter())
 
 
 class _Entry(NamedTuple):
     file: Path
     name: str
     """For its trace. It does not depend on where the folder is."""
+    read: Callable[[], Iterable[Trace]] | None = None
+    """For what is not a plain file, such as a run's attempt."""
     attempt_id: str | None = None
-    stored: Callable[[], Any] | None = None
-    """Gives the trajectory of a run's attempt, which may share its file with others."""
 
 
-def load_recordings(paths: Sequence[str | Path], max_calls: int) -> Recordings:
-    found = Recordings()
-    queue = [entry for path in paths for entry in _files(Path(path).expanduser(), found)]
-    seen, names = set(), Counter[str]()
-    for entry in queue:
-        if (identity := (entry.file.resolve(), entry.attempt_id)) in seen:
+def load_recordings(
+    paths: Sequence[str | Path], max_calls: int, estimate_prefix: bool = True
+) -> Recordings:
+    found, names = Recordings(), Counter[str]()
+    entries = [entry for path in paths for entry in _entries(Path(path).expanduser(), found)]
+    for entry, trace in _joined(list(_Reading(found).all(entries)), found.gaps):
+        found.gaps += trace.gaps
+        if not trace.turns and not trace.requests:
+            found.gaps["trajectories without a model call, left out"] += 1
             continue
-        seen.add(identity)
-        try:
-            traces = _read(entry, found, queue)
-        except BadInput as error:
-            found.problems.append(plain(str(error)))
-            continue
-        for trace in traces:
-            found.gaps += trace.gaps
-            if not trace.turns and not trace.requests:
-                found.gaps["trajectories without a model call, left out"] += 1
-                continue
-            trace.keep_first(max_calls)
-            label = plain(trace.id or entry.name)
-            names[label] += 1
-            trace.id = label if names[label] == 1 else f"{label} ({names[label]})"
-            trace.repo = match[1] if (match := SWE_BENCH_ID.search(label)) else label
-            found.traces.append(trace)
+        trace.keep_first(max_calls)
+        if filled := [
+            n for each in trace.conversations if estimate_prefix and (n := fill_prefix(each))
+        ]:
+            found.gaps[ESTIMATED] += len(filled)
+            found.estimated_tokens += filled
+        label = plain(trace.id or entry.name)
+        names[label] += 1
+        trace.id = label if names[label] == 1 else f"{label} ({names[label]})"
+        trace.repo = match[1] if (match := SWE_BENCH_ID.search(label)) else label
+        found.traces.append(trace)
     if not found.traces:
         reasons = found.problems or [f"{count} {what}" for what, count in found.gaps.items()]
         where = ", ".join(map(str, paths[:3])) + ", ..." * (len(paths) > 3)
@@ -74,96 +81,122 @@ def load_recordings(paths: Sequence[str | Path], max_calls: int) -> Recordings:
     return found
 
 
-def _files(path: Path, found: Recordings) -> Iterator[_Entry]:
+def _entries(path: Path, found: Recordings, named: bool = True) -> Iterator[_Entry]:
     if not path.exists():
         raise BadInput(f"there is no file or folder {path}.")
-    if not path.is_dir():
-        yield _Entry(path, path.name)
-    elif (path / MANIFEST).is_file() and (path / "attempts.jsonl").is_file():
-        manifest, trajectories = read_manifest(path), Trajectories(path)
-        for attempt in (a for a in read_attempts(path) if a.valid and a.trajectory):
-            if (attempt.arm, attempt.load) == (manifest.arms[0].name, manifest.loads[0]):
-                stored = partial(trajectories.of, attempt)
-                yield _Entry(
-                    path / str(attempt.trajectory), attempt.task, attempt.attempt_id, stored
-                )
-            else:
-                found.gaps["attempts of a run's other arms than its first, left out"] += 1
-    else:
+    if stored := next((f for f in all_formats() if isinstance(f, Stored) and f.claims(path)), None):
+        yield _Entry(path, path.resolve().name, partial(stored.read, path))
+    elif (path / MANIFEST).is_file() and (path / Attempt.file).is_file():
+        yield from _attempts(path, found.gaps)
+    elif path.is_dir() and (named or not path.is_symlink()):
         for child in sorted(path.iterdir()):
-            if child.name.startswith("."):
-                continue
-            if (child.is_dir() and not child.is_symlink()) or child.suffix.lower() in SUFFIXES:
-                yield from _files(child, found)
-            else:
-                found.gaps[f"files not ending in {', '.join(SUFFIXES)}, left out"] += 1
+            if not child.name.startswith(".") and child.exists():
+                yield from _entries(child, found, named=False)
+    elif named or path.suffix.lower() in SUFFIXES:
+        yield _Entry(path, path.name)
+    else:
+        found.gaps[f"files not ending in {', '.join(SUFFIXES)}, left out"] += 1
 
 
-def _read(entry: _Entry, found: Recordings, queue: list[_Entry]) -> list[Trace]:
-    file = entry.file
-    lines = [(None, entry.stored())] if entry.stored else _values(file, found.problems)
-    with _shaped(file, lines[0][0]):
-        if len(lines) == 1 and isinstance(items := lines[0][1], list) and _line_reader(items):
-            lines = [(None, item) for item in items]  # a log's lines, saved as one array
-        reader = _line_reader([value for _, value in lines])
-    traces = []
-    for number, value in lines:
-        with _shaped(file, number):
-            if reader:
-                reader.feed(value)
-            elif isinstance(value, dict) and value.get("valid") is False:
-                found.gaps["invalid attempts, left out"] += 1
-            else:
-                traces += _read_document(value)
-                if isinstance(value, dict) and (ref := value.get("continued_trajectory_ref")):
-                    queue.append(_Entry(file.with_name(Path(ref).name), Path(ref).name))
-    with _shaped(file, None):
-        return list(reader.traces()) if reader else traces
+def _attempts(folder: Path, gaps: Counter[str]) -> Iterator[_Entry]:
+    manifest, trajectories = read_manifest(folder), Trajectories(folder)
+
+    def read(attempt: Attempt) -> list[Trace]:
+        document = trajectories.of(attempt)
+        return read_traces(folder / str(attempt.trajectory), [(None, document)], gaps)
+
+    for a in (a for a in read_attempts(folder) if a.valid and a.trajectory):
+        if (a.arm, a.load) == (manifest.arms[0].name, manifest.loads[0]):
+            yield _Entry(folder / str(a.trajectory), a.task, partial(read, a), a.attempt_id)
+        else:
+            gaps["attempts of a run's other arms than its first, left out"] += 1
 
 
-def _values(file: Path, problems: list[str]) -> list[tuple[int | None, Any]]:
-    """A file's one JSON value, or those of its lines with their numbers."""
-    text = read_text(file, MAX_BYTES)
-    try:
-        return [(None, json.loads(text))]
-    except RecursionError:
-        raise BadInput(f"{file} is nested too deeply.") from None
-    except json.JSONDecodeError as error:
-        if error.msg != "Extra data":
-            cause = f"line {error.lineno} is not JSON, or is cut off: {error.msg}"
-            raise BadInput(f"{file}, {cause}." if text.strip() else f"{file} is empty.") from None
-    lines: list[tuple[int | None, Any]] = []
-    try:
-        lines.extend(read_json_lines(file, text))
-    except BadInput as error:
-        if len(lines) < sum(1 for line in text.split("\n") if line.strip()) - 1 or not lines:
-            raise
-        problems.append(plain(f"{error} The lines before it were read."))
-    return lines
+class _Reading:
+    """Reads each file once, with the continuations and the sub-agents' files that it names."""
+
+    def __init__(self, found: Recordings) -> None:
+        self._found = found
+        self._queue: list[_Entry] = []
+        self._read: dict[object, tuple[_Entry, list[Trace]]] = {}
+        self._taken: set[object] = set()
+
+    def all(self, entries: list[_Entry]) -> Iterator[tuple[_Entry, Trace]]:
+        self._queue = entries
+        for entry in self._queue:
+            self._traces(entry)
+        for identity, (entry, traces) in self._read.items():
+            yield from ((entry, trace) for trace in traces if identity not in self._taken)
+
+    def _traces(self, entry: _Entry) -> list[Trace]:
+        if (identity := (entry.file.resolve(), entry.attempt_id)) not in self._read:
+            traces: list[Trace] = []
+            self._read[identity] = entry, traces
+            try:
+                read = self._read_entry(entry)
+            except BadInput as error:
+                self._found.problems.append(plain(str(error)))
+                return []
+            for trace in read:
+                self._follow(trace, entry.file.parent)
+            traces += read  # only now, so that files which name each other cannot loop
+        return self._read[identity][1]
+
+    def _read_entry(self, entry: _Entry) -> list[Trace]:
+        if entry.read:
+            with shaped(entry.file, None):
+                return list(entry.read())
+        lines = read_values(entry.file, self._found.problems)
+        for _, value in lines:
+            if isinstance(value, dict) and (ref := value.get("continued_trajectory_ref")):
+                name = Path(str(ref)).name
+                self._queue.append(_Entry(entry.file.parent / name, name))
+        return read_traces(entry.file, lines, self._found.gaps)
+
+    def _follow(self, trace: Trace, folder: Path) -> None:
+        for after, places in trace.refers:
+            files = (folder / place for place in places if ".." not in place)
+            if not (file := next((file for file in files if file.is_file()), None)):
+                trace.gaps["sub-agents whose files are not there, not counted"] += 1
+            elif (identity := (file.resolve(), None)) not in self._taken:
+                for child in self._traces(_Entry(file, file.name)):
+                    self._taken.add(identity)
+                    trace.attach(child, after)
 
 
-def _line_reader(values: list[Any]) -> LineReader | None:
-    return next(
-        (f.reader() for f in all_formats() if isinstance(f, Lines) and f.claims(values)), None
-    )
+def _joined(read: list[tuple[_Entry, Trace]], gaps: Counter[str]) -> list[tuple[_Entry, Trace]]:
+    """Where each call has a file of its own, a folder's files are one log."""
+    singles: dict[Path, list[tuple[_Entry, Trace]]] = defaultdict(list)
+    for entry, trace in read:
+        if len(trace.requests) == 1 and not entry.read:
+            singles[entry.file.resolve().parent].append((entry, trace))
+    superseded = _snapshots([trace for _, trace in read if trace.may_be_snapshot])
+    gaps["copies of a conversation as it was a call earlier, left out"] += len(superseded)
+    logs = []
+    for folder, files in singles.items():
+        if files[1:]:
+            files.sort(key=lambda each: _in_counting_order(each[0].name))
+            requests = (trace.requests[0] for _, trace in files)
+            log = log_of(requests, sum((trace.gaps for _, trace in files), Counter()))
+            logs.append((_Entry(folder, folder.name), log))
+            superseded |= {id(trace) for _, trace in files}
+    return [(entry, trace) for entry, trace in read if id(trace) not in superseded] + logs
 
 
-def _read_document(data: Any) -> list[Trace]:
-    if isinstance(data, list) and data:
-        if isinstance(data[0], dict) and "role" in data[0]:
-            return [read_messages(data)]
-        return [trace for item in data for trace in _read_document(item)]
-    for each in all_formats() if isinstance(data, dict) else ():
-        if isinstance(each, Document) and each.claims(data):
-            return [each.read(data)]
-    raise ValueError("it is in none of the known formats")
+def _in_counting_order(name: str) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
 
 
-@contextmanager
-def _shaped(file: Path, line: int | None) -> Iterator[None]:
-    """The readers take a format's shape for granted. This names the place where it was not so."""
-    try:
-        yield
-    except (KeyError, TypeError, AttributeError, IndexError, ValueError, OverflowError) as error:
-        cause = f"the key {error} is missing" if isinstance(error, KeyError) else error
-        raise BadInput(f"{file}{f', line {line}' if line else ''}: {cause}.") from None
+def _snapshots(traces: list[Trace]) -> set[int]:
+    """Those that begin a conversation which was saved again after each call, from its first on."""
+    earlier: set[int] = set()
+    chains: dict[bytes, Trace] = {}
+    for trace in sorted(traces, key=lambda trace: len(trace.messages)) if traces[1:] else ():
+        keys = Prefixes(trace.messages, None).first
+        before = next((chains[key] for key in reversed(keys[:-1]) if key in chains), None)
+        if before and len(before.turns) + 1 == len(trace.turns):
+            earlier.add(id(before))
+        elif len(trace.turns) > 1:
+            continue
+        chains[keys[-1]] = trace
+    return earlier

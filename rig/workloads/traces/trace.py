@@ -1,18 +1,10 @@
 """A recording, in one form whatever wrote it."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from rig.core.messages import Action, Message, Request, Tools
-
-
-@dataclass(frozen=True)
-class Usage:
-    """As the provider reported it. The prompt includes the cached tokens."""
-
-    prompt_tokens: int
-    cached_tokens: int | None
-    output_tokens: int | None
+from rig.core.messages import MAIN, Action, Message, Request, Tools, Usage
 
 
 @dataclass
@@ -43,9 +35,53 @@ class Trace:
     """Above 0 for a further agent that is drawn from the same recording."""
     gaps: Counter[str] = field(default_factory=Counter)
     """What was skipped, or is not in the log."""
+    may_be_snapshot: bool = False
+    """Whether its format does not tell a whole conversation from one that was saved midway."""
+    others: list["Trace"] = field(default_factory=list)
+    """Its further conversations, such as sub-agents', which have a `name` and a `parent`."""
+    name: str = MAIN
+    parent: str | None = None
+    order: list[str] = field(default_factory=list)
+    """Where there are others: for each call, the name of the conversation that made it."""
+    refers: list[tuple[int, list[str]]] = field(default_factory=list)
+    """Sub-agents in other files: after how many turns each ran, and where its file may be."""
+
+    @property
+    def conversations(self) -> list["Trace"]:
+        return [self, *self.others]
+
+    def calls(self) -> Iterator[tuple["Trace", Turn]]:
+        """The turns of all its conversations, in the order in which they were made."""
+        left = {each.name: (each, iter(each.turns)) for each in self.conversations}
+        for name in self.order or [MAIN] * len(self.turns):
+            yield left[name][0], next(left[name][1])
+
+    def attach(self, child: "Trace", after: int) -> None:
+        """Take in a sub-agent's trace, as having run after so many of this one's turns."""
+        self.gaps.update(child.gaps)
+        if not child.turns:
+            return
+        order = self.order or [MAIN] * len(self.turns)
+        first = len(self.others) + 1
+        names = {c.name: f"subagent-{n}" for n, c in enumerate(child.conversations, first)}
+        own = [i for i, name in enumerate(order) if name == MAIN]
+        place = own[after] if after < len(own) else len(order)
+        order[place:place] = [names[each.name] for each, _ in child.calls()]
+        # This one's next pause spans the sub-agent's work, whose own pauses are now in between.
+        if after < len(own) and (pause_s := self.turns[after].pause_s):
+            within_s = sum(turn.pause_s or 0 for _, turn in child.calls())
+            self.turns[after].pause_s = max(0, pause_s - within_s)
+        for each in child.conversations:
+            each.name, each.parent = names[each.name], names[each.parent] if each.parent else MAIN
+        self.others, self.order = self.others + child.conversations, order
+        child.others, child.order = [], []
 
     def keep_first(self, calls: int) -> None:
-        del self.turns[calls:], self.requests[calls:]
-        end = self.turns[-1].history if self.turns else 0
-        del self.messages[end:]
-        self.actions = {i: action for i, action in self.actions.items() if i < end}
+        del self.requests[calls:], self.order[calls:]
+        made = Counter(self.order) if self.order else Counter({MAIN: calls})
+        self.others = [other for other in self.others if made[other.name]]
+        for each in self.conversations:
+            del each.turns[made[each.name] :]
+            end = each.turns[-1].history if each.turns else 0
+            del each.messages[end:]
+            each.actions = {i: action for i, action in each.actions.items() if i < end}

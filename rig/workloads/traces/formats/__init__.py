@@ -1,9 +1,10 @@
 """One format of recording a file. Each file's `FORMAT` says how to recognise and to read it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
+from pathlib import Path
 from typing import Any, Protocol
 
 from rig.core.registry import members
@@ -28,10 +29,19 @@ class Lines:
 
 @dataclass(frozen=True)
 class Document:
-    """A format in which one JSON object is one recording."""
+    """A format in which one JSON object is one recording, or several in a row."""
 
     claims: Callable[[dict[str, Any]], bool]
-    read: Callable[[dict[str, Any]], Trace]
+    read: Callable[[dict[str, Any]], Trace | list[Trace]]
+    general: bool = False
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A format that is a whole folder, or a file that is not JSON. It is asked first."""
+
+    claims: Callable[[Path], bool]
+    read: Callable[[Path], Iterable[Trace]]
     general: bool = False
 
 
@@ -40,6 +50,8 @@ def any_object_has(*keys: str) -> Callable[[list[Any]], bool]:
 
 
 @cache
-def all_formats() -> list[Lines | Document]:
-    found = [import_module(f"{__name__}.{name}").FORMAT for name in members(__name__)]
+def all_formats() -> list[Lines | Document | Stored]:
+    """A file's `FORMAT` is one of these, or a tuple of them."""
+    named = (import_module(f"{__name__}.{name}").FORMAT for name in members(__name__))
+    found = [each for some in named for each in (some if isinstance(some, tuple) else [some])]
     return sorted(found, key=lambda each: each.general)

@@ -1,66 +1,89 @@
-"""The log that Claude Code writes, one event a line."""
+"""The log that Claude Code writes, one event a line, and what it prints as stream-json."""
 
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from rig.core.messages import Message
-from rig.workloads.traces.builder import (
-    RESTARTED,
-    Builder,
-    assistant_message,
-    count,
-    text_of,
-    time_of,
-    tool_call,
-)
+from rig.wire import ANTHROPIC
+from rig.wire.anthropic import blocks_of, read_reply
+from rig.wire.parts import text_of
+from rig.workloads.traces.builder import RESTARTED, Builder, time_of
 from rig.workloads.traces.formats import Lines, any_object_has
-from rig.workloads.traces.trace import Trace, Usage
+from rig.workloads.traces.trace import Trace
 
 Event = dict[str, Any]
+Agents = dict[str | None, list[Event]]
+"""The events of each sub-agent, and under None those of the main conversation."""
 
 
 class ClaudeCode:
     def __init__(self) -> None:
-        self._parts: list[list[Event]] = [[]]
+        self._parts: list[Agents] = [{None: []}]
+        self._owners: dict[str, str] = {}
 
     def feed(self, event: Event) -> None:
+        owner = self._owner(event)
+        if event.get("type") in ("user", "assistant"):
+            blocks = blocks_of(event["message"]["content"])
+            event["parts"] = [{**block, "type": block["type"]} for block in blocks]
         if event.get("subtype") == "compact_boundary":
-            self._parts.append([])
-        elif event.get("type") in ("user", "assistant"):
-            content = event["message"]["content"]
-            parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
-            event["parts"] = [{**part, "type": part["type"]} for part in parts]
+            if owner is None:
+                self._parts.append({None: []})
+            else:  # what it had until now is a conversation of its own
+                self._parts[-1][str(event["uuid"])] = self._parts[-1].pop(owner, [])
         if "uuid" in event:
-            self._parts[-1].append(event)
+            # This places a sub-agent among the main conversation's lines.
+            event["place"] = len(self._parts[-1][None])
+            self._parts[-1].setdefault(owner, []).append(event)
+
+    def _owner(self, event: Event) -> str | None:
+        if not event.get("isSidechain"):
+            return event.get("parent_tool_use_id") if "message" in event else None
+        owner = event.get("agentId") or self._owners.get(event.get("parentUuid") or "")
+        self._owners[event["uuid"]] = owner or event["uuid"]
+        return self._owners[event["uuid"]]
 
     def traces(self) -> Iterator[Trace]:
-        for number, events in enumerate(self._parts):
-            log = Builder()
-            log.gaps[RESTARTED] += number > 0
-            reply_id = None
-            for event in _main_line(events, log.gaps):
-                message, log.now_s = event["message"], time_of(event.get("timestamp"))
-                if event["type"] == "user":
-                    _claude_user(log, event["parts"])
-                elif message.get("model") == "<synthetic>":
-                    log.gaps["messages that the client wrote in the model's name, left out"] += 1
-                elif message.get("id") == reply_id and reply_id and log.trace.turns:
-                    log.add_to_reply(_claude_reply(event["parts"], log.gaps))
-                    log.trace.turns[-1].usage = _claude_usage(message)
-                else:
-                    reply_id = message.get("id")
-                    log.reply(_claude_reply(event["parts"], log.gaps), _claude_usage(message))
-            yield log.finish()
+        for number, agents in enumerate(self._parts):
+            main = agents.pop(None)
+            if not any("parts" in event for event in main):  # a sub-agent's own file
+                yield from (_conversation(events, {}) for events in agents.values())
+                continue
+            trace = _conversation(main, agents)
+            trace.gaps[RESTARTED] += number > 0
+            yield trace
+
+
+def _conversation(events: list[Event], agents: Agents) -> Trace:
+    log, reply_id = Builder(), None
+    waiting = sorted(filter(None, agents.values()), key=lambda theirs: theirs[0]["place"])
+    for event in _main_line(events, log.gaps):
+        message, log.now_s = event["message"], time_of(event.get("timestamp"))
+        if event["type"] == "user":
+            _add_user(log, event, agents)
+        elif message.get("model") == "<synthetic>":
+            log.gaps["messages that the client wrote in the model's name, left out"] += 1
+        elif message.get("id") == reply_id and reply_id and log.last_reply:
+            log.add_to_reply(read_reply(event["parts"], log.gaps))
+            log.trace.turns[-1].usage = ANTHROPIC.usage(message)
+        else:
+            while waiting and waiting[0][0]["place"] <= event["place"]:
+                log.add_child(_conversation(waiting.pop(0), {}))
+            if not log.trace.messages:  # a stream does not repeat the prompt that it was given
+                log.gaps["trajectories without their first message"] += 1
+                log.say("user", "")
+            reply_id = message.get("id")
+            log.reply(read_reply(event["parts"], log.gaps), ANTHROPIC.usage(message))
+    for theirs in waiting:
+        log.add_child(_conversation(theirs, {}))
+    return log.finish()
 
 
 def _main_line(events: list[Event], gaps: Counter[str]) -> list[Event]:
-    """The messages that led to the last one, each reply's lines together and before its results."""
-    if own := [event for event in events if not event.get("isSidechain")]:
-        gaps["lines of sub-agents, left out"] += len(events) - len(own)
-        events = own
+    """The messages that led to the last reply, each reply's lines together, before its results."""
     place = {event["uuid"]: i for i, event in enumerate(events)}
-    i = max((i for i, event in enumerate(events) if "parts" in event), default=-1)
+    answers = (i for i, event in enumerate(events) if event.get("type") == "assistant")
+    i = max((i for i in answers if events[i]["message"].get("model") != "<synthetic>"), default=-1)
     ancestors = set()
     while i >= 0:
         ancestors.add(i)
@@ -80,34 +103,22 @@ def _main_line(events: list[Event], gaps: Counter[str]) -> list[Event]:
         elif i in ancestors or any(part.get("tool_use_id") in calls for part in event["parts"]):
             kept[i] = [event]
         else:
-            gaps["lines of branches that were rewound, left out"] += 1
+            gaps["lines that were rewound or never answered, left out"] += 1
     return [event for group in kept.values() for event in group]
 
 
-def _claude_user(log: Builder, parts: list[Event]) -> None:
-    for part in parts:
+def _add_user(log: Builder, event: Event, agents: Agents) -> None:
+    for part in event["parts"]:
         if part["type"] == "tool_result":
             text = text_of(part.get("content"), log.gaps)
             log.result(part["tool_use_id"], text, int(bool(part.get("is_error"))))
-    if said := [part for part in parts if part["type"] != "tool_result"]:
+    if said := [part for part in event["parts"] if part["type"] != "tool_result"]:
         log.say("user", text_of(said, log.gaps))
-
-
-def _claude_reply(parts: list[Event], gaps: Counter[str]) -> Message:
-    spoken = [part for part in parts if part["type"] not in ("thinking", "tool_use")]
-    return assistant_message(
-        text_of(spoken, gaps),
-        "\n".join(part["thinking"] for part in parts if part["type"] == "thinking"),
-        (tool_call(p["id"], p["name"], p["input"]) for p in parts if p["type"] == "tool_use"),
-    )
-
-
-def _claude_usage(message: Event) -> Usage | None:
-    usage = message.get("usage") or {}
-    if (fresh := count(usage, "input_tokens")) is None:
-        return None
-    read, written = (count(usage, f"cache_{way}_input_tokens") for way in ("read", "creation"))
-    return Usage(fresh + (written or 0) + (read or 0), read, count(usage, "output_tokens"))
+    result = event.get("toolUseResult")
+    if isinstance(result, dict) and (agent := result.get("agentId")) and agent not in agents:
+        name = f"agent-{agent}.jsonl"
+        places = [f"{event.get('sessionId')}/subagents/{name}", name]
+        log.trace.refers.append((len(log.trace.turns), places))
 
 
 FORMAT = Lines(any_object_has("uuid", "type"), ClaudeCode)

@@ -3,89 +3,103 @@
 from collections.abc import Iterator
 from typing import Any
 
-from rig.workloads.traces.builder import (
-    RESTARTED,
-    Builder,
-    assistant_message,
-    count,
-    text_of,
-    time_of,
-    tool_call,
-)
+from rig.core.messages import Usage
+from rig.wire.parts import count, text_of
+from rig.wire.responses import read_item, role_of
+from rig.workloads.traces.builder import RESTARTED, Builder, time_of
 from rig.workloads.traces.formats import Lines, any_object_has
-from rig.workloads.traces.trace import Trace, Usage
+from rig.workloads.traces.trace import Trace
 
 Event = dict[str, Any]
+# Codex adds these in the user's name. They begin no turn.
+CONTEXT = (
+    "<environment_context>",
+    "<user_instructions>",
+    "# AGENTS.md",
+    "<turn_aborted>",
+    "<user_shell_command>",
+    "<skill>",
+    "<subagent_notification>",
+)
 
 
 class Codex:
     def __init__(self) -> None:
-        self._logs = [Builder()]
-        self._total: object = None
+        self._events: list[Event] = []
         self._instructions = ""
+        self._undone = 0
 
     def feed(self, event: Event) -> None:
-        log, payload = self._logs[-1], event["payload"]
-        log.now_s = time_of(event.get("timestamp"))
-        if event["type"] == "session_meta" and not log.trace.messages:
+        kind, payload = event["type"], event["payload"]
+        if kind == "session_meta" and not self._events:
             stated = (payload.get("base_instructions") or {}).get("text")
             self._instructions = stated or payload.get("instructions") or ""
-            self._open(log)
-        elif event["type"] == "compacted":
-            self._logs.append(log := Builder())
-            log.gaps[RESTARTED] += 1
-            self._open(log)
-            for item in payload.get("replacement_history") or ():
-                self._item(log, item)
-            log.trace.turns.clear()
-            if not payload.get("replacement_history"):
-                log.say("user", payload.get("message") or "")
-        elif event["type"] == "response_item":
-            self._item(log, payload)
-        elif payload.get("type") == "token_count" and (info := payload.get("info")):
-            repeated, self._total = info == self._total, info
-            if log.trace.turns and not log.trace.turns[-1].usage and not repeated:
-                log.trace.turns[-1].usage = _codex_usage(info["last_token_usage"])
+        elif payload.get("type") == "thread_rolled_back":
+            starts = [i for i, each in enumerate(self._events) if _begins_turn(each)]
+            if undone := starts[len(starts) - min(payload["num_turns"], len(starts)) :]:
+                del self._events[undone[0] :]
+                self._undone += len(undone)
+        else:
+            if kind == "response_item":
+                read_item(payload, None)  # so that a line of a wrong shape is named
+            self._events.append(event)
 
     def traces(self) -> Iterator[Trace]:
-        return (log.finish() for log in self._logs)
+        log, total = self._opened(), None
+        log.gaps["turns that were rolled back, left out"] += self._undone
+        for event in self._events:
+            payload, log.now_s = event["payload"], time_of(event.get("timestamp"))
+            if event["type"] == "compacted":
+                yield log.finish()
+                log = self._after_compaction(payload)
+            elif event["type"] == "response_item":
+                _add_item(log, payload)
+            elif payload.get("type") == "token_count" and (info := payload.get("info")):
+                repeated, total = info == total, info
+                if log.trace.turns and not log.trace.turns[-1].usage and not repeated:
+                    log.trace.turns[-1].usage = _usage(info["last_token_usage"])
+        yield log.finish()
 
-    def _open(self, log: Builder) -> None:
+    def _opened(self) -> Builder:
+        log = Builder()
         if self._instructions:
             log.say("system", self._instructions)
+        return log
 
-    def _item(self, log: Builder, item: Event) -> None:
-        kind = item["type"]
-        if kind == "message" and item["role"] != "assistant":
-            log.say(
-                "user" if item["role"] == "user" else "system", text_of(item["content"], log.gaps)
-            )
-            return
-        if kind.endswith("_output"):
-            log.result(item["call_id"], text_of(item["output"], log.gaps))
-            return
-        if kind == "message":
-            piece = assistant_message(text_of(item["content"], log.gaps))
-        elif kind == "reasoning":
-            log.gaps["encrypted pieces of reasoning, left out"] += bool(
-                item.get("encrypted_content")
-            )
-            piece = assistant_message(
-                reasoning=text_of(item.get("content") or item.get("summary"), log.gaps)
-            )
-        elif kind in ("function_call", "custom_tool_call"):
-            arguments = item["arguments"] if kind == "function_call" else {"input": item["input"]}
-            piece = assistant_message(calls=[tool_call(item["call_id"], item["name"], arguments)])
-        else:
-            log.gaps[f"items of type '{kind}', left out"] += 1
-            return
-        if log.last_reply:
-            log.add_to_reply(piece)
-        else:
-            log.reply(piece)
+    def _after_compaction(self, payload: Event) -> Builder:
+        log = self._opened()
+        log.gaps[RESTARTED] += 1
+        for item in payload.get("replacement_history") or ():
+            _add_item(log, item)
+        log.trace.turns.clear()
+        if not payload.get("replacement_history"):
+            log.say("user", payload.get("message") or "")
+        return log
 
 
-def _codex_usage(usage: Event) -> Usage | None:
+def _begins_turn(event: Event) -> bool:
+    item = event["payload"]
+    if event["type"] != "response_item" or item.get("role") != "user":
+        return False
+    return not text_of(item["content"], None).lstrip().startswith(CONTEXT)
+
+
+def _add_item(log: Builder, item: Event) -> None:
+    if "role" not in item and role_of(item) == "user":
+        log.gaps[f"items of type '{item['type']}', left out"] += 1
+        return
+    message = read_item(item, log.gaps)
+    if message["role"] == "tool":
+        log.result(message["tool_call_id"], message["content"])
+    elif message["role"] != "assistant":
+        log.say(message["role"], message["content"])
+    elif log.last_reply:
+        log.add_to_reply(message)
+    else:
+        log.reply(message)
+
+
+def _usage(usage: Event) -> Usage | None:
     if (prompt := count(usage, "input_tokens")) is None:
         return None
     return Usage(prompt, count(usage, "cached_input_tokens"), count(usage, "output_tokens"))

@@ -1,22 +1,59 @@
-"""A list of OpenAI messages, or an object that holds one."""
+"""A list of messages in OpenAI's or Anthropic's form, or an object or a data set's row with one."""
 
+import json
 from typing import Any
 
-from rig.workloads.traces.builder import Builder, clean_message
+from rig.wire import body_of, wire_of
+from rig.workloads.traces.builder import Builder
 from rig.workloads.traces.formats import Document
 from rig.workloads.traces.trace import Trace
 
+COLUMNS = ("messages", "trajectory", "conversations", "conversation")
+ROLES = {"ai": "assistant", "gpt": "assistant", "observation": "tool"}
+
+
+def unpacked(value: Any) -> Any:
+    """A table often holds a nested value as JSON text."""
+    return json.loads(value) if isinstance(value, str) and value[:1] in ("[", "{") else value
+
 
 def read_messages(data: Any) -> Trace:
-    log = Builder()
-    document = data if isinstance(data, dict) else {"messages": data}
-    log.trace.tools = document.get("tools") or None
-    messages = [clean_message(raw, log.gaps) for raw in document["messages"]]
-    # Where tools are called, a user message is a person's, even after a block of code.
-    text_actions = not any("tool_calls" in message for message in messages)
-    for message in messages:
-        log.add(message, text_actions=text_actions)
+    log, row = Builder(), data if isinstance(data, dict) else {"messages": data}
+    items = [_in_usual_keys(unpacked(raw)) for raw in unpacked(row[_column(row) or "messages"])]
+    tools = [_without_nulls(unpacked(tool)) for tool in unpacked(row.get("tools")) or ()]
+    body = body_of(items) | {"tools": tools}
+    wire = wire_of(body | {"system": row.get("system")})
+    log.trace.id, log.trace.tools = str(row.get("instance_id") or ""), wire.tools(body)
+    pieces = wire.pieces(body | {key: row.get(key) for key in ("system", "instructions")}, log.gaps)
+    log.add_all(pieces, text_actions=True)
+    log.trace.may_be_snapshot = True
     return log.finish()
 
 
-FORMAT = Document(lambda data: "messages" in data, read_messages, general=True)
+def _column(row: dict[str, Any]) -> str | None:
+    return next((column for column in COLUMNS if row.get(column)), None)
+
+
+def _in_usual_keys(raw: dict[str, Any]) -> dict[str, Any]:
+    raw = {key: value for key, value in raw.items() if value is not None}
+    if "role" not in raw and "from" not in raw:
+        return raw
+    role = raw.get("role") or raw["from"]
+    text = next(
+        (raw[key] for key in ("content", "text", "value", "system_prompt") if raw.get(key)), ""
+    )
+    return (
+        raw
+        | {"role": ROLES.get(role, role), "content": text}
+        | ({"tool_calls": unpacked(raw["tool_calls"])} if "tool_calls" in raw else {})
+    )
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each tool the parameters of all the others, as nulls."""
+    if not isinstance(value, dict):
+        return value
+    return {k: _without_nulls(v) for k, v in value.items() if v is not None or k == "default"}
+
+
+FORMAT = Document(lambda data: "messages" in data or bool(_column(data)), read_messages, True)

@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from rig.workloads.traces.builder import Builder, clean_message
+from rig.wire.chat import clean_message
+from rig.wire.parts import count
+from rig.workloads.traces.builder import Builder
 from rig.workloads.traces.formats import Document
 from rig.workloads.traces.trace import Trace
 
@@ -20,6 +22,7 @@ def read_swe_agent(data: dict[str, Any]) -> Trace:
             log.add(message)  # its call ids repeat, so results go by position
             if raw.get("is_demo"):
                 log.trace.actions.pop(len(log.trace.messages) - 1, None)
+    log.note_uncounted(count((data.get("info") or {}).get("model_stats") or {}, "api_calls"))
     return log.finish()
 
 

@@ -1,18 +1,13 @@
-"""Which files an action read or wrote, as far as its command shows."""
+"""Which files a shell's command read or wrote, as far as its words show."""
 
-import json
 import re
 import shlex
-from contextlib import suppress
 from itertools import pairwise
 from posixpath import join, normpath
 
-from rig.core.messages import Action
-from rig.study.policy_text import QUOTED
-
 Pipeline = list[list[str]]
 WHOLE = "all"
-WRITING_TOOLS = ("Edit", "MultiEdit", "Write")
+QUOTED = r"'[^']*'|\"[^\"]*\""
 
 
 def pipelines(command: str) -> list[Pipeline]:
@@ -42,45 +37,36 @@ def prints(words: list[str]) -> bool:
     return words[0] in ("cat", "head", "tail", "nl")
 
 
-def files_of(action: Action) -> tuple[dict[str, str], set[str]]:
+def files_of_command(command: str) -> tuple[dict[str, str], set[str]]:
     """The files that it printed, each with a text that names the part, and those that it wrote."""
     read: dict[str, str] = {}
     written: set[str] = set()
-    if action.exit_status:
-        return read, written
-    tool, _, arguments = action.command.partition(" ")
-    with suppress(ValueError, KeyError, TypeError):  # Claude Code's tools
-        given = json.loads(arguments)
-        path, part = given["file_path"], f"{given.get('offset')} {given.get('limit')}"
-        if tool == "Read":
-            return {path: WHOLE if part == "None None" else part}, written
-        return read, {path} if tool in WRITING_TOOLS else written
     folder, only_reads = "", True
-    redirects = ">" in re.sub(QUOTED, "", action.command.partition("<<")[0])
-    for stages in filter(all, pipelines(action.command)):
+    redirects = ">" in re.sub(QUOTED, "", command.partition("<<")[0])
+    for stages in filter(all, pipelines(command)):
         first, last = stages[0], stages[-1]
         if first[0] == "cd" and first[1:]:
             folder = join(folder, first[1])
         elif all(map(prints, stages)):
             paths, whole = _paths(first), first[0] in ("cat", "nl") and not stages[1:]
             part = WHOLE if whole else str([w for stage in stages for w in stage if w not in paths])
-            read |= {_path(folder, path): part for path in paths}
+            read |= {plain_path(path, folder): part for path in paths}
         else:
             only_reads &= first[0] == "echo"
             in_place = last[0] == "sed" and any(re.match("-[Er]*i|--in-place", w) for w in last)
             paths = _paths(last) if in_place or last[0] in ("tee", "rm", "mv") else []
             paths += _paths(last)[-1:] if last[0] == "cp" else []
             paths += [after for word, after in pairwise(last) if redirects and word in (">", ">>")]
-            written |= {_path(folder, path) for path in paths}
+            written |= {plain_path(path, folder) for path in paths}
     # A file behind a here-document, in a patch, or opened for writing by a script.
     others = r"""<<\s*\S+ *>>? *(\S+)|^\+\+\+ b/(\S+)|open\(['"]([^'"]+)['"], *['"][wa]"""
-    for groups in re.findall(others, action.command, re.MULTILINE):
-        written.add(_path(folder, "".join(groups)))
+    for groups in re.findall(others, command, re.MULTILINE):
+        written.add(plain_path("".join(groups), folder))
     # Output that also holds a test's result, say, is more than a read.
     return read if only_reads else {}, written
 
 
-def _path(folder: str, name: str) -> str:
+def plain_path(name: str, folder: str = "") -> str:
     """An agent names a file now from the repository's root, and now by its whole path."""
     return normpath(join(folder, name)).removeprefix("/testbed/")
 

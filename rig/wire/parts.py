@@ -1,0 +1,84 @@
+"""What all forms are made of: a content's parts, tool calls, tool definitions and counts."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from rig.core.messages import Message
+
+Json = dict[str, Any]
+Gaps = Counter[str] | None
+"""Counts what is left out of a log. Without it, a part that is no text gets a placeholder."""
+
+
+def text_of(content: Any, gaps: Gaps) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    texts = []
+    for part in content if isinstance(content, list) else [content]:
+        if (text := _text(part)) is not None:
+            texts.append(text)
+        elif gaps is None:
+            texts.append(_placeholder(part))
+        else:
+            gaps[f"parts of type '{part.get('type')}', left out"] += 1
+    return "\n".join(texts)
+
+
+def with_text(content: Any, text: str, kind: str = "text") -> Any:
+    """A content after a policy's edit. An image stays wherever its placeholder has stayed."""
+    if not isinstance(content, list):
+        return text
+    parts: list[Json] = []
+    for part in (part for part in content if _text(part) is None):
+        before, found, after = text.partition(_placeholder(part))
+        if found:
+            parts += [{"type": kind, "text": before.removesuffix("\n")}, part]
+            text = after.removeprefix("\n")
+    parts.append({"type": kind, "text": text})
+    parts = [part for part in parts if part.get("text") != ""] or parts[-1:]
+    marked = [part for part in content if isinstance(part, dict) and "cache_control" in part]
+    if marked and not any("cache_control" in part for part in parts):
+        parts[-1] = parts[-1] | {"cache_control": marked[-1]["cache_control"]}
+    return parts
+
+
+def _text(part: Any) -> str | None:
+    text = part if isinstance(part, str) else part.get("text")
+    return text if isinstance(text, str) else None
+
+
+def _placeholder(part: Json) -> str:
+    return f"[{part.get('type')}]"
+
+
+def tool_call(call_id: Any, name: str, arguments: Any) -> Json:
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments or {})
+    return {"id": str(call_id), "type": "function", "function": {"name": name, "arguments": text}}
+
+
+def tool_definition(tool: Json, parameters: Any) -> Json:
+    """A provider's own tool, such as a search, has only a type."""
+    function = {"name": tool.get("name") or tool["type"], "description": tool.get("description")}
+    function = {key: value or "" for key, value in function.items()}
+    return {"type": "function", "function": function | {"parameters": parameters or {}}}
+
+
+def assistant_message(text: str = "", reasoning: str = "", calls: Iterable[Json] = ()) -> Message:
+    optional = {"reasoning": reasoning, "tool_calls": list(calls)}
+    return {"role": "assistant", "content": text} | {k: v for k, v in optional.items() if v}
+
+
+def count(figures: Json, name: str) -> int | None:
+    if (value := figures.get(name)) is None:
+        return None
+    if not isinstance(value, int | float) or not 0 <= value < 2**53:
+        raise ValueError(f"{name} must be a number of tokens, not {value!r:.40}")
+    return int(value)
+
+
+def rough_tokens(message: Message) -> int:
+    """For a model whose tokenizer is not to be had: a token for every four characters."""
+    calls = (call["function"]["arguments"] for call in message.get("tool_calls") or ())
+    return sum(map(len, [message["content"], message.get("reasoning") or "", *calls])) // 4
