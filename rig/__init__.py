@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from rig.api.apply import apply
     from rig.api.recorded import predict, replay
     from rig.api.results import Results, load
     from rig.api.runs import run
@@ -19,6 +20,7 @@ __all__ = [
     "History",
     "Results",
     "RigError",
+    "apply",
     "breakeven",
     "load",
     "predict",
@@ -32,6 +34,7 @@ _HOMES = {
     "History": "policies.history",
     "Results": "api.results",
     "RigError": "core.errors",
+    "apply": "api.apply",
     "breakeven": "stats.breakeven",
     "load": "api.results",
     "predict": "api.recorded",

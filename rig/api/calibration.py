@@ -18,9 +18,10 @@ from rig.runner.bursts import Bursts
 from rig.runner.job import Job
 from rig.stats.fit import MIN_TASKS, fit_profile
 from rig.study.settings import EngineSettings, PreloadSettings, ProtocolSettings
+from rig.wire.parts import tool_call
 from rig.workloads.made_up_calls import MadeUpCalls
 from rig.workloads.trace_workload import TraceWorkload
-from rig.workloads.traces.builder import Builder, tool_call
+from rig.workloads.traces.builder import Builder
 from rig.workloads.traces.load import Recordings
 
 # An attempt like the study's mean one, in tokens.

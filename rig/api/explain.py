@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from rig.api.recorded import make_job
+from rig.api.recorded import make_job, study_of_run
 from rig.cache.layout import Layout
 from rig.calls.breaks import Explainer
 from rig.core.errors import BadInput
@@ -79,14 +79,20 @@ def _explain_run(folder: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
     if not record.manifest.setup:
         raise BadInput(f"{folder} holds no attempt yet.")
     summary = summarize(record)
-    tokenizer = Tokenizer(override(record.manifest.study, settings, (), str(folder)))
-    layout = Layout(record.manifest.setup.conditions.get("block_size") or 1)
+    study, notes = (record.manifest.study, []) if "model" in settings else study_of_run(folder)
+    tokenizer = Tokenizer(override(study, settings, (), str(folder)))
+    block_size = settings.get("engine.block_size") or record.manifest.setup.conditions.get(
+        "block_size"
+    )
+    layout = Layout(block_size or 1)
     if stored := record.manifest.setup.details.get("layout"):
         layout = Layout.from_stored(stored)
     in_table = [a for a in record.attempts if a.valid and a.load == record.manifest.loads[0]]
     arms = {arm.name: _Explained() for arm in record.manifest.arms}
     trajectories, order = Trajectories(folder), [task.id for task in record.manifest.tasks]
     for attempt in sorted(in_table, key=lambda attempt: order.index(attempt.task)):
+        if not attempt.trajectory:
+            raise BadInput(f"{folder} was kept without its text, which explain needs.")
         arm, views = arms[attempt.arm], trajectories.of(attempt)["views"]
         explainer = Explainer(tokenizer, layout, live=attempt.source == "measured")
         for sent, call in zip(unpack(views), record.calls[attempt.attempt_id], strict=True):
@@ -105,7 +111,7 @@ def _explain_run(folder: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "source": summary["source"],
         "arms": [arm.describe(name) for name, arm in arms.items()],
-        "notes": summary["notes"],
+        "notes": summary["notes"] + notes,
         "warnings": warnings,
     }
 

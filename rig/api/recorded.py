@@ -8,8 +8,9 @@ from rig.api.finish import finish
 from rig.api.results import Results
 from rig.core.errors import BadInput
 from rig.core.files import validate
+from rig.core.hub import is_on_this_machine
 from rig.record.reader import read_manifest
-from rig.record.schema import MANIFEST
+from rig.record.schema import MANIFEST, PROXY_FORMAT
 from rig.runner.job import Job
 from rig.runner.plan import TASKS_PER_SEAT
 from rig.study.load import override
@@ -38,8 +39,8 @@ def study_for(
     if "model" in settings:
         base, notes = {}, []
     elif run := next((Path(path) for path in paths if Path(path, MANIFEST).is_file()), None):
-        stored = read_manifest(run).study
-        base, notes = {key: stored.get(key) for key in FROM_A_RUN}, []
+        stored, notes = study_of_run(run)
+        base = {key: stored.get(key) for key in FROM_A_RUN}
         if not predicting:  # how its model is built, but never a program that a folder names
             kept = ("random_weights", "one_pass_replies")
             served = (
@@ -52,6 +53,16 @@ def study_for(
     if study.engine.kind == "simulated" and not predicting:
         raise BadInput("a replay needs a real engine. For the simulated one, use rig predict.")
     return study, notes
+
+
+def study_of_run(folder: Path) -> tuple[dict[str, Any], list[str]]:
+    """Its settings, and a note if the tokenizer of the model that a proxy saw is not to be had."""
+    manifest = read_manifest(folder)
+    model = manifest.study["model"]
+    if manifest.format != PROXY_FORMAT or is_on_this_machine(model):
+        return manifest.study, []
+    note = f"No --model was given, so tokens are those of {DEFAULT_MODEL}, not of {model}."
+    return manifest.study | {"model": DEFAULT_MODEL, "chat_template": "chatml.jinja"}, [note]
 
 
 def _served_model(url: str) -> str:
@@ -106,7 +117,8 @@ def _as_it_stands(study: Study, traces: list[Trace]) -> Study:
     if conversation := next((trace for trace in traces if trace.turns), None):
         log = next(trace for trace in traces if trace.requests)
         raise BadInput(
-            f"{log.id} is a request log and {conversation.id} a trajectory. Give one kind only, or a --policy."
+            f"{log.id} is a request log and {conversation.id} a trajectory. Give one kind only, "
+            "or a --policy."
         )
     return study.model_copy(update={"arms": [ArmSettings(name="recorded", policy="eager")]})
 

@@ -17,6 +17,7 @@ from rig.core.messages import Action, LastCall, Message, Request, Tools
 from rig.engines.base import ContextOverflow, Reply
 from rig.policies.check import find_problem
 from rig.policies.guard import Guard, OutOfTime
+from rig.policies.history import Branch, Start
 from rig.policies.spec import Policy
 from rig.policies.view import Recording, View, without_origin
 from rig.record.views import Exchange
@@ -93,6 +94,9 @@ class Conversation:
         self.told: list[LastCall | None] = []
         """What the policy was told before each of the agent's calls."""
         self.saved_files = 0
+        self.tools: Tools = None
+        """The agent's own, before the policy changes them."""
+        self.started: list[Branch] = []
         self._tools: Tools = None
         self._sender = sender
         self._last: tuple[Reply, float] | None = None  # the agent's last call, and its end
@@ -121,7 +125,7 @@ class Conversation:
     ) -> Reply:
         """A call that the model answers."""
         sent = self._through_policy(history, actions, tools)
-        answer = self._sender.chat(sent.prompt or [], tools, max_tokens, sent.salt)
+        answer = self._sender.chat(sent.prompt or [], sent.tools, max_tokens, sent.salt)
         sent.reply = answer.message
         return self._answered(answer)
 
@@ -136,8 +140,8 @@ class Conversation:
         """A call whose reply comes from a script or a recording."""
         sent = self._through_policy(history, actions, tools, pause_s)
         sent.reply = reply
-        prompt_ids = self._shared.tokenizer.prompt_ids(sent.prompt or [], tools)
-        reply_ids = self._shared.tokenizer.reply_ids(reply, tools) if reply else ANY_TOKEN
+        prompt_ids = self._shared.tokenizer.prompt_ids(sent.prompt or [], sent.tools)
+        reply_ids = self._shared.tokenizer.reply_ids(reply, sent.tools) if reply else ANY_TOKEN
         answer = self._extend(prompt_ids, reply_ids if len(reply_ids) else ANY_TOKEN, sent.salt)
         return self._answered(answer)
 
@@ -192,6 +196,12 @@ class Conversation:
         self.answers.append(self._shared.save_file(name, text))
         return self.answers[-1]
 
+    def start(self, wanted: Start) -> Branch:
+        raise ValueError("no conversation can be started here")
+
+    def keep(self, branch: Branch) -> None:
+        raise ValueError("no conversation can be started here")
+
     def _answered(self, answer: Reply) -> Reply:
         self._last = answer, self._sender.engine.clock.now()
         return answer
@@ -219,13 +229,15 @@ class Conversation:
         self.told.append(self._last_call())
         before = len(self.history)
         answered = before < len(history) and history[before]["role"] == "assistant"
-        self.history, self.actions, self._tools = history, actions, tools
+        self.history, self.actions, self.tools = history, actions, tools
+        self._tools = self._tools or tools  # a policy's own call keeps those of the last prompt
         try:
-            prompt = self.view.of(history, actions, self.told[-1])
+            prompt = self.view.of(history, actions, self.told[-1], tools)
         except OutOfTime:
             self.flags.add(HUNG)
             raise
-        sent = self._note(prompt, tools)
+        self._tools = self.view.extras.tools
+        sent = self._note(prompt, self._tools)
         sent.new, sent.history = len(history) - before - answered, len(history)
         return sent
 

@@ -4,6 +4,7 @@ from rig.calls.conversation import Conversation
 from rig.core.errors import RigError
 from rig.core.messages import Message
 from rig.policies.guard import Guard
+from rig.policies.history import Branch, Start
 from rig.policies.view import View
 
 UNREPEATABLE = (
@@ -25,17 +26,29 @@ class _SameAnswers:
     def save(self, name: str, text: str) -> str:
         return next(self._answers)
 
+    def start(self, wanted: Start) -> Branch:
+        raise StopIteration
+
+    def keep(self, branch: Branch) -> None:
+        raise StopIteration
+
 
 def is_repeatable(conversation: Conversation, max_seconds: float) -> bool:
+    if conversation.started or conversation.view.extras.offers:
+        return True  # it depends on what happened outside its history, which cannot be played again
     services = _SameAnswers(conversation)
     guard = Guard(services, max_seconds, told=(StopIteration,))
     view = View(conversation.policy, services, conversation.view.preload, guard=guard)
+    view.has_agent = conversation.view.has_agent
     try:
         turns = (sent for sent in conversation.own_exchanges if sent.history)
         for sent, told in zip(turns, conversation.told, strict=False):
             length = sent.history or 0
             actions = {i: action for i, action in conversation.actions.items() if i < length}
-            if view.of(conversation.history[:length], actions, told) != sent.prompt:
+            if (
+                view.of(conversation.history[:length], actions, told, conversation.tools)
+                != sent.prompt
+            ):
                 return False
     except RigError:
         return False

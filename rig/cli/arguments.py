@@ -74,6 +74,16 @@ def make_parser() -> ArgumentParser:
     add("--minutes", type=float, default=4, help="how long to spend on made-up calls")
     add("--out", metavar="DIR", default="runs/calibration", help="for the record and the profile")
 
+    add = command("proxy", "record any agent's calls to its server, under a policy").add_argument
+    add("--upstream", metavar="URL", required=True, help="the server, with or without /v1")
+    add("--policy", metavar="P", help="apply this to each conversation (default: change nothing)")
+    add("--port", metavar="N", type=_port, default=8411, help="on 127.0.0.1; 0 takes a free one")
+    add("--out", metavar="DIR", default="runs/proxy", help="the recording's folder")
+    add("--no-text", action="store_true", help="record counts and times, but no conversation")
+    add("--gpu", metavar="UUID", action="append", default=[], help="a card that the server is on")
+    add("--prices", metavar="NAME", help=PRICES)
+    add("--expiry", metavar="SECONDS", type=_positive, help="of the server's cache, for frugal")
+
     command("policies", "list the built-in policies and their settings")
 
     add = command("report", "print the table and verdicts of a run").add_argument
@@ -175,6 +185,12 @@ def _positive(text: str) -> float:
     if not re.fullmatch(r"\d*\.?\d+", text) or not float(text):
         raise ArgumentTypeError(f"'{text}' is not a number above 0, as in 2.5")
     return float(text)
+
+
+def _port(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,5}", text) or int(text) > 65535:
+        raise ArgumentTypeError(f"'{text}' is not a port from 0 to 65535")
+    return int(text)
 
 
 def _shard(text: str) -> tuple[int, int]:

@@ -101,6 +101,15 @@ def explain(args: Namespace) -> None:
     print(_json(document) if args.json else plain("\n".join(explanation_text(document, args.top))))
 
 
+def proxy(args: Namespace) -> None:
+    from rig.api.proxy import proxy
+
+    options = {key: getattr(args, key) for key in ("port", "gpu", "prices", "expiry")}
+    with redirect_stdout(STDERR):
+        results = proxy(args.upstream, args.policy, Path(args.out), not args.no_text, **options)
+    _show(args, results.summary)
+
+
 def prepare(args: Namespace) -> None:
     from rig.api.runs import prepare
 

@@ -3,6 +3,9 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+WRONG_SHAPE = (KeyError, TypeError, AttributeError, IndexError, ValueError, OverflowError)
+"""What code raises when it takes the shape of some JSON for granted, and it is not so."""
+
 
 class RigError(Exception):
     """The work failed."""

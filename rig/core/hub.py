@@ -95,3 +95,8 @@ def download(name: str, revision: str | None) -> None:
                 raise RigError(f"cannot fetch {name}: {error}") from None
         say(f"The hub limits downloads. Waiting {RATE_LIMIT_WAIT_S // 60} minutes.")
         time.sleep(RATE_LIMIT_WAIT_S)
+
+
+def is_on_this_machine(model: str) -> bool:
+    """Whether a name is a model's folder, or that of one which has been downloaded."""
+    return (folder := local_folder(model, None)) is not None and (folder / "config.json").is_file()

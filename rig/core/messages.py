@@ -52,6 +52,12 @@ def copy_message(message: Message) -> Message:
     return copy
 
 
+def rough_tokens(message: Message) -> int:
+    """For a model whose tokenizer is not to be had: a token for every four characters."""
+    calls = (call["function"]["arguments"] for call in message.get("tool_calls") or ())
+    return sum(map(len, [message["content"], message.get("reasoning") or "", *calls])) // 4
+
+
 @dataclass(frozen=True)
 class Usage:
     """As the provider reported it. The prompt includes the cached tokens."""
@@ -83,6 +89,8 @@ class Request:
     pause_s: float | None = field(default=None, repr=False)
     unedited: "Request | None" = field(default=None, repr=False)
     """What the agent sent, where a proxy's policy has changed it."""
+    by_policy: bool = field(default=False, repr=False)
+    """Whether it is a call that such a policy made itself."""
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,15 @@ def find_problem(messages: object) -> str | None:
     return None
 
 
+def find_tools_problem(tools: Any) -> str | None:
+    try:
+        json.dumps(tools)
+        names = [tool.get("function", tool)["name"] for tool in tools or ()]
+    except (TypeError, ValueError, KeyError, AttributeError):
+        return "something that is not a list of definitions, each with a function's name"
+    return "two tools of one name" if len(set(map(str, names))) < len(names) else None
+
+
 def _is_call(call: Any) -> bool:
     try:
         parts = call["id"], call["function"]["name"], call["function"]["arguments"]

@@ -8,12 +8,14 @@ from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
 
 from rig.core.clock import now_s
 from rig.core.errors import RigError
 from rig.core.messages import Message
-from rig.policies.history import Services
+from rig.policies.history import Branch, Services, Start
+
+T = TypeVar("T")
 
 
 class OutOfTime(RigError):
@@ -32,15 +34,28 @@ class Guard:
         self._services = services
         self._seconds = self._left_s = seconds
         self._told = told
-        self._mail: SimpleQueue[tuple[Future[Any], Callable[[], str] | None]] = SimpleQueue()
+        self._mail: SimpleQueue[tuple[Future[Any], Callable[[], Any] | None]] = SimpleQueue()
         self._jobs: SimpleQueue[Callable[[], Any] | None] = SimpleQueue()
         self._thread: threading.Thread | None = None
         self.close = weakref.finalize(self, self._jobs.put, None)
 
     def ask(self, messages: list[Message], max_tokens: int) -> str:
-        answer = Future[str]()
-        self._mail.put((answer, partial(self._services.ask, messages, max_tokens)))
+        return self._in_attempts_thread(partial(self._services.ask, messages, max_tokens))
+
+    def start(self, wanted: Start) -> Branch:
+        return self._in_attempts_thread(partial(self._services.start, wanted))
+
+    def keep(self, branch: Branch) -> None:
+        self._in_attempts_thread(partial(self._services.keep, branch))
+
+    def _in_attempts_thread(self, question: Callable[[], T]) -> T:
+        answer = Future[T]()
+        self._mail.put((answer, question))
         return answer.result()
+
+    def renew(self) -> None:
+        """Give the policy its whole time again."""
+        self._left_s = self._seconds
 
     def call(self, policy: Callable[[], Any]) -> Any:
         """Always in the same thread, since some objects work only in the thread that made them."""
@@ -68,7 +83,7 @@ class Guard:
             raise
         return future.result()
 
-    def _answer(self, future: Future[str], question: Callable[[], str]) -> None:
+    def _answer(self, future: Future[T], question: Callable[[], T]) -> None:
         try:
             future.set_result(question())
         except self._told as error:

@@ -1,9 +1,50 @@
 """What a policy is given."""
 
 from collections.abc import Iterable, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from rig.core.messages import Action, LastCall, Message
+from rig.core.messages import Action, LastCall, Message, Tools
+from rig.policies.offers import Tool, definition_of
+
+NEEDS_AGENT = (
+    "only a live model can show what it would do with {}, so this policy works in rig run "
+    "alone (with agent.actions=tool), and not on recorded turns or in another agent"
+)
+
+
+@dataclass(frozen=True)
+class Start:
+    """A conversation that a policy asks for. See `History.start`."""
+
+    messages: list[Message]
+    name: str
+    calls: int
+    report_tokens: int
+    copy: bool
+    check: str
+
+
+@dataclass(frozen=True)
+class Branch:
+    """How such a conversation ended."""
+
+    name: str
+    messages: list[Message]
+    report: str = ""
+    submitted: bool = False
+    check: Action | None = None
+
+
+@dataclass
+class Extras:
+    """What a call's policies decide, beside its messages."""
+
+    tools: Tools = None
+    offers: dict[str, Tool] = field(default_factory=dict)
+    mark: str | None = None
+    renamed: str | None = None
 
 
 class Services(Protocol):
@@ -17,6 +58,10 @@ class Services(Protocol):
 
     def save(self, name: str, text: str) -> str: ...
 
+    def start(self, wanted: Start) -> Branch: ...
+
+    def keep(self, branch: Branch) -> None: ...
+
 
 class History(list[Message]):
     """An attempt's messages so far, in OpenAI's form. It is a copy, which a policy may change.
@@ -27,6 +72,7 @@ class History(list[Message]):
         state: a dict that lasts for this attempt and no longer.
         preload: the retrieved code that ends the task's message, or "".
         last_call: the previous call's tokens and hits, and the seconds since. None at first.
+        has_agent: whether the rig's own agent runs the commands, as `offer` and copies need.
     """
 
     def __init__(
@@ -44,6 +90,8 @@ class History(list[Message]):
         self.state = state
         self.preload = preload
         self.last_call: LastCall | None = None
+        self.has_agent = False
+        self.extras = Extras()
         self._services = services
         self._origins = origins
 
@@ -51,6 +99,15 @@ class History(list[Message]):
     def turns(self) -> list[int]:
         """The indexes of the assistant's messages, each of which begins a turn."""
         return [i for i, message in enumerate(self) if message["role"] == "assistant"]
+
+    @property
+    def tools(self) -> list[dict[str, Any]]:
+        """A copy of the tool definitions for this call. Assign to it to send others."""
+        return deepcopy(self.extras.tools or [])
+
+    @tools.setter
+    def tools(self, tools: list[dict[str, Any]]) -> None:
+        self.extras.tools = tools or None
 
     def origin(self, index: int) -> int:
         """A message's index in the whole history. It differs only later in a chain of policies."""
@@ -71,3 +128,43 @@ class History(list[Message]):
     def save(self, name: str, text: str) -> str:
         """Write a file that the agent can read and no patch can hold, and give its path."""
         return self._services.save(name, text)
+
+    def offer(self, function: Tool) -> None:
+        """Give the model a tool for this call. The function's text is the tool's result."""
+        if not self.has_agent:
+            raise ValueError(NEEDS_AGENT.format(f"the tool '{function.__name__}'"))
+        self.extras.offers[function.__name__] = function
+        self.tools = [*self.tools, definition_of(function)]
+
+    def start(
+        self,
+        messages: list[Message],
+        name: str = "subagent",
+        calls: int = 0,
+        report_tokens: int = 0,
+        copy: bool = False,
+        check: str = "",
+    ) -> Branch:
+        """Hold another conversation, which is charged to the attempt and its caps.
+
+        It begins with `messages`, may run commands for `calls` calls, and is then asked for a
+        report. With `copy` it works on a copy of the workspace. The command `check` runs last.
+        """
+        if (copy or check) and not self.has_agent:
+            raise ValueError(NEEDS_AGENT.format("a copy of the workspace"))
+        return self._services.start(Start(list(messages), name, calls, report_tokens, copy, check))
+
+    def keep(self, branch: Branch) -> None:
+        """Go on from a copy: its files become the workspace, and its turns join the history.
+
+        The policy is then called again, and what it returns now is not sent.
+        """
+        self._services.keep(branch)
+
+    def new_conversation(self, name: str = "part") -> None:
+        """Record this call and the later ones as a new conversation, a child of the present one."""
+        self.extras.renamed = name
+
+    def mark(self, label: str) -> None:
+        """Label this call, so that the report says what it cost."""
+        self.extras.mark = str(label)

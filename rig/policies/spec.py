@@ -30,13 +30,14 @@ from rig.policies.superseded import superseded
 from rig.policies.thrifty import thrifty
 from rig.policies.trim import trim
 from rig.policies.truncate import truncate
+from rig.policies.via import via
 from rig.study.policy_text import links, split
 
 FUNCTIONS: list[Callable[..., Any]] = [eager, mask, compact, clear, truncate, trim, offload]
-FUNCTIONS += [summary, reset, forget, thrifty, frugal, superseded, hindsight]
+FUNCTIONS += [summary, reset, forget, thrifty, frugal, superseded, hindsight, via]
 BUILT_IN = {function.__name__: function for function in FUNCTIONS}
 # Give a built-in policy a number here when it is added, and raise it when its behaviour changes.
-VERSIONS = {"frugal": 1, "superseded": 1}
+VERSIONS = {"frugal": 1, "superseded": 1, "via": 1}
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,14 @@ def load_policy(spec: str, ratio: float | None = None, expiry_s: float | None = 
     """`ratio` is the read price over the write price, and `expiry_s` the life of a cache's entry.
     Built-in policies get them unless their own text sets them."""
     return Policy([_link(part, {"ratio": ratio, "expiry_s": expiry_s}) for part in links(spec)])
+
+
+def policy_of(function: Callable[..., Any]) -> Policy:
+    """A function that a program hands over itself."""
+    settings = {}
+    if isinstance(function, partial):
+        function, settings = function.func, function.keywords
+    return Policy([Link(function, settings, Path(inspect.getfile(inspect.unwrap(function))), "")])
 
 
 def describe_built_in() -> list[dict[str, Any]]:

@@ -1,18 +1,21 @@
 """Applies a policy call after call, and checks what it returns."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from rig.core.errors import BadInput, RigError
-from rig.core.messages import Action, LastCall, Message, copy_message
-from rig.policies.check import find_problem, only_text_differs
+from rig.core.messages import Action, LastCall, Message, Tools, copy_message
+from rig.policies.check import find_problem, find_tools_problem, only_text_differs
 from rig.policies.guard import Guard
 from rig.policies.hindsight import hindsight
-from rig.policies.history import History, Services
+from rig.policies.history import Extras, History, Services
+from rig.policies.offers import answer_of
 from rig.policies.spec import Link, Policy, failure
+from rig.policies.via import via
 
 ORIGIN = "_origin"  # follows a message down a chain, and never reaches the model
 
@@ -42,7 +45,10 @@ class View:
         recording: Recording | None = None,
         guard: Guard | None = None,
     ) -> None:
-        """Only `hindsight` is shown the `recording`, since no other policy may know the future."""
+        """A policy may not know the future. Only `hindsight` and `via` get the `recording`."""
+        self.has_agent = False
+        self.extras = Extras()
+        """Those of the latest call."""
         self.preload = preload
         self.states: list[dict[Any, Any]] = [{} for _ in policy.links]
         self.changed_prompts = 0
@@ -53,6 +59,9 @@ class View:
         if recording and [link.function for link in self.links] == [hindsight]:
             whole = History(recording.messages, recording.actions, services, {})
             self.states[0]["recording"] = whole, recording.lengths
+        for link, state in zip(self.links, self.states, strict=True):
+            if recording and link.function is via:
+                state["replies"] = list(recording.replies)
         self._services: Services = self._guard or services
         self._copies: list[Message] = []
 
@@ -61,11 +70,23 @@ class View:
         messages: list[Message],
         actions: Mapping[int, Action],
         last_call: LastCall | None = None,
+        tools: Tools = None,
     ) -> list[Message]:
-        self._last_call = last_call
+        self._last_call, self.extras = last_call, Extras(tools)
         shown = (self._chained if self.links[1:] else self._single)(messages, actions)
-        self.changed_prompts += shown != messages
+        if self.extras.tools is not tools and (problem := find_tools_problem(self.extras.tools)):
+            raise PolicyFailed(f"the policy at {self.links[-1].place} set tools to {problem}.")
+        self.changed_prompts += shown != messages or self.extras.tools != tools
         return shown
+
+    def forget_copies(self) -> None:
+        """For a caller whose old messages may come again with other fields."""
+        self._copies = []
+
+    def run_tool(self, name: str, arguments: str) -> str:
+        """Answer the model's call of a tool that a policy offered."""
+        function = self.extras.offers[name]
+        return str(self._run(Path(function.__code__.co_filename), answer_of, function, arguments))
 
     def _single(self, messages: list[Message], actions: Mapping[int, Action]) -> list[Message]:
         # The copies serve from call to call, until a policy changes one in place.
@@ -97,15 +118,19 @@ class View:
         return [without_origin(message) for message in shown]
 
     def _call(self, link: Link, history: History) -> Any:
-        history.last_call = self._last_call
+        history.last_call, history.has_agent = self._last_call, self.has_agent
+        history.extras = self.extras
+        return self._run(link.file, partial(link.function, history, **link.settings))
+
+    def _run(self, file: Path, function: Callable[..., Any], *arguments: Any) -> Any:
         try:
             if self._guard:
-                return self._guard.call(partial(link.function, history, **link.settings))
-            return link.function(history, **link.settings)
+                return self._guard.call(partial(function, *arguments))
+            return function(*arguments)
         except RigError:  # from the engine, in a policy's own call
             raise
         except (Exception, SystemExit) as error:
-            raise PolicyFailed(f"the policy failed: {failure(link.file, error)}") from None
+            raise PolicyFailed(f"the policy failed: {failure(file, error)}") from None
 
     def _checked(self, link: Link, shown: Any) -> list[Message]:
         if problem := find_problem(shown):

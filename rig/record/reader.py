@@ -16,6 +16,7 @@ from rig.record.schema import (
     FORMAT,
     MANIFEST,
     PACKED_FORMAT,
+    PROXY_FORMAT,
     Attempt,
     Block,
     Burst,
@@ -54,10 +55,10 @@ def read_manifest(folder: Path) -> Manifest:
         data = json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise BadInput(f"{path} is damaged: {error}.") from None
-    if isinstance(data, dict) and data.get("format") not in (FORMAT, PACKED_FORMAT):
+    if isinstance(data, dict) and data.get("format") not in (FORMAT, PACKED_FORMAT, PROXY_FORMAT):
         raise BadInput(
             f"{path} has format {data.get('format')}, and this release reads up to "
-            f"{PACKED_FORMAT}. If a later release wrote it, upgrade prefix-rig."
+            f"{PROXY_FORMAT}. If a later release wrote it, upgrade prefix-rig."
         )
     manifest = validate(Manifest, data, str(path))
     if registry := manifest.study.get("tasks", {}).get("registry"):  # it may hold a login
@@ -97,6 +98,10 @@ def read_record(folder: Path) -> Record:
     # Attempts come first: in a run in progress, all that they refer to was written before them.
     attempts = list(read_attempts(folder))
     manifest = read_manifest(folder)
+    if manifest.format == PROXY_FORMAT:
+        from rig.record.proxied import proxied_record  # it builds on this module
+
+        return proxied_record(folder, manifest)
     calls: dict[str | None, list[Call]] = defaultdict(list)
     for call in read_lines(folder, Call):
         calls[call.attempt_id].append(call)

@@ -12,6 +12,7 @@ from rig.study.settings import Load
 
 FORMAT = 1
 PACKED_FORMAT = 2  # the same, with views.jsonl in the place of trajectories/
+PROXY_FORMAT = 3  # calls.jsonl and requests.jsonl, from which the attempts are worked out
 MANIFEST = "manifest.json"
 
 Source = Literal["measured", "scripted", "replayed", "predicted"]
@@ -194,6 +195,34 @@ class PackedViews(Line):
     """How many messages of the task's earlier lines it builds on."""
     data: str
     """JSON, compressed with zlib, in base64."""
+
+
+class Relayed(Line):
+    """What the proxy saw of one call. Messages and tools go by keys, each with its text once."""
+
+    file = "requests.jsonl"
+
+    attempt_id: str
+    call: int
+    model: str
+    edited: bool = False
+    flags: list[str] = []
+    salt: str = ""
+    texts: dict[str, str] = {}
+    """As JSON, by key: those that no recent line has held."""
+    sent: list[str] | None = None
+    received: list[str] | None = None
+    """The tools and then the messages: as sent on, and, if the policy changed them, as received."""
+    reply: str | None = None
+
+
+class Remembered(Line):
+    """What a proxy's policy was told or answered, so that it decides the same after a restart."""
+
+    file = "remembered.jsonl"
+
+    key: str
+    value: Any
 
 
 class KvSample(Line):

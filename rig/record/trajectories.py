@@ -15,7 +15,8 @@ from typing import Any
 from rig.core.errors import BadInput
 from rig.core.files import read_text
 from rig.record.reader import read_lines
-from rig.record.schema import Attempt, PackedViews
+from rig.record.relayed import Requests
+from rig.record.schema import Attempt, PackedViews, Relayed
 
 MAX_BYTES = 2_000_000_000
 
@@ -56,6 +57,8 @@ class Trajectories:
         """In mini-swe-agent's format, with `views` added."""
         path = self._folder / str(attempt.trajectory)
         try:
+            if attempt.trajectory == Relayed.file:
+                return self._relayed.trajectory(attempt.attempt_id)
             if attempt.trajectory != PackedViews.file:
                 document: dict[str, Any] = json.loads(read_text(path, MAX_BYTES))
                 return document | {"views": document["views"]}
@@ -64,6 +67,10 @@ class Trajectories:
             return self._unpacked[attempt.attempt_id]
         except (ValueError, LookupError, TypeError, zlib.error) as error:
             raise BadInput(f"{path} is damaged or cut off: {error}.") from None
+
+    @cached_property
+    def _relayed(self) -> Requests:
+        return Requests(self._folder)
 
     @cached_property
     def _lines(self) -> dict[str, list[PackedViews]]:

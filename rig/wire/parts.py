@@ -76,9 +76,3 @@ def count(figures: Json, name: str) -> int | None:
     if not isinstance(value, int | float) or not 0 <= value < 2**53:
         raise ValueError(f"{name} must be a number of tokens, not {value!r:.40}")
     return int(value)
-
-
-def rough_tokens(message: Message) -> int:
-    """For a model whose tokenizer is not to be had: a token for every four characters."""
-    calls = (call["function"]["arguments"] for call in message.get("tool_calls") or ())
-    return sum(map(len, [message["content"], message.get("reasoning") or "", *calls])) // 4

@@ -8,11 +8,13 @@ from minisweagent.exceptions import FormatError
 
 from rig.core.clock import now_s
 from rig.core.messages import LastCall, Message
+from rig.policies.elsewhere import Elsewhere
 from rig.policies.spec import load_policy
 from rig.policies.view import View, without_origin
+from rig.wire import CHAT, RESPONSES, body_of
+from rig.wire.base import Parsed
 from rig.workloads.traces.formats.mini_swe_agent import read_mini
 
-CHARS_PER_TOKEN = 4  # a hosted model's tokenizer is not to be had
 CHUNK = 60_000  # of base64, well within a command's length
 
 
@@ -21,13 +23,14 @@ def wrap(model: Any, policy: str, *, env: Any = None) -> Any:
     return _Wrapped(model, policy, env)
 
 
-class _Wrapped:
+class _Wrapped(Elsewhere):
     def __init__(self, model: Any, policy: str, env: Any) -> None:
         self._model = model
         self._env = env
         self._policy = load_policy(policy)
         self._view = View(self._policy, self)
         self._length = 0
+        self._parsed = Parsed(CHAT, {"messages": []})
         self._unbilled, self._answered_s = 0.0, now_s()
 
     def __getattr__(self, name: str) -> Any:
@@ -38,45 +41,37 @@ class _Wrapped:
             self._view = View(self._policy, self)
         self._length = len(messages)
         read = read_mini({"messages": messages})
-        # A provider's own fields, such as signed thinking, go back to it untouched.
-        history = [
-            {key: value for key, value in raw.items() if key != "extra" and value is not None}
-            | {"content": clean["content"]}
-            for raw, clean in zip(messages, read.messages, strict=True)
-        ]
+        body = body_of([{k: v for k, v in raw.items() if k != "extra"} for raw in messages])
+        self._parsed = parsed = Parsed(RESPONSES if "input" in body else CHAT, body)
         last_call, usage = None, read.turns[-1].usage if read.turns else None
         if read.turns:
             prompt, cached = (usage.prompt_tokens, usage.cached_tokens) if usage else (None, None)
             last_call = LastCall(prompt, cached, now_s() - self._answered_s)
         try:
-            reply: Message = self._model.query(
-                self._view.of(history, read.actions, last_call), **kwargs
-            )
+            shown = self._view.of(parsed.messages, read.actions, last_call)
+            reply: Message = self._model.query(self._items(shown), **kwargs)
         finally:
             self._answered_s = now_s()
         extra = reply.setdefault("extra", {})
         extra["cost"], self._unbilled = extra.get("cost", 0) + self._unbilled, 0
         return reply
 
-    def tokens(self, message: Message) -> int:
-        calls = message.get("tool_calls") or ()
-        chars = len(message["content"]) + sum(len(call["function"]["arguments"]) for call in calls)
-        return chars // CHARS_PER_TOKEN
-
-    def shorten(self, text: str, share: float) -> str:
-        return text[: round(len(text) * share)]
+    def _items(self, shown: list[Message]) -> list[Message]:
+        """A provider's own fields, such as signed thinking, go back to it untouched."""
+        return list(self._parsed.rewritten(shown, None)[self._parsed.wire.key])
 
     def ask(self, messages: list[Message], max_tokens: int) -> str:
+        wire = self._parsed.wire
+        limit = {"max_output_tokens" if wire is RESPONSES else "max_tokens": max_tokens}
         try:
-            reply = self._model.query(list(map(without_origin, messages)), max_tokens=max_tokens)
+            reply = self._model.query(self._items(list(map(without_origin, messages))), **limit)
             extra = reply.get("extra", {})
         except FormatError as error:  # an answer in words is what was wanted
             extra = error.messages[0]["extra"]
-            reply = {"content": extra.get("model_response")}
-            if isinstance(extra.get("response"), dict):
-                reply = extra["response"]["choices"][0]["message"]
+            reply = extra.get("response")
+            reply = reply if isinstance(reply, dict) else {"content": extra.get("model_response")}
         self._unbilled += extra.get("cost", 0)
-        return str(reply["content"] or "")
+        return str((wire.reply(reply, None) or reply).get("content") or "")
 
     def save(self, name: str, text: str) -> str:
         if self._env is None:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from rig.core.errors import BadInput
+from rig.core.errors import WRONG_SHAPE, BadInput
 from rig.core.files import read_json_lines, read_text
 from rig.core.terminal import plain
 from rig.workloads.traces.formats import Document, LineReader, Lines, all_formats
@@ -97,7 +97,7 @@ def shaped(file: Path, line: int | None) -> Iterator[None]:
     """The readers take a format's shape for granted. This names the place where it was not so."""
     try:
         yield
-    except (KeyError, TypeError, AttributeError, IndexError, ValueError, OverflowError) as error:
+    except WRONG_SHAPE as error:
         cause = f"the key {error} is missing" if isinstance(error, KeyError) else error
         unit = "row" if file.suffix.lower() == ".parquet" else "line"
         raise BadInput(f"{file}{f', {unit} {line}' if line else ''}: {cause}.") from None

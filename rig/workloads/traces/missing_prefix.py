@@ -1,6 +1,6 @@
 """Many logs lack the system prompt and the tools, which can be most of every prompt."""
 
-from rig.wire.parts import rough_tokens
+from rig.core.messages import rough_tokens
 from rig.workloads.traces.trace import Trace
 
 LEAST_TOKENS = 1000  # less is within the error of the estimate

@@ -38,7 +38,7 @@ def untangled(log: Trace) -> list[Trace]:
         )
     untangler = Untangler()
     attempts: dict[str, list[tuple[Thread, Request]]] = {}
-    for logged in log.requests:
+    for logged in (request for request in log.requests if not request.by_policy):
         request = logged
         if unedited := logged.unedited:  # the usage is that of the edited prompt
             request = replace(logged, messages=unedited.messages, tools=unedited.tools, usage=None)

@@ -1,0 +1,43 @@
+"""A policy inside someone else's program."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from rig.core.errors import WRONG_SHAPE, BadInput, RigError
+from rig.core.messages import Message
+from rig.policies.spec import load_policy, policy_of
+from rig.proxy.editor import Editor
+from rig.wire import body_of, wire_of
+from rig.wire.base import Parsed
+from rig.workloads.traces.threads import Prefixes
+
+
+def apply(
+    policy: str | Callable[..., Any], messages: list[Message], state: dict[Any, Any] | None = None
+) -> list[Message]:
+    """The messages that the model should see, in the form that they came in: those of Chat
+    Completions or of Anthropic, or the items of Responses. What the policy left is not copied.
+
+    `state` is a dict to pass at each call, for any number of conversations. It only saves time.
+    A policy that fails gives a RuntimeWarning, and the messages as they were.
+    """
+    state = {} if state is None else state
+    if (key := ("prefix-rig", policy)) not in state:
+        state[key] = Editor(load_policy(policy) if isinstance(policy, str) else policy_of(policy))
+    if not messages:
+        return []
+    try:
+        body = body_of(list(messages))
+        parsed = Parsed(wire_of(body), body)
+    except WRONG_SHAPE as error:
+        raise BadInput(f"rig.apply cannot read these messages: {error!r}") from None
+    try:
+        prefixes = Prefixes([piece.message for piece in parsed.pieces], None)
+        edited = state[key].edit(parsed, prefixes)
+    except (RigError, *WRONG_SHAPE) as error:
+        warnings.warn(f"the messages are unedited, since {error}", RuntimeWarning, stacklevel=2)
+        return list(messages)
+    # Anthropic's form has no place among its messages for a system prompt.
+    system = [{"role": "system", "content": edited["system"]}] if edited.get("system") else []
+    return [*system, *edited[parsed.wire.key]]

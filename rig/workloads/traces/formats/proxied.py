@@ -1,0 +1,24 @@
+"""A folder that `rig proxy` recorded, which is a request log."""
+
+from collections import Counter
+from pathlib import Path
+
+from rig.core.errors import BadInput
+from rig.record.relayed import Requests
+from rig.record.schema import MANIFEST, Relayed
+from rig.workloads.traces.formats import Stored
+from rig.workloads.traces.requests import log_of
+from rig.workloads.traces.trace import Trace
+
+
+def read_proxied(folder: Path) -> list[Trace]:
+    if not (requests := list(Requests(folder))):
+        raise BadInput(
+            f"{folder} holds no answered call with its text. Was it made with --no-text?"
+        )
+    return [log_of(requests, Counter())]
+
+
+FORMAT = Stored(
+    lambda path: (path / MANIFEST).is_file() and (path / Relayed.file).is_file(), read_proxied
+)

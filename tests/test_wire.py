@@ -1,0 +1,182 @@
+"""rig.apply, and with it how a policy's edits get back into each form of request."""
+
+import json
+from copy import deepcopy
+from random import Random
+
+import pytest
+from helpers import conversation
+
+import rig
+from rig.policies.spec import load_policy
+from rig.proxy.editor import Editor
+from rig.proxy.recorder import Prompt
+from rig.wire import ANTHROPIC, CHAT, RESPONSES
+from rig.wire.base import Parsed
+
+MARKER = "Old environment output: (2 lines omitted)"
+CACHE = {"cache_control": {"type": "ephemeral"}}
+IMAGE = {"type": "image", "source": {"type": "base64", "data": "AAAA"}}
+
+
+def anthropic_body(turns=3):
+    messages = [{"role": "user", "content": [IMAGE, {"type": "text", "text": "Fix it."}]}]
+    for n in range(turns):
+        thought = {"type": "thinking", "thinking": f"hm hm {n}", "signature": f"sig{n}"}
+        uses = [
+            {"type": "tool_use", "id": f"{side}{n}", "name": "Read", "input": {"file_path": "a.py"}}
+            for side in "ab"
+        ]
+        results = [
+            {"type": "tool_result", "tool_use_id": f"a{n}", "content": "one\ntwo", **CACHE},
+            {
+                "type": "tool_result",
+                "tool_use_id": f"b{n}",
+                "content": [{"type": "text", "text": "x"}, IMAGE],
+            },
+            {"type": "text", "text": "A reminder."},
+        ]
+        messages += [
+            {"role": "assistant", "content": [thought, {"type": "text", "text": "I look."}, *uses]},
+            {"role": "user", "content": results, "unknown": n},
+        ]
+    system = [{"type": "text", "text": "Be brief.", **CACHE}]
+    return {"system": system, "messages": messages, "metadata": {"user_id": "u"}}
+
+
+def responses_body(turns=3):
+    items = [{"role": "user", "content": [{"type": "input_text", "text": "Fix it."}]}]
+    for n in range(turns):
+        items += [
+            {"type": "reasoning", "id": f"rs{n}", "summary": [], "encrypted_content": "secret"},
+            {"type": "web_search_call", "id": f"ws{n}", "status": "completed"},
+            {
+                "type": "custom_tool_call",
+                "id": f"ct{n}",
+                "call_id": f"c{n}",
+                "name": "p",
+                "input": "x",
+            },
+            {"type": "custom_tool_call_output", "call_id": f"c{n}", "output": "one\ntwo"},
+        ]
+    return {"instructions": "Be brief.", "input": items, "store": False}
+
+
+def chat_body(turns=3):
+    messages, _ = conversation([("ls", 0, "one\ntwo")] * turns)
+    for message in messages[2::2]:
+        message |= {"content": None, "reasoning_content": "a b c d", "thinking_blocks": [{"s": 1}]}
+    messages[0]["role"] = "developer"
+    return {"messages": messages}
+
+
+FORMS = [(CHAT, chat_body), (ANTHROPIC, anthropic_body), (RESPONSES, responses_body)]
+
+
+def edited(wire, body, policy, editor=None):
+    prompt = Prompt.of(Parsed(wire, body))
+    editor = editor or Editor(load_policy(policy))
+    return editor.edit(prompt.parsed, prompt.prefixes, lambda *_: "notes")
+
+
+def test_masking_in_anthropics_form_changes_the_old_results_and_nothing_else():
+    body, expected = anthropic_body(), anthropic_body()
+    for message in expected["messages"][2:5:2]:
+        message["content"][0]["content"] = MARKER
+        message["content"][1]["content"] = [{"type": "text", "text": MARKER}]
+    assert edited(ANTHROPIC, body, "mask-2") == expected
+    assert body == anthropic_body()
+
+
+def test_masking_in_the_other_forms_changes_the_old_results_and_nothing_else():
+    expected = responses_body()
+    expected["input"][4]["output"] = MARKER
+    assert edited(RESPONSES, responses_body(), "mask-2") == expected
+    expected = chat_body()
+    expected["messages"][3]["content"] = MARKER
+    assert edited(CHAT, chat_body(), "mask-2") == expected
+
+
+@pytest.mark.parametrize(("wire", "make"), FORMS)
+@pytest.mark.parametrize(
+    "policy",
+    ["truncate:budget=1", "summary:trigger=1,length=1,keep=1", "forget:unit=turns", "compact"],
+)
+def test_what_is_written_reads_back_as_a_prompt_that_can_be_sent(wire, make, policy):
+    from rig.policies.check import find_problem
+
+    body = edited(wire, make(6), policy)
+    assert find_problem(Parsed(wire, body).messages) is None
+    assert "_source" not in json.dumps(body)
+    assert body[wire.key][-1] == make(6)[wire.key][-1] or policy.startswith("forget")
+
+
+def test_signed_thinking_stays_whole_or_goes_and_an_image_stays_with_its_placeholder():
+    halved = edited(ANTHROPIC, anthropic_body(1), "forget:scope=reasoning")["messages"][1]
+    assert halved["content"][0] == anthropic_body()["messages"][1]["content"][0]
+    assert halved["content"][1] == {"type": "text", "text": "I lo"}
+    gone = edited(ANTHROPIC, anthropic_body(1), "forget:scope=reasoning,amount=100")["messages"][1]
+    assert [block["type"] for block in gone["content"]] == ["tool_use", "tool_use"]
+
+    def louder(history):
+        return [{"role": "user", "content": history[0]["content"] + "!"}, *history[1:]]
+
+    def longer(history):
+        history[0]["content"] += "!"
+        return history
+
+    messages = anthropic_body()["messages"]
+    assert rig.apply(longer, messages)[0]["content"] == [
+        IMAGE,
+        {"type": "text", "text": "Fix it.!"},
+    ]
+    assert rig.apply(louder, messages)[1:] == messages[1:]
+
+
+@pytest.mark.parametrize("policy", ["thrifty:keep=1", "clear:trigger=500,keep=1", "compact+frugal"])
+def test_an_edit_depends_on_the_request_alone_whatever_came_before(policy):
+    random, state = Random(0), {}
+    talks = [
+        conversation([(f"cat {n}.py", 0, "word " * random.randint(5, 900)) for n in range(25)])[0]
+        for _ in range(2)
+    ]
+    ends = [4, 4]
+    for _ in range(120):
+        who = random.randrange(2)
+        ends[who] = min(52, max(2, ends[who] + random.choice([2, 2, 2, 2, 0, -4])))
+        request = talks[who][: ends[who]]
+        before = deepcopy(request)
+        assert rig.apply(policy, request, state) == rig.apply(policy, request)
+        assert request == before
+    assert rig.apply(policy, talks[0], state) != talks[0]
+
+
+def test_a_breakpoint_that_the_client_has_moved_on_does_not_come_back():
+    state, messages = {}, conversation([("ls", 0, "one\ntwo")] * 4)[0]
+    rig.apply("mask-2", [*messages[:7], messages[7] | CACHE], state)
+    assert "cache_control" not in json.dumps(rig.apply("mask-2", messages, state))
+
+
+def test_a_policy_that_fails_leaves_the_messages_and_warns():
+    messages = chat_body()["messages"]
+    with pytest.warns(RuntimeWarning, match="ZeroDivisionError"):
+        assert rig.apply(lambda history: 1 / 0, messages) == messages
+    with pytest.warns(RuntimeWarning, match="calls the model"):
+        assert rig.apply("summary:trigger=1,length=1,keep=0", messages) == messages
+    with pytest.raises(rig.RigError, match="Did you mean 'mask-2'"):
+        rig.apply("msk-2", messages)
+
+
+def test_the_manuals_litellm_hook_masks():
+    import asyncio
+    import re
+
+    from helpers import ROOT
+
+    pytest.importorskip("litellm")
+    code = re.search(
+        r"```python\n(.*?CustomLogger.*?)```", (ROOT / "docs/proxy.md").read_text(), re.S
+    )
+    exec(code[1].replace("thrifty", "mask-2"), names := {})
+    data = asyncio.run(names["hook"].async_pre_call_hook(None, None, chat_body(), "completion"))
+    assert data["messages"][3]["content"] == MARKER
