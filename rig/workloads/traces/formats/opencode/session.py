@@ -147,7 +147,7 @@ class _Player:
             printed = metadata.get("output") if metadata.get("interrupted") else None
             return state.get("error", INTERRUPTED) if printed is None else printed, 1
         status = metadata.get("exit", 0)
-        status = status if isinstance(status, int) else 1  # null for a command that was killed
+        status = 1 if status is None else int(status)  # null for a command that was killed
         if cleared := _times(part).get("compacted"):
             if cleared <= self._since:
                 return CLEARED, status
