@@ -4,9 +4,12 @@ from collections.abc import Callable, Sequence
 from itertools import product
 from pathlib import Path
 from random import Random
+from string import ascii_lowercase
 
+from rig.core.messages import Message
 from rig.record import schema
 from rig.record.folder import RunFolder
+from rig.record.views import Exchange
 
 CALLS = 26
 
@@ -17,8 +20,10 @@ def write_made_up_run(
     arms: Sequence[str] = ("eager", "mini", "compact", "mask-5"),
     resolves: Callable[[str, int], bool] = lambda arm, task: task % 3 == 0,
     repos: int = 12,
+    with_text: bool = False,
 ) -> Path:
     random, clock = Random(0), 0.0
+    outputs = _outputs() if with_text else []
     start = schema.Start(start="s", start_s=0, conditions={"engine": "none: made-up figures"})
     manifest = schema.Manifest(
         name="made-up",
@@ -53,9 +58,33 @@ def write_made_up_run(
             ending = {"repeat": 1, "status": "Submitted", "valid": True, "calls": CALLS}
             meters = {"start_s": began, "end_s": clock, "tool_s": 8, "energy_j": 30 * seconds}
             more = {"net_energy_j": 18 * seconds, "patch": name}
-            writer.append(schema.Attempt.model_validate(labels | ending | meters | more))
+            attempt = schema.Attempt.model_validate(labels | ending | meters | more)
+            if with_text:
+                calls = _exchanges(Random(name).sample(outputs, CALLS), masked="mask" in arm)
+                attempt.trajectory = writer.save_trajectory(attempt, dict, calls)
+            writer.append(attempt)
             resolved = resolves(arm, task)
             writer.append(
                 schema.Grade(task=f"t{task}", patch=name, resolved=resolved, reason="", seconds=1)
             )
     return folder
+
+
+def _outputs() -> list[str]:
+    """Tools' outputs of random words, about 2,400 characters each."""
+    random = Random(1)
+    words = ["".join(random.choices(ascii_lowercase, k=5)) for _ in range(1000)]
+    return [" ".join(random.choices(words, k=random.randrange(800))) for _ in range(2000)]
+
+
+def _exchanges(outputs: list[str], masked: bool) -> list[Exchange]:
+    """As in a live run, no two attempts have the same conversation."""
+    history: list[Message] = [{"role": "user", "content": "A made-up task."}]
+    exchanges = []
+    for number, output in enumerate(outputs):
+        if masked and number > 5:
+            history[2 * (number - 5)] = {"role": "tool", "content": "Left out."}
+        reply = {"role": "assistant", "content": f"Step {number}: {output[:200]}"}
+        exchanges.append(Exchange(list(history), reply=reply))
+        history += [reply, {"role": "tool", "content": output}]
+    return exchanges

@@ -1,41 +1,60 @@
 """The report's page, in a real browser, and its exports."""
 
 import csv
+import itertools
 import json
+import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
+from urllib.parse import urlencode
 
 import pytest
 from fakes import FakeCard, install_cards
-from helpers import conversation
+from helpers import conversation, lines
+from made_up_run import write_made_up_run
 from playwright.sync_api import expect, sync_playwright
+from test_capacity import profile  # noqa: F401
 
+from rig.api.results import load
+from rig.record.folder import RunFolder
 from rig.record.reader import read_record
+from rig.record.schema import MANIFEST, ArmEntry, Attempt, Call, Manifest, Start, TaskEntry
+from rig.record.views import Exchange
 from rig.report.browser import pack_attempts
+from rig.report.figures import draw
 
 HOSTILE = "</script></pre><script>window.ran = 1</script><img src=a onerror=window.ran=1>"
-ARM = "=1+1 <b>$a_$</b> | 字"
+ARM = "=1+1 <b>$a_$</b> | 字&#"
+MANY = ["eager", *(f"mask:scope=reasoning,unit=tokens,amount={n},delay=0" for n in range(42))]
+PHONE = {"width": 390, "height": 800}
+DRAWN = "name => Chart.getChart(document.getElementById(name).querySelector('canvas')).data"
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("there is no Chromium on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
 
 
 @pytest.fixture
-def visit():
-    """Opens a file, and holds at the end that no error was logged and nothing else was fetched."""
-    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("there is no Chromium on the PATH")
+def visit(chromium):
+    """Opens a file, and holds at the end that nothing was logged and nothing else was fetched."""
     trouble = []
-    with sync_playwright() as playwright:
-        page = (
-            playwright.chromium.launch(executable_path=program).new_context(offline=True).new_page()
-        )
+    with chromium.new_context(offline=True) as context:
+        page = context.new_page()
         page.on("console", lambda message: trouble.append(message.text))
         page.on("pageerror", trouble.append)
-        page.on(
-            "request",
-            lambda r: (
-                r.is_navigation_request() or r.url.startswith("data:") or trouble.append(r.url)
-            ),
-        )
-        yield lambda file: page.goto(Path(file).absolute().as_uri()) and page
+        page.on("request", lambda r: r.url.startswith(("file:", "data:")) or trouble.append(r.url))
+
+        def open_page(file, **address):
+            page.goto(f"{Path(file).absolute().as_uri()}#{urlencode(address)}")
+            return page
+
+        yield open_page
     assert trouble == []
 
 
@@ -43,57 +62,316 @@ def visit():
 def hostile(cli, tiny):
     Path("logs").mkdir()
     for number in range(3):
-        messages, _ = conversation([("cat a.html", 0, HOSTILE * (number + 2))] * 5)
+        messages, _ = conversation([("cat a.html", 0, HOSTILE * (number + 2))] * (5 + number))
         Path(f"logs/<i>{number}.json").write_text(json.dumps(messages))
     arms = json.dumps(["eager", {"name": ARM, "policy": "mask-1"}])
-    assert (
-        cli(
-            "predict",
-            "logs",
-            "--model",
-            tiny,
-            "--set",
-            f"arms={arms}",
-            "--rho",
-            "0/0.5",
-            "--out",
-            "run",
-        ).status
-        == 0
+    options = ("--model", tiny, "--set", f"arms={arms}", "--rho", "0/1", "--out", "run")
+    assert cli("predict", "logs", *options).status == 0
+
+
+@pytest.fixture(scope="module")
+def many(tmp_path_factory):
+    folder = write_made_up_run(tmp_path_factory.mktemp("many"), 3, MANY)
+    load(folder).write_html(folder / "report.html")
+    return folder
+
+
+def recorded(task, arm, rho=1):
+    """An attempt's lines of calls.jsonl."""
+    attempts = lines("run/attempts.jsonl")
+    (mine,) = (a for a in attempts if (a["task"], a["arm"], a["rho"]) == (task, arm, rho))
+    return [call for call in lines("run/calls.jsonl") if call["attempt_id"] == mine["attempt_id"]]
+
+
+def counts(calls):
+    prompt, cached, output = (
+        sum(call[f"{kind}_tokens"] for call in calls) for kind in ("prompt", "cached", "output")
+    )
+    return [prompt, cached, prompt - cached, output]
+
+
+def expect_call(page, task, arm, number):
+    """The menus name it, and the figures are those of calls.jsonl."""
+    figures = [f"{count:,}" for count in counts([recorded(task, arm)[number - 1]])]
+    expect(page.locator(".call-figures dd")).to_have_text(figures)
+    expect(page.locator(".call h3")).to_have_text(f"Call {number}")
+    expect(page.locator("#task")).to_have_value(task)
+    expect(page.locator("#arm")).to_have_value(arm)
+
+
+def write_calls(folder, calls, **fields):
+    """One attempt, from each call's words (None for no text), prompt and cached tokens and more."""
+    arm = ArmEntry(name="a", policy="eager", settings={}, fingerprint="", edits=False)
+    manifest = Manifest(
+        name="made-up",
+        source="measured",
+        study={"model": "none"},
+        fingerprint="",
+        fingerprinted={},
+        arms=[arm],
+        tasks=[TaskEntry(id="t", repo="r")],
+        setup=Start(start="s", start_s=0, conditions={"engine": "none"}),
+    )
+    same = {"attempt_id": "x", "block": "b", "arm": "a", "task": "t", "source": "measured"}
+    same |= {"start_s": None, "end_s": None}
+    ending = {"repeat": 1, "status": "Completed", "valid": True, "tool_s": None}
+    attempt, exchanges = Attempt(**same, **ending, calls=len(calls), **fields), []
+    with RunFolder(folder) as writer:
+        writer.save(MANIFEST, manifest.model_dump_json())
+        for number, (words, prompt, cached, *more) in enumerate(calls, 1):
+            line = {"call": number, "kind": "agent", **(more[0] if more else {})}
+            exchanges.append(
+                Exchange([{"role": "user", "content": w} for w in words or ""], line.get("tools"))
+            )
+            tokens = {"prompt_tokens": prompt, "cached_tokens": cached, "output_tokens": 1}
+            writer.append(Call(**same, **line, **tokens))
+        if any(exchange.prompt for exchange in exchanges):
+            attempt.trajectory = writer.save_trajectory(attempt, dict, exchanges)
+        writer.append(attempt)
+    load(folder).write_html(folder / "report.html")
+    return folder / "report.html"
+
+
+def marks(page):
+    expect(page.locator(".call-figures").first).to_be_visible()
+    return page.locator(".call-list a").evaluate_all(
+        "links => links.map(a => [...a.querySelectorAll('.mark')].map(m => m.textContent).join())"
     )
 
 
-def test_text_stays_text_and_the_break_can_be_found(hostile, visit):
-    page = visit("run/report.html")
-    expect(page.locator(".verdict").first).to_contain_text(f"{ARM} sends")
-    expect(page.locator("#task option").first).to_have_text("<i>0.json")
-    page.select_option("#attempt", label=f"{ARM}, ρ 1, 1 at once: Completed")
-    expect(page.locator(".break")).to_contain_text("The prefix broke in message 3.")
-    expect(page.locator(".break")).to_contain_text("Old environment output")
-    expect(page.locator("#prompt")).to_contain_text(HOSTILE)
-    page.locator("#call-list button").first.click()
-    expect(page.locator(".break")).to_have_count(0)
+def test_a_link_to_a_call_outlasts_back_and_reload(hostile, visit):
+    first, second = "<i>1.json", "<i>2.json"
+    page = visit("run/report.html", view="calls", task=first, arm=ARM, run="ρ = 1", call=4)
+    expect_call(page, first, ARM, 4)
+    page.select_option("#task", second)
+    expect_call(page, second, ARM, 4)
+    page.select_option("#arm", "eager")
+    expect_call(page, second, "eager", 4)
+    page.locator(".call-list a").nth(1).click()
+    expect_call(page, second, "eager", 2)
+    for earlier in ((second, "eager", 4), (second, ARM, 4), (first, ARM, 4)):
+        page.go_back()
+        expect_call(page, *earlier)
+    page.reload()
+    expect_call(page, first, ARM, 4)
+
+    page.select_option("#task", second)
+    page.get_by_role("link", name="Answer").click()
+    expect(page.locator("#calls")).to_be_hidden()
+    page.get_by_role("link", name="Calls").click()
+    page.goto("about:blank")
+    page.go_back()
+    expect_call(page, second, ARM, 4)
+
+    page.locator(".call-list [aria-current]").press("ArrowDown")
+    expect_call(page, second, ARM, 5)
+    page.keyboard.press("End")
+    expect_call(page, second, ARM, last := len(recorded(second, ARM)))
+    page.select_option("#task", first)  # a shorter one
+    expect(page.locator(".side .warning")).to_contain_text(f"no call {last}")
+    page.select_option("#task", second)
+    expect_call(page, second, ARM, last)
+
+    visit("run/report.html", view="calls", task="of another run")
+    expect(page.locator(".side .warning")).to_contain_text("no calls for this task")
+    expect(page.locator("#task")).to_have_value("of another run")
+    expect(page.locator(".call-figures, #totals td")).to_have_count(0)
+
+
+def test_two_policies_side_by_side_and_text_stays_text(hostile, visit):
+    task = "<i>0.json"
+    page = visit(
+        "run/report.html", view="calls", task=task, arm=ARM, beside="eager", run="ρ = 1", call=3
+    )
+    ours, theirs = (counts(recorded(task, arm)) for arm in (ARM, "eager"))
+    expect(page.locator("#totals tbody tr")).to_have_count(3)
+    rows = [row.locator("td").all_inner_texts() for row in page.locator("#totals tbody tr").all()]
+    shown = [[int(cell.replace(",", "")) for cell in row[1:5]] for row in rows]
+    assert shown == [ours, theirs, [a - b for a, b in zip(ours, theirs, strict=True)]]
+    calls = len(recorded(task, ARM))
+    assert marks(page) == ["", "", *["edit"] * (calls - 2), *[""] * calls]
+    expect(page.locator(".break.edit")).to_contain_text("From message 4 on")
+    expect(page.locator(".break.edit")).to_contain_text('now: tool "Old environment output')
+    expect(page.locator(".messages").last).to_contain_text(HOSTILE)
+    page.select_option("#run", "ρ = 0")
+    expect(page.locator(".break.eviction")).to_have_count(2)
+    assert marks(page)[calls:] == ["", *["eviction"] * (calls - 1)]
+
+    page.get_by_role("link", name="Charts").click()
+    page.locator("#break_even canvas").hover()
+    expect(page.locator("#break_even .readout")).to_contain_text(ARM)
+    page.locator("[id='calls.prompt'] canvas").press("End")
+    longest = recorded("<i>2.json", "eager", 0)[-1]["prompt_tokens"]
+    expect(page.locator("[id='calls.prompt']")).to_contain_text(
+        f"eager: {longest:,}, from 1 attempt"
+    )
+    drawn = page.evaluate(DRAWN, "calls.prompt")["datasets"][-1]
+    assert [point["y"] for point in drawn["data"]] == [3] * calls + [2, 1]
     assert page.evaluate("window.ran") is None
-    assert page.locator("b, i").count() == 0
-    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 2
+    assert page.locator("b, i, img").count() == 0
 
 
-def test_power_is_drawn_only_where_it_was_measured(cli, study, on_fake, visit, monkeypatch):
-    cli("run", study, "--out", "plain")
-    page = visit("plain/report.html")
-    expect(page.locator("body")).to_contain_text("Energy was not measured")
-    assert [figure.get_attribute("id") for figure in page.locator("figure").all()] == [
-        "break_even",
-        "calls",
-        "trade_off",
+def test_an_edit_is_told_from_an_eviction(tmp_path, visit):
+    tools = {"tools": [{"type": "function"}]}
+    calls = [
+        ("a", 500, 0),
+        ("ab", 2000, 0),  # too short a prompt for a provider to have stored
+        ("abc", 3000, 1920),
+        ("abcd", 4000, 1024),
+        ("z", 9, 0, {"kind": "policy"}),
+        ("aXcde", 4000, 1024),
+        ("aXcdef", 5000, 3968),
+        ("aXcdefg", 6000, 0, tools),
+        ("aXcdefgh", 7000, None, tools),
     ]
+    page = visit(write_calls(tmp_path / "text", calls), view="calls", call=9)
+    assert marks(page) == ["", "", "", "eviction", "", "edit", "", "edit", ""]
+    expect(page.locator(".call-figures dd")).to_have_text(["7,000", "unknown", "unknown", "1"])
+    expect(page.locator("#totals td").nth(3)).to_have_text("unknown")
+
+    visit(write_calls(tmp_path / "bare", [(None, *call[1:]) for call in calls]), view="calls")
+    assert marks(page) == ["", "", "", "miss", "", "miss", "", "miss", ""]
+    expect(page.locator(".call")).to_contain_text("not in the record")
+    # The model of the cache expected no more hits, so the template or the cache's rules are why.
+    visit(write_calls(tmp_path / "checked", calls[:4], missed_hits=0), view="calls")
+    assert marks(page)[-1] == "miss"
+
+
+def test_forty_three_arms_on_a_phone(many, visit):
+    page = visit(many / "report.html")
+    page.set_viewport_size(PHONE)
+    page.emulate_media(color_scheme="dark")
+    expect(page.locator("#ranking tbody:visible")).to_have_count(8)
+    page.get_by_role("link", name="Show all 43 arms").first.click()
+    expect(page.locator("#ranking tbody:visible")).to_have_count(43)
+    name = page.locator("#ranking tbody th").first
+    left = name.bounding_box()["x"]
+    assert page.locator("#ranking .scroll").evaluate(
+        "box => (box.scrollLeft = 999, box.scrollLeft)"
+    )
+    assert name.bounding_box()["x"] == left
+    for view in ("Answer", "Calls", "Checks", "Details", "Charts"):
+        page.get_by_role("link", name=view, exact=True).press("Enter")
+        expect(page.locator(f"#{view.lower()} h2, #{view.lower()} h3").first).to_be_visible()
+        assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
+
+    legend = page.locator("[id='calls.uncached'] .legend li")
+    expect(legend).to_have_count(5)
+    expect(legend.first).to_contain_text("eager")
+    page.locator("#picker summary").press("Enter")
+    box = page.locator("#picker input").last
+    box.press("Space")
+    expect(legend.last).to_contain_text(box.get_attribute("value"))
+    page.reload()
+    expect(legend).to_have_count(6)
+    page.go_back()
+    expect(legend).to_have_count(5)
+    expect(box).not_to_be_checked()
+
+
+def test_power_and_the_self_checks(on_fake, fake, cli, visit, monkeypatch):
     install_cards(monkeypatch, FakeCard("GPU-a", 100))
-    on_fake("--set", "meters.gpus=[GPU-a]", "--max-calls", 3)
-    shutil.rmtree("run/trajectories")
-    assert cli("report", "run", "--html", "again.html").status == 0
-    page = visit("again.html")
-    expect(page.locator("#power img")).to_be_visible()
-    expect(page.locator("#prompt")).to_contain_text("not in the record")
+    probes = itertools.count(-8)  # they must find a sound cache
+    fake.before = lambda body: fake.cache.clear() if next(probes) > 0 else None
+    arms = "arms=[eager, {name: again, policy: eager}]"
+    on_fake("--set", "meters.gpus=[GPU-a]", "--set", arms, "--max-calls", 4)
+    page = visit("run/report.html", view="charts")
+    (card,) = page.evaluate(DRAWN, "power")["datasets"]
+    assert {point["y"] for point in card["data"]} == {100, None}
+    expect(page.locator("#power .legend li")).to_have_count(2)
+    visit("run/report.html", view="checks")
+    expect(page.locator(".check .tag")).to_have_text(["differs", "agrees", "for reference"])
+    missed = sum(attempt["missed_hits"] for attempt in lines("run/attempts.jsonl"))
+    expect(page.locator(".check").first).to_contain_text(f"missed {missed:,} of")
+    assert "power" in [
+        d.name for d in draw(load("run").summary, read_record(Path("run")), [Path("run")], [])
+    ]
+
+
+def test_what_was_not_measured_is_not_shown(tmp_path, visit):
+    report = write_calls(tmp_path / "run", [("a", 9, 0)])
+    page = visit(report, view="checks")
+    expect(page.locator(".check .tag")).to_have_text(["not checked"] * 3)
+    expect(page.locator("#power, #latency, #break-evens")).to_have_count(0)
+
+
+def test_invalid_attempts_and_the_providers_totals(cli, recordings, visit):
+    cli("predict", *recordings, "--policy", "mask-2", "--out", "run")
+    *valid, spoiled = sorted(lines("run/attempts.jsonl"), key=lambda attempt: attempt["arm"])
+    spoiled |= {"valid": False, "invalid_reason": HOSTILE}
+    Path("run/attempts.jsonl").write_text("".join(json.dumps(a) + "\n" for a in [*valid, spoiled]))
+    results = load("run")
+    reported = {"calls_with_usage": 66, "prompt_tokens": 10_000, "cached_tokens": 9000}
+    results.summary["recordings"] |= reported
+    results.write_html("page.html")
+    page = visit("page.html", view="checks")
+    expect(page.locator("#checks li")).to_contain_text(HOSTILE)
+    theirs, ours, _ = page.locator(".check").last.locator("p").all_inner_texts()
+    assert "prompt tokens: 10,000; cached: 9,000 (90.0%)" in theirs
+    eager = [call for call in lines("run/calls.jsonl") if call["arm"] == "eager"]
+    assert "prompt tokens: {:,}; cached: {:,}".format(*counts(eager)) in ours
+    visit("page.html", view="calls", task=spoiled["task"], arm=spoiled["arm"])
+    page.select_option("#run", index=1)
+    expect(page.locator(".side .warning")).to_contain_text(f"counted in no figure: {HOSTILE}")
+
+
+def test_latency_under_load_and_capacity(cli, recordings, profile, visit):  # noqa: F811
+    options = (*profile, "--policy", "mask-2")
+    load_options = ("--concurrency", "1/3", "--out", "run", "--json")
+    summary = cli("predict", *recordings, *options, *load_options).json
+    page = visit("run/report.html")
+    p95 = [point["arms"][0]["first_token_p95_s"] for point in summary["sweep"]["points"]]
+    expect(page.locator("#latency")).to_contain_text(
+        f"{summary['arms'][0]['first_token_p95_s']:.3f}"
+    )
+    expect(page.locator("#loads tbody")).to_have_count(4)
+    visit("run/report.html", view="charts")
+    expect(page.locator(".legend li").first).to_be_visible()
+    eager = page.evaluate(DRAWN, "concurrency.first_token_p95_s")["datasets"][0]
+    assert [point["y"] for point in eager["data"]] == pytest.approx(p95)
+
+    ask = ("--cache-gib", "0.003", "--first-token-p95", 1, "--max-agents", 2, "--json")
+    found = cli("capacity", recordings[0], *options, *ask).json["capacities"][0]
+    visit("runs/capacity/capacity.html")
+    answer = re.compile(f"eager serves (at least )?{found['most_agents']} agent")
+    expect(page.locator("#recommendation")).to_contain_text(answer)
+    drawn = page.evaluate(DRAWN, "first_token_p95_s")["datasets"][0]["data"]
+    assert [p["y"] for p in drawn] == pytest.approx(
+        [p["first_token_p95_s"] for p in found["points"]]
+    )
+
+
+def test_a_large_run_degrades_with_a_note(tmp_path, visit, monkeypatch):
+    run = write_made_up_run(tmp_path / "run", 4, ["eager", "mask-5"], with_text=True)
+    whole = pack_attempts(read_record(run), [run])
+    assert whole["notes"] == []
+    monkeypatch.setattr(
+        "rig.report.browser.BUDGET_BYTES", budget := sum(map(len, whole["packs"])) // 8
+    )
+    monkeypatch.setattr("rig.report.browser.MOST_WITH_TEXT", 4)
+    monkeypatch.setattr("rig.report.browser.MOST_CALLS", 6 * 26)
+    assert sum(map(len, pack_attempts(read_record(run), [run])["packs"])) <= budget
+    load(run).write_html(tmp_path / "page.html")
+    page = visit(tmp_path / "page.html", view="calls", task="t2", arm="eager", call=2)
+    notes = ["messages of 4 of the 8", "not the figures, of 2 of the 8", "the calls of 2 of the 8"]
+    expect(page.locator("#calls > .warning")).to_contain_text(notes)
+    expect(page.locator(".call")).to_contain_text("left out of this page")
+    (call,) = (c for c in lines(run / Call.file) if (c["attempt_id"], c["call"]) == ("eager-2", 2))
+    expect(page.locator(".call-figures dd").first).to_have_text(f"{call['prompt_tokens']:,}")
+
+
+def test_the_page_loads_neither_matplotlib_nor_a_tokenizer():
+    heavy = "{'matplotlib', 'tokenizers', 'transformers'}"
+    code = f"import sys, rig.report.page; sys.exit(bool({heavy} & sys.modules.keys()))"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.exhaustive
+def test_exported_figures_name_forty_three_arms(many):
+    drawings = draw(load(many).summary, read_record(many), [many], ["svg"])
+    texts = {drawing.name: drawing.files["svg"].decode() for drawing in drawings}
+    assert all(name in texts["ranking"] for name in MANY)
+    assert texts["calls"].count("mask:") == 42 and "attempts that reached" in texts["calls"]
 
 
 def test_figures_and_tables_export(cli, hostile):
@@ -105,16 +383,4 @@ def test_figures_and_tables_export(cli, hostile):
     assert (masked["name"], masked["source"], masked["wall_s"]) == (f"'{ARM}", "predicted", "")
     assert float(masked["uncached_tokens"]) == summary["arms"][1]["uncached_tokens"]
     header = Path("out/table.md").read_text().splitlines()[0]
-    assert header == r"| predicted | eager | =1+1 \<b\>\$a\_\$\</b\> \| 字 |"
-
-
-def test_the_attempts_text_is_cut_to_the_pages_budget(cli, recordings, monkeypatch):
-    cli("predict", *recordings, "--out", "run")
-
-    def size():
-        packs = pack_attempts(read_record(Path("run")), [Path("run")])["packs"]
-        assert all(packs)
-        return sum(map(len, packs))
-
-    monkeypatch.setattr("rig.report.browser.BUDGET_BYTES", budget := size() - 300)
-    assert size() <= budget
+    assert header == r"| predicted | eager | =1+1 \<b\>\$a\_\$\</b\> \| 字\&# |"

@@ -1,94 +1,212 @@
-"""What each attempt's model saw, packed for the page within a budget."""
+"""Each attempt's calls and what its model saw, packed for the page's viewer within a budget."""
 
 import base64
 import gzip
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
+from operator import eq, indexOf
 from pathlib import Path
 from typing import Any
 
 from rig.core.errors import BadInput
 from rig.core.messages import Message
 from rig.record.reader import Record
-from rig.record.schema import Attempt
+from rig.record.schema import Attempt, Call
 from rig.record.trajectories import Trajectories
+from rig.report.marks import Marker, previous_calls
+from rig.stats.rows import Row
 
 BUDGET_BYTES = 7_000_000
-MOST_ATTEMPTS = 1000
-LIMITS = (20_000, 4000, 1500, 600, 200)  # characters of a message, tried in turn
+MOST_WITH_TEXT = 1000  # attempts
+MOST_CALLS = 200_000
+LIMITS = (20_000, 4000, 1500, 600, 200, 0)  # characters of a message, tried in turn
+EXCERPT_BEFORE, EXCERPT_AFTER = 40, 160
+TOTALS = ("wall_s", "net_energy_j", "cost", "resolved")
+Shown = tuple[str, str]
+"""A role and a text."""
 
 
-def pack_attempts(record: Record, folders: Sequence[Path]) -> dict[str, Any]:
-    """A list of the attempts, and a compressed text for each task, which is opened on demand.
+def pack_attempts(
+    record: Record, folders: Sequence[Path], rows: Sequence[Row] = ()
+) -> dict[str, Any]:
+    """A compressed text for each task, which the page opens on demand, and notes on what it lacks.
 
     The arms of a task share most of their messages, and each is stored once.
     """
+    tasks = _tasks_that_fit(record)
+    by_id = {row["attempt_id"]: row for row in rows}
+    readers = list(map(Trajectories, folders))
+    with_text = _how_many_with_text(list(tasks.values()))
+    packs = [""] * len(tasks)
+    left, cut, without_text = BUDGET_BYTES, 0, 0
+    # The tasks without text come first, so that the others can share the room that is left.
+    for number, attempts in reversed(list(enumerate(tasks.values()))):
+        task = _Task(record, readers if number < with_text else [], by_id)
+        listed = [task.describe(attempt) for attempt in attempts]
+        for limit in LIMITS if number < with_text else (0,):
+            packs[number] = _compressed({"attempts": listed, "messages": task.messages(limit)})
+            if len(packs[number]) <= left // (number + 1):
+                break
+        left -= len(packs[number])
+        cut += len(attempts) * (0 < limit < LIMITS[0])
+        without_text += len(attempts) * (limit == 0)
+    left_out = len(record.attempts) - sum(map(len, tasks.values()))
+    notes = list(_notes(len(record.attempts), cut, without_text, left_out))
+    return {"tasks": list(tasks), "packs": packs, "notes": notes}
+
+
+def _tasks_that_fit(record: Record) -> dict[str, list[Attempt]]:
     by_task = defaultdict(list)
-    for attempt in record.attempts:
+    # The viewer opens at a task's first attempt, which should be one that the tables show.
+    for attempt in sorted(record.attempts, key=lambda each: each.load != record.manifest.loads[0]):
         by_task[attempt.task].append(attempt)
-    listed: list[list[Any]] = []
-    packs: list[str] = []
-    tasks = max(1, len(by_task) * MOST_ATTEMPTS // max(len(record.attempts), MOST_ATTEMPTS))
-    left, readers = BUDGET_BYTES, list(map(Trajectories, folders))
-    for number, attempts in enumerate(list(by_task.values())[:tasks]):
-        packs.append(_pack(attempts, record, readers, left // (tasks - number)))
-        left -= len(packs[-1])
-        for a in attempts:
-            load = f", ρ {a.rho:g}, {a.concurrency} at once" if record.manifest.loads[1:] else ""
-            load += f", {a.blocks} blocks" if a.blocks else ""
-            repeat = f", repeat {a.repeat}" if record.manifest.repeats > 1 else ""
-            label = f"{a.arm}{load}{repeat}: {a.status}{'' if a.valid else ' (invalid)'}"
-            listed.append([number, a.attempt_id, label, a.trajectory])
-    left_out = len(record.attempts) - len(listed)
+    fitting: dict[str, list[Attempt]] = {}
+    calls = 0
+    for task, attempts in by_task.items():
+        calls += sum(attempt.calls for attempt in attempts)
+        if calls <= MOST_CALLS or not fitting:
+            fitting[task] = attempts
+    return fitting
+
+
+def _how_many_with_text(tasks: list[list[Attempt]]) -> int:
+    attempts = sum(map(len, tasks))
+    return max(1, len(tasks) * MOST_WITH_TEXT // max(attempts, MOST_WITH_TEXT))
+
+
+def _notes(attempts: int, cut: int, without_text: int, left_out: int) -> Iterator[str]:
+    for count, what in (
+        (cut, "the middle of the longer messages"),
+        (without_text, "the text, but not the figures,"),
+        (left_out, "the calls"),
+    ):
+        if count:
+            yield (
+                f"To stay small, this page leaves out {what} of {count:,} of the {attempts:,} "
+                "attempts. The run's folder has them all, and the tables and charts count them."
+            )
+
+
+class _Task:
+    """Describes the attempts of one task, and gathers their distinct messages."""
+
+    def __init__(self, record: Record, readers: list[Trajectories], rows: dict[str, Row]) -> None:
+        self._record, self._readers, self._rows = record, readers, rows
+        self._places: dict[Shown, int] = {}
+        self._texts: list[Shown] = []
+        self._changes: dict[tuple[int, int], list[int]] = {}
+
+    def messages(self, limit: int) -> list[Shown] | None:
+        return [(role, _clipped(text, limit)) for role, text in self._texts] if limit else None
+
+    def describe(self, attempt: Attempt) -> dict[str, Any]:
+        row = self._rows.get(attempt.attempt_id, {})
+        # As in the tables, the time and energy of a task that ran on a slowed machine are withheld.
+        shown = TOTALS if row.get("timed") else TOTALS[2:]
+        return {
+            "arm": attempt.arm,
+            "run": self._run(attempt),
+            "status": attempt.status,
+            "invalid": None if attempt.valid else attempt.invalid_reason or "no reason was given",
+            "file": attempt.trajectory,
+            "totals": {key: row[key] for key in shown if key in row and row[key] == row[key]},
+            "calls": list(self._calls(attempt)),
+        }
+
+    def _run(self, attempt: Attempt) -> str:
+        """What tells it from the other attempts of its arm on its task."""
+        manifest = self._record.manifest
+        words = {
+            "rho": f"ρ = {attempt.rho:g}",
+            "concurrency": f"{attempt.concurrency} at once",
+            "blocks": f"{attempt.blocks or 'unlimited'} blocks",
+        }
+        parts = [text for key, text in words.items() if _varies(manifest.loads, key)]
+        parts += [f"repeat {attempt.repeat}"] * (manifest.repeats > 1)
+        parts += [f"invalid try {attempt.attempt_id}"] * (not attempt.valid)
+        return ", ".join(parts)
+
+    def _calls(self, attempt: Attempt) -> Iterator[dict[str, Any]]:
+        calls = self._record.calls.get(attempt.attempt_id, [])
+        marker, views = Marker(self._record.manifest, attempt, calls), self._views(attempt)
+        places = [self._place(_shown(item)) for item in views["items"]]
+        # Each call's tools and prompt, and then its reply, as places among the task's messages.
+        prompts: list[list[int]] = [[] for _ in calls]
+        replies: list[list[int]] = [[] for _ in calls]
+        for index, view in enumerate(views["calls"][: len(calls)]):
+            tools = [view["tools"]] if isinstance(view["tools"], int) else []
+            prompts[index] = [places[i] for i in tools + view["prompt"]] if view["prompt"] else []
+            replies[index] = [] if view["reply"] is None else [places[view["reply"]]]
+        for index, (call, base) in enumerate(zip(calls, previous_calls(calls), strict=True)):
+            prompt, before = prompts[index], [] if base is None else prompts[base] + replies[base]
+            kept = _shared(prompt, before)
+            edited = kept < len(before) if prompt and base is not None and prompts[base] else None
+            marks = marker.marks(call, None if base is None else calls[base], edited)
+            found = _figures(call) | {"base": base, "marks": marks or None}
+            if prompt:  # stored as how many messages of the previous call it keeps, and the rest
+                found |= {"kept": kept, "rest": prompt[kept:], "reply": replies[index]}
+            if "edit" in marks:
+                now = prompt[kept] if kept < len(prompt) else self._place(("nothing", ""))
+                found["change"] = self._change(before[kept], now)
+            yield {key: value for key, value in found.items() if value is not None}
+
+    def _views(self, attempt: Attempt) -> dict[str, Any]:
+        """A folder that was sent on may have come without its text, or with a part of it."""
+        for reader in self._readers if attempt.trajectory else ():
+            with suppress(BadInput):
+                views: dict[str, Any] = reader.of(attempt)["views"]
+                return views
+        return {"items": [], "calls": []}
+
+    def _place(self, shown: Shown) -> int:
+        if shown not in self._places:
+            self._places[shown] = len(self._texts)
+            self._texts.append(shown)
+        return self._places[shown]
+
+    def _change(self, was: int, now: int) -> list[int]:
+        """The text around the first difference. The page may lack that part of a long message."""
+        if (was, now) not in self._changes:
+            sides = self._texts[was], self._texts[now]
+            at = _shared(sides[0][1], sides[1][1])
+            around = slice(max(0, at - EXCERPT_BEFORE), at + EXCERPT_AFTER)
+            self._changes[was, now] = [self._place((role, text[around])) for role, text in sides]
+        return self._changes[was, now]
+
+
+def _varies(loads: Sequence[object], key: str) -> bool:
+    return len({getattr(load, key) for load in loads}) > 1
+
+
+def _shared(first: Sequence[object], second: Sequence[object]) -> int:
+    """How many items are the same from the start."""
+    return indexOf(chain(map(eq, first, second), [False]), False)
+
+
+def _figures(call: Call) -> dict[str, Any]:
+    """Those that are None are left out of the pack, and the page shows them as unknown."""
+    seconds = None if call.start_s is None or call.end_s is None else call.end_s - call.start_s
+    conversation = getattr(call, "conversation", "main")
     return {
-        "tasks": list(by_task)[:tasks],
-        "attempts": listed,
-        "packs": packs,
-        "left_out": left_out,
+        "number": call.call,
+        "prompt": call.prompt_tokens,
+        "cached": call.cached_tokens,
+        "output": call.output_tokens,
+        "seconds": seconds and round(seconds, 4),
+        "first_token_s": call.first_token_s and round(call.first_token_s, 4),
+        "by_policy": call.kind == "policy" or None,
+        "error": call.error,
+        "conversation": None if conversation == "main" else conversation,
+        "parent": getattr(call, "parent", None),
     }
 
 
-def _pack(attempts: list[Attempt], record: Record, readers: list[Trajectories], room: int) -> str:
-    places: dict[tuple[str, str], int] = {}
-    calls = {}
-    for attempt in attempts:
-        views = _views(attempt, readers)
-        items = [places.setdefault(_shown(item), len(places)) for item in views["items"]]
-        rows = []
-        before: list[int] = []
-        for i, call in enumerate(record.calls.get(attempt.attempt_id, ())):
-            seen = views["calls"][i] if i < len(views["calls"]) else {}
-            prompt = [items[item] for item in seen.get("prompt") or ()]
-            reply = None if seen.get("reply") is None else items[seen["reply"]]
-            # A prompt is stored as how many messages of the call before it keeps, and the rest.
-            pairs = enumerate(zip(prompt, before, strict=False))
-            kept = next((n for n, (a, b) in pairs if a != b), min(len(prompt), len(before)))
-            counts = [call.prompt_tokens, call.cached_tokens, call.output_tokens]
-            rows.append([call.error or call.kind, *counts, kept, prompt[kept:], reply])
-            before = prompt + ([] if reply is None else [reply])
-        calls[attempt.attempt_id] = rows
-    for limit in LIMITS:
-        messages = [[role, _clipped(text, limit)] for role, text in places]
-        data = json.dumps({"messages": messages, "calls": calls}, separators=(",", ":")).encode()
-        if len(text := base64.b64encode(gzip.compress(data, 6, mtime=0)).decode()) <= room:
-            return text
-    return ""
-
-
-def _views(attempt: Attempt, readers: list[Trajectories]) -> dict[str, Any]:
-    """A folder that was sent on may have come without its trajectories, or with a part of them."""
-    for reader in readers:
-        with suppress(BadInput):
-            views: dict[str, Any] = reader.of(attempt)["views"]
-            return views
-    return {"items": [], "calls": []}
-
-
-def _shown(item: Message | list[Any]) -> tuple[str, str]:
-    if isinstance(item, list):  # of tools
-        return "", ""
+def _shown(item: Message | list[Any]) -> Shown:
+    if isinstance(item, list):
+        return "tools", json.dumps(item, indent=1, ensure_ascii=False)
     calls = (call["function"] for call in item.get("tool_calls") or ())
     parts = [
         item.get("reasoning"),
@@ -105,3 +223,8 @@ def _clipped(text: str, limit: int) -> str:
         f"[The model saw {len(text) - limit:,} more characters here, which this page leaves out.]"
     )
     return f"{text[: limit // 2]}\n{note}\n{text[-limit // 2 :]}"
+
+
+def _compressed(data: dict[str, Any]) -> str:
+    text = json.dumps(data, separators=(",", ":"))
+    return base64.b64encode(gzip.compress(text.encode(), 6, mtime=0)).decode()

@@ -1,45 +1,58 @@
 """The report as one page, with everything inside it."""
 
-import base64
 import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
-
+from rig.record.prices import Prices
+from rig.record.profile import Profile
 from rig.record.reader import Record
+from rig.report import page_tables
 from rig.report.browser import pack_attempts
-from rig.report.figures import draw
+from rig.report.chart import as_json
+from rig.report.charts import best_few
+from rig.report.charts import charts as draw
+from rig.report.columns import column_of
 from rig.report.findings import about_sweep
+from rig.report.self_checks import self_checks
 from rig.report.sentences import about_the_run, costs, sentence
-from rig.report.table import tables
+from rig.report.table import table_rows
+from rig.report.templates import render
 from rig.stats.document import Summary
+from rig.stats.rows import attempt_rows, load_of
 
-MOST_VERDICTS = 6
+MOST_UNFOLDED, FIRST_ROWS = 12, 8  # arms in a table
 
 
 def page(summary: Summary, record: Record, folders: Sequence[Path]) -> str:
-    jinja = Environment(
-        loader=FileSystemLoader(Path(__file__).with_name("assets")),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    jinja.filters["base64"] = lambda data: base64.b64encode(data).decode()
-    ranks = {arm["name"]: arm["rank"] or len(summary["arms"]) for arm in summary["arms"]}
-    contrasts = summary["contrasts"]
-    if len(contrasts) > MOST_VERDICTS:
-        contrasts = sorted(contrasts, key=lambda contrast: ranks[contrast["name"]])
-    verdicts = [(sentence(each, summary["source"]), costs(each)) for each in contrasts]
-    return jinja.get_template("page.html").render(
+    prices = Prices(**summary["prices"]) if summary["prices"] else None
+    profile = Profile(**summary["profile"]) if summary["profile"] else None
+    rows = attempt_rows(record, prices, profile)
+    names = [arm["name"] for arm in page_tables.in_order(summary)]
+    contrasts = sorted(summary["contrasts"], key=lambda each: names.index(each["name"]))
+    return render(
+        "page.html",
         summary=summary,
-        verdicts=verdicts[:MOST_VERDICTS],
-        more_verdicts=verdicts[MOST_VERDICTS:],
+        title=summary["study"],
+        recommendation=summary.get("recommendation"),
+        terms={},
+        policies={arm.name: arm.policy for arm in record.manifest.arms},
+        load=next((row["load"] for row in rows if load_of(row) == record.manifest.loads[0]), None),
+        cost=column_of(summary["ranked_by"], summary),
+        ranking=page_tables.ranking(summary),
+        break_evens=page_tables.break_evens(summary),
+        latency=page_tables.latency(summary),
+        loads=page_tables.loads(summary),
+        verdicts=[(sentence(each, summary["source"]), costs(each)) for each in contrasts],
         findings=list(about_sweep(summary)),
         about=list(about_the_run(summary)),
-        tables=tables(summary),
-        drawings=draw(summary, record, folders, ["svg"]),
-        browser=pack_attempts(record, folders),
+        every_figure=table_rows(summary),
+        checks=self_checks(summary, record, rows),
+        charts=list(map(as_json, draw(summary, record, rows, folders))),
+        names=names,
+        leading=names if len(names) <= MOST_UNFOLDED else {*names[:FIRST_ROWS], *best_few(summary)},
+        first_shown=best_few(summary),
+        viewer=pack_attempts(record, folders, rows),
+        cost_heading=column_of("cost", summary).heading,
         manifest=json.dumps(record.manifest.model_dump(mode="json"), indent=2, ensure_ascii=False),
     )

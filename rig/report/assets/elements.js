@@ -1,0 +1,14 @@
+// Makes elements and prints numbers. Text from a run only ever goes into textContent.
+const byId = (id) => document.getElementById(id);
+const embedded = (id) => JSON.parse(byId(id).textContent);
+
+function add(parent, tag, text = "", className = "") {
+  return parent.appendChild(Object.assign(document.createElement(tag), { textContent: text, className }));
+}
+
+// A figure that the record lacks is undefined, null or, after arithmetic, NaN. It is never 0.
+function number(value, signDisplay = "auto") {
+  if (!Number.isFinite(value)) return "unknown";
+  const digits = Math.abs(value) >= 1000 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 4 };
+  return value.toLocaleString("en", { signDisplay, ...digits });
+}

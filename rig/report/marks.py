@@ -1,0 +1,66 @@
+"""Marks the calls at which the prefix broke, from the record alone and without a tokenizer.
+
+`rig explain` goes further: it tokenizes the prompts, and splits the uncached tokens by cause.
+"""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from rig.record.schema import Attempt, Call, Manifest
+
+Mark = Literal["edit", "eviction", "miss"]
+
+TEMPLATE_TOKENS = 16  # the opening of a reply may be rendered otherwise once it is history
+# Where the server does not tell its block size, allow for the coarse rules of providers' caches.
+PROVIDER_STEP_TOKENS, PROVIDER_LEAST_TOKENS = 128, 1024
+
+
+def previous_calls(calls: Sequence[Call]) -> list[int | None]:
+    """For each call, the index of the agent's last answered call in the same conversation."""
+    last: dict[str, int] = {}
+    found = []
+    for index, call in enumerate(calls):
+        conversation = getattr(call, "conversation", "main")
+        found.append(last.get(conversation))
+        if call.kind == "agent" and not call.error:
+            last[conversation] = index
+    return found
+
+
+class Marker:
+    """Marks the calls of one attempt."""
+
+    def __init__(self, manifest: Manifest, attempt: Attempt, calls: Sequence[Call]) -> None:
+        setup = manifest.setup
+        self._block_size: int | None = setup.conditions.get("block_size") if setup else None
+        self._slack = (self._block_size or PROVIDER_STEP_TOKENS) + TEMPLATE_TOKENS
+        self._caching = not setup or (setup.details.get("layout") or {}).get("caching", True)
+        self._source = attempt.source
+        answered = (call.call for call in calls if not call.error)
+        self._hits_alone = dict(zip(answered, attempt.cold_hits or (), strict=False))
+        if attempt.missed_hits is not None:  # the hits were held against the model of the cache
+            self._lost_some = attempt.missed_hits > 0
+        else:  # a server that never gives a hit may have no cache to evict from
+            self._lost_some = self._source != "predicted" and any(c.cached_tokens for c in calls)
+
+    def marks(self, call: Call, previous: Call | None, edited: bool | None) -> list[Mark]:
+        """`edited` is None where the text is unknown. A miss is a break with no known cause."""
+        if call.kind != "agent" or call.error:
+            return []
+        found: list[Mark] = ["edit"] if edited else []
+        if call.cached_tokens is None or not self._caching:
+            return found
+        before = (previous.prompt_tokens or 0) if previous else 0
+        large = self._block_size is not None or before >= PROVIDER_LEAST_TOKENS
+        short = large and call.cached_tokens < before - self._slack
+        if (expected := self._hits_alone.get(call.call)) is None:
+            evicted = short and edited is False and self._lost_some
+        elif self._source == "predicted":
+            evicted = call.cached_tokens < expected
+        else:
+            # A live model's own tokens need not be those that the template makes of its reply.
+            expected = min(expected, before) if self._source == "measured" else expected
+            evicted = call.cached_tokens < expected - self._slack
+        if evicted:
+            found.append("eviction")
+        return found or (["miss"] if short else [])

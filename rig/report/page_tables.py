@@ -1,0 +1,139 @@
+"""The page's tables, which have arms as rows."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from rig.report.columns import UNKNOWN, Column, column_of
+from rig.stats.document import Figures, Summary
+
+COSTS = ("uncached_tokens", "cost", "wall_s", "net_energy_j", "peak_prompt_tokens")
+QUALITY = ("facts_kept", "corrections_kept", "reasons_kept")
+OF_A_LIVE_MODEL = ("score", "resolved")
+LATENCY = ("first_token_median_s", "first_token_p95_s", "attempts_per_hour")
+UNDER_LOAD = ("achieved_rho", "uncached_tokens", "cost", *LATENCY, "net_energy_j", "preemptions")
+LOADS = {"rho": "ρ = {:g}", "concurrency": "{} at once", "blocks": "{:,} blocks"}
+SAVES = {
+    "saves_below": "where ρ is under ρ*",
+    "saves_above": "where ρ is over ρ*",
+    "always_saves": "at any ρ",
+    "always_costs": "never",
+    "same": "no difference",
+    "unknown": "unknown",
+}
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    below: str = ""
+    """Small print, such as an interval."""
+    bar: float | None = None
+    """Its share of the column's largest value."""
+
+
+@dataclass(frozen=True)
+class Line:
+    arm: str
+    cells: list[Cell]
+    before: str = ""
+    """What stands before the arm's name: its rank, or a load."""
+
+
+@dataclass(frozen=True)
+class Table:
+    headings: list[str]
+    lines: list[Line]
+    terms: dict[str, str] = field(default_factory=dict)
+    """The name under which each figure is shown, by its key."""
+
+
+def in_order(summary: Summary) -> list[Figures]:
+    return sorted(summary["arms"], key=lambda arm: arm["rank"] or math.inf)
+
+
+def ranking(summary: Summary) -> Table:
+    cost = column_of(summary["ranked_by"], summary)
+    live = OF_A_LIVE_MODEL if summary["source"] == "measured" else ()
+    keys = [key for key in (*QUALITY, *live, "retriever_recall", *COSTS) if key != cost.key]
+    columns = _filled(summary, summary["arms"], [*keys, "attempts"])
+    largest = max((arm[cost.key] or 0 for arm in summary["arms"]), default=0)
+    lines = []
+    for arm in in_order(summary):
+        bar = arm[cost.key] / largest if arm[cost.key] and summary["contrasts"] else None
+        cells = [Cell(cost.cell(arm), bar=bar)]
+        cells += [_against_baseline(summary, arm, cost)] if summary["contrasts"] else []
+        cells += [Cell(column.cell(arm)) for column in columns]
+        lines.append(Line(arm["name"], cells, f"{arm['rank']}." if arm["rank"] else "unranked"))
+    against = [f"Against {summary['baseline']}"] if summary["contrasts"] else []
+    headings = [cost.heading, *against, *(column.heading for column in columns)]
+    return Table(headings, lines, _terms([cost, *columns]))
+
+
+def _against_baseline(summary: Summary, arm: Figures, cost: Column) -> Cell:
+    if arm["name"] == summary["baseline"]:
+        return Cell("baseline")
+    contrast = next(each for each in summary["contrasts"] if each["name"] == arm["name"])
+    base = next(each for each in summary["arms"] if each["name"] == summary["baseline"])
+    cell = _difference(contrast, cost)
+    if not (arm["rank"] and base["rank"] and base[cost.key]):  # the means are of different work
+        return Cell(cell.text, f"{cell.below}; pairs: {contrast['pairs']}".lstrip("; "))
+    change = arm[cost.key] / base[cost.key] - 1
+    digits = 2 if abs(change) < 0.01 else 0
+    return Cell(f"{cell.text} ({change:+.{digits}%})" if change else cell.text, cell.below)
+
+
+def _difference(contrast: Figures, column: Column) -> Cell:
+    delta, bounds = contrast[f"delta_{column.key}"], contrast[f"delta_{column.key}_ci"]
+    interval = " to ".join(column.number(bound, "+") for bound in bounds or ())
+    return Cell(column.number(delta, "+"), "" if delta is None else interval or "no interval")
+
+
+def break_evens(summary: Summary) -> Table:
+    contrasts = {each["name"]: each for each in summary["contrasts"]}
+    columns = [column_of(key, summary) for key in ("prompt_tokens", "uncached_tokens")]
+    lines = []
+    for each in (contrasts[a["name"]] for a in in_order(summary) if a["name"] in contrasts):
+        cells = [Cell(SAVES[each["verdict"]]), _rho_star(each)]
+        lines.append(Line(each["name"], cells + [_difference(each, one) for one in columns]))
+    headings = [f"{column.label} against {summary['baseline']}" for column in columns]
+    return Table(["Saves prefill", "ρ*", *headings], lines, _terms(columns))
+
+
+def _rho_star(contrast: Figures) -> Cell:
+    if (rho := contrast["rho_star"]) is None:
+        return Cell(UNKNOWN if contrast["verdict"] == "unknown" else "none")
+    digits = 2 if 0.005 <= rho < 0.995 else 4  # so that it does not read as 0 or 1
+    interval = " to ".join(f"{bound:.{digits}f}" for bound in contrast["rho_star_ci"] or ())
+    return Cell(f"{rho:.{digits}f}", interval or "no interval")
+
+
+def latency(summary: Summary) -> Table:
+    columns = _filled(summary, summary["arms"], LATENCY)
+    arms = in_order(summary) if columns else []
+    lines = [Line(arm["name"], [Cell(column.cell(arm)) for column in columns]) for arm in arms]
+    return Table([column.heading for column in columns], lines, _terms(columns))
+
+
+def loads(summary: Summary) -> Table:
+    if not (sweep := summary["sweep"]):
+        return Table([], [])
+    every = [(point[sweep["over"]], arm) for point in sweep["points"] for arm in point["arms"]]
+    columns = _filled(summary, [arm for _, arm in every], UNDER_LOAD)
+    lines = [
+        Line(
+            arm["name"],
+            [Cell(column.cell(arm)) for column in columns],
+            "unlimited:" if load is None else f"{LOADS[sweep['over']].format(load)}:",
+        )
+        for load, arm in every
+    ]
+    return Table([column.heading for column in columns], lines, _terms(columns))
+
+
+def _filled(summary: Summary, arms: list[Figures], keys: Sequence[str]) -> list[Column]:
+    return [column_of(key, summary) for key in keys if any(a.get(key) is not None for a in arms)]
+
+
+def _terms(columns: list[Column]) -> dict[str, str]:
+    return {column.key: column.label for column in columns}

@@ -1,0 +1,108 @@
+"""Where the run has two ways to know a thing, how the two compare."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from rig.record.reader import Record
+from rig.report.sentences import costs
+from rig.stats.document import Summary
+from rig.stats.doubts import MISSED_SHARE, missed_hits
+from rig.stats.rows import Row, column, total
+from rig.stats.verdicts import counter_against_samples
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: Literal["agrees", "differs", "not checked", "for reference"]
+    details: list[str]
+
+
+def self_checks(summary: Summary, record: Record, rows: Sequence[Row]) -> list[Check]:
+    return [_hits(record, rows), _energy(rows), _twins(summary), *_provider(summary, rows)]
+
+
+def _hits(record: Record, rows: Sequence[Row]) -> Check:
+    name = "Cache hits against the model of the cache"
+    checked = [row for row in rows if row["missed_hits"] is not None]
+    if not checked:
+        predicted = record.manifest.source == "predicted"
+        why = "These hits come from that model." if predicted else "The cache's rules are unknown."
+        return Check(name, "not checked", [why if rows else "No attempt is done."])
+    missed = sum(row["missed_hits"] for row in checked)
+    details = [
+        f"The engine missed {missed:,} of the cached tokens that the model expects. Attempts "
+        f"checked: {len(checked):,} of {len(rows):,}."
+    ]
+    faults = [
+        text
+        for arm in record.manifest.arms
+        for text in missed_hits(arm.name, [row for row in rows if row["arm"] == arm.name], record)
+    ]
+    if faults:
+        return Check(name, "differs", details + faults)
+    if any(row["missed_hits"] > MISSED_SHARE * row["uncached_tokens"] for row in checked):
+        details.append("The agents at once could fill the cache, so lost hits are no fault here.")
+        return Check(name, "for reference", details)
+    return Check(name, "agrees", details)
+
+
+def _energy(rows: Sequence[Row]) -> Check:
+    name = "The GPU's energy counter against its power samples"
+    both = [row for row in rows if row["counter_j"] and row["sampled_j"]]
+    if not both:
+        one = any(row["counter_j"] or row["sampled_j"] for row in rows)
+        why = "The card gave only one of the two." if one else "Energy was not measured."
+        return Check(name, "not checked", [why])
+    found = counter_against_samples(both)
+    detail = f"The counter gives {found.detail}. Attempts checked: {len(both):,} of {len(rows):,}."
+    return Check(name, "agrees" if found.status == "pass" else "differs", [detail])
+
+
+def _twins(summary: Summary) -> Check:
+    name, details = "Identical arms against each other", []
+    for twin in summary["noise_floor"]:
+        text = f"{twin['name']} is {twin['baseline']} again. {costs(twin)}"
+        if twin["only_arm_resolved"] is not None:
+            differ = twin["only_arm_resolved"] + twin["only_baseline_resolved"]
+            text += f" Pairs with different outcomes: {differ} of {twin['pairs']}."
+        details.append(text)
+    if not details:
+        return Check(name, "not checked", ["No policy was run twice under two names."])
+    meaning = "These differences are noise. One of this size between two policies means nothing."
+    return Check(name, "for reference", [*details, meaning])
+
+
+def _provider(summary: Summary, rows: Sequence[Row]) -> Iterator[Check]:
+    if not (theirs := summary["recordings"]):
+        return
+    name = "The provider's totals against the rig's"
+    if not theirs.get("calls_with_usage"):
+        yield Check(name, "not checked", ["The recordings hold no counts of tokens."])
+        return
+    # Each recording once, although a run with many agents or repeats plays it several times.
+    load = summary["rho"], summary["concurrency"], summary["blocks"]
+    once = {
+        row["original"]: row
+        for row in reversed(rows)
+        if row["arm"] == summary["baseline"]
+        and (row["rho"], row["concurrency"], row["blocks"]) == load
+    }
+    keys = ("calls", "prompt_tokens", "cached_tokens")
+    ours = [total(column(list(once.values()), key)) for key in keys]
+    reported = [theirs.get(key) for key in ("calls_with_usage", *keys[1:])]
+    details = [
+        f"The provider reported {_totals(*reported)}",
+        f"Under {summary['baseline']}, the rig counts {_totals(*ours)}",
+        "The provider has its own tokenizer, template and cache, so the two need not be equal.",
+    ]
+    yield Check(name, "for reference", details)
+
+
+def _totals(calls: float | None, prompt: float | None, cached: float | None) -> str:
+    def count(number: float | None) -> str:
+        return "unknown" if number is None else f"{number:,.0f}"
+
+    share = f" ({cached / prompt:.1%})" if prompt and cached is not None else ""
+    return f"calls: {count(calls)}; prompt tokens: {count(prompt)}; cached: {count(cached)}{share}."

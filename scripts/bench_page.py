@@ -1,0 +1,72 @@
+"""Measures the page's size, and how long it takes to write and to open in Chromium.
+
+Usage: python scripts/bench_page.py [RUN]...
+
+Without a run's folder, it takes made-up runs of 440 and 4,400 attempts.
+"""
+
+import shutil
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+from made_up_run import write_made_up_run
+from playwright.sync_api import Browser, sync_playwright
+
+from rig.api.results import load
+
+LIMIT_MB, LIMIT_S, TRIES = 10, 1, 5
+VIEWS = {"answer": "#ranking", "charts": ".legend li", "calls": ".call-figures"}
+# The page's own clock starts with the navigation. It is read after the first frame with the view.
+WHEN_SHOWN = """(selector) => new Promise((resolve) => {
+  const look = () => document.querySelector(selector)
+    ? setTimeout(() => resolve(performance.now() / 1000)) : requestAnimationFrame(look);
+  requestAnimationFrame(look);
+})"""
+
+
+def open_seconds(browser: Browser, file: Path, view: str) -> float:
+    """In a fresh tab, with nothing in the browser's cache."""
+    with browser.new_context(offline=True) as context:
+        page = context.new_page()
+        page.goto(f"{file.as_uri()}#view={view}")
+        return float(page.evaluate(WHEN_SHOWN, VIEWS[view]))
+
+
+def measure(browser: Browser, folder: Path, file: Path) -> bool:
+    results = load(folder)
+    start_s = time.process_time()
+    results.write_html(file)
+    write_s, size_mb = time.process_time() - start_s, file.stat().st_size / 1e6
+    opened = {v: median(open_seconds(browser, file, v) for _ in range(TRIES)) for v in VIEWS}
+    print(
+        f"{folder.name}, {results.summary['valid_attempts']:,} attempts: {size_mb:.1f} MB, written "
+        f"in {write_s:.1f} s of processor time. Opens at "
+        + ", ".join(f"{view} in {seconds:.2f} s" for view, seconds in opened.items())
+    )
+    page = browser.new_page()
+    page.goto(file.as_uri())
+    for note in page.locator("#calls > .warning").all_text_contents():
+        print(f"  {note}")
+    page.close()
+    return size_mb < LIMIT_MB and max(opened.values()) < LIMIT_S
+
+
+def main(scratch: Path) -> bool:
+    folders = [Path(name) for name in sys.argv[1:]] or [
+        write_made_up_run(scratch / f"made-up-{tasks}", tasks, with_text=True)
+        for tasks in (110, 1100)
+    ]
+    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
+        sys.exit("There is no Chromium on the PATH.")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program)
+        passed = [measure(browser, folder, scratch / "report.html") for folder in folders]
+    return all(passed)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as name:
+        sys.exit(not main(Path(name)))
