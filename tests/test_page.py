@@ -237,6 +237,28 @@ def test_an_edit_is_told_from_an_eviction(tmp_path, visit):
     assert marks(page)[-1] == "miss"
 
 
+def test_sub_agents_and_forks_are_a_tree(tmp_path, visit):
+    search = {"conversation": "search", "parent": "main"}
+    calls = [
+        ("a", 2000, 0),
+        ("s", 2000, 0, search),
+        ("sf", 3000, 2000, {"conversation": "<b>fork", "parent": "search"}),
+        ("st", 2500, 2000, search),
+        ("ab", 3000, 2000),
+    ]
+    page = visit(write_calls(tmp_path / "run", calls), view="calls", call=5)
+    assert marks(page) == [""] * 5  # each is held against its own conversation's previous call
+    expect(page.locator(".messages summary")).to_have_text(["1. user: a", "2. user: b"])
+    expect(page.locator(".branch .branch .call-number")).to_have_text(
+        ["Call 2", "Call 3", "Call 4"]
+    )
+    expect(page.locator(".branch .branch .branch a")).to_have_text(
+        ["Call 3 1,000 of 3,000 uncached"]
+    )
+    expect(page.locator(".branch-name").nth(1)).to_have_text("search 2 calls, 2,500 uncached")
+    expect(page.locator(".branch-name").last).to_contain_text("<b>fork")
+
+
 def test_forty_three_arms_on_a_phone(many, visit):
     page = visit(many / "report.html")
     page.set_viewport_size(PHONE)

@@ -14,7 +14,7 @@ from typing import Any
 from rig.core.errors import BadInput
 from rig.core.messages import Message
 from rig.record.reader import Record
-from rig.record.schema import Attempt, Call
+from rig.record.schema import MAIN, Attempt, Call
 from rig.record.trajectories import Trajectories
 from rig.report.marks import Marker, previous_calls
 from rig.stats.rows import Row
@@ -189,7 +189,6 @@ def _shared(first: Sequence[object], second: Sequence[object]) -> int:
 def _figures(call: Call) -> dict[str, Any]:
     """Those that are None are left out of the pack, and the page shows them as unknown."""
     seconds = None if call.start_s is None or call.end_s is None else call.end_s - call.start_s
-    conversation = getattr(call, "conversation", "main")
     return {
         "number": call.call,
         "prompt": call.prompt_tokens,
@@ -199,8 +198,8 @@ def _figures(call: Call) -> dict[str, Any]:
         "first_token_s": call.first_token_s and round(call.first_token_s, 4),
         "by_policy": call.kind == "policy" or None,
         "error": call.error,
-        "conversation": None if conversation == "main" else conversation,
-        "parent": getattr(call, "parent", None),
+        "conversation": None if call.conversation == MAIN else call.conversation,
+        "parent": call.parent,
     }
 
 

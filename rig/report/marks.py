@@ -20,10 +20,9 @@ def previous_calls(calls: Sequence[Call]) -> list[int | None]:
     last: dict[str, int] = {}
     found = []
     for index, call in enumerate(calls):
-        conversation = getattr(call, "conversation", "main")
-        found.append(last.get(conversation))
+        found.append(last.get(call.conversation))
         if call.kind == "agent" and not call.error:
-            last[conversation] = index
+            last[call.conversation] = index
     return found
 
 
