@@ -77,9 +77,8 @@ def time_them(client: httpx.Client, urls: dict[str, str]) -> None:
                 time.sleep(0.02)  # in which one server finishes its record, before the next starts
     direct = median(times["direct"])
     for name, each in times.items():
-        print(
-            f"{name:12}{median(each):6.1f} ms, {median(each) - direct:+6.1f} ms, {median(each) / direct:.1f}x"
-        )
+        ms = median(each)
+        print(f"{name:12}{ms:6.1f} ms, {ms - direct:+6.1f} ms, {ms / direct:.1f}x")
 
 
 def watch_memory(client: httpx.Client, url: str, pid: int) -> None:

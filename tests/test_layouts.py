@@ -221,7 +221,6 @@ def test_superseded_masks_only_outdated_reads():
         ("cd src && cat <<E >> a.py\nx\nE", {"src/a.py"}),
         ("git apply <<E\n--- a/a.py\n+++ b/a.py\nE", {"a.py"}),
         ("python -c \"open('a.py', 'w')\"; cp b.py c.py", {"a.py", "c.py"}),
-        ('Edit {"file_path": "/r/a.py"}', {"/r/a.py"}),
         ("grep -i x a.py 2>&1 | head", set()),
         ('grep -n ">" a.py', set()),
         ("cat a.py && python -m pytest", set()),

@@ -77,9 +77,11 @@ def test_a_retry_is_a_call_and_a_rewind_is_a_branch_that_shares_the_cache(tmp_pa
 @pytest.mark.parametrize("keys", [("model", "messages"), ("messages", "response"), ("messages",)])
 def test_a_folder_with_a_file_for_each_call_has_each_call_once(tmp_path, predict, keys):
     for number, request in enumerate(requests_of(talk("a", 11))):
+        if keys == ("messages",):  # the conversation, saved anew after each reply
+            request["messages"].append(request["response"]["choices"][0]["message"])
         saved(tmp_path / f"log/{number}.json", [{key: request[key] for key in keys}])
     calls = predict(tmp_path / "log", "mask-2").calls.query("arm == 'eager'")
-    assert len(calls) == 11 + (keys != ("messages",))  # then the last reply is nowhere
+    assert len(calls) == 12
     assert calls.prompt_tokens.is_monotonic_increasing
 
 
@@ -254,6 +256,7 @@ def test_rolled_back_turns_and_replaced_histories_are_in_no_later_prompt(tmp_pat
     ("tool", "arguments", "was_read", "written"),
     [
         ("Read", {"file_path": "/testbed/a.py"}, {"a.py"}, set()),
+        ("Edit", {"file_path": "/r/a.py"}, set(), {"/r/a.py"}),
         ("read", {"filePath": "a.py", "limit": 9}, {"a.py"}, set()),
         ("read_many_files", {"paths": ["a.py", "b.py"]}, {"a.py", "b.py"}, set()),
         ("str_replace_editor", {"command": "view", "path": "a.py"}, {"a.py"}, set()),
@@ -287,7 +290,8 @@ def test_what_a_template_refuses_is_adapted_and_nothing_else(refused, shown):
     template = ChatTemplate(
         "{% for m in messages %}{% if " + refused + " %}{{ raise_exception('no') }}{% endif %}"
         "{{ m.role }}:{{ m.thinking }}{{ m.content }}"
-        "{% for c in m.tool_calls or [] %}{{ c.id }}{{ c.function.arguments }}{% endfor %}|{% endfor %}",
+        "{% for c in m.tool_calls or [] %}{{ c.id }}{{ c.function.arguments }}"
+        "{% endfor %}|{% endfor %}",
         {},
     )
     calls = [{"id": f"c{n}", "function": {"name": "f", "arguments": '{"a":1}'}} for n in range(2)]

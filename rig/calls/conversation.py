@@ -4,21 +4,24 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from copy import copy
 from dataclasses import dataclass, field, replace
-from itertools import repeat
+from itertools import count, repeat
 
 import numpy as np
 
+from rig.calls.agent import Agent, Resumed
 from rig.calls.expected import token_ids
 from rig.calls.sender import Kind, Sender
 from rig.calls.stand_ins import Disguise, StandIns
 from rig.core.arrays import Ids
 from rig.core.ids import digest, new_id
 from rig.core.messages import Action, LastCall, Message, Request, Tools
+from rig.core.terminal import plain
 from rig.engines.base import ContextOverflow, Reply
 from rig.policies.check import find_problem
+from rig.policies.elsewhere import REPORT
 from rig.policies.guard import Guard, OutOfTime
 from rig.policies.history import Branch, Start
-from rig.policies.spec import Policy
+from rig.policies.spec import Policy, load_policy
 from rig.policies.view import Recording, View, without_origin
 from rig.record.views import Exchange
 from rig.study.settings import AgentSettings
@@ -48,6 +51,7 @@ class _Shared:
     disguise: Disguise | None
     salt: str
     stand_ins: dict[str, StandIns] = field(default_factory=dict)
+    names: list[str] = field(default_factory=list)
 
 
 class Conversation:
@@ -77,6 +81,7 @@ class Conversation:
         self.flags: set[str] = set()
         self.family: list[Conversation] = []
         """The attempt's conversations. They share this list, the exchanges and the flags."""
+        self.agent: Agent | None = None
         self.tokens, self.shorten = tokenizer.count, tokenizer.shorten
         kept = cache_kept or repeat(True)
         self._shared = _Shared(tokenizer, caps, before_call, kept, save_file, disguise, salt)
@@ -86,7 +91,8 @@ class Conversation:
         self, policy: Policy, sender: Sender, preload: str, recording: Recording | None
     ) -> None:
         self.family.append(self)
-        self.name, self.parent = sender.conversation, sender.parent
+        self._shared.names.append(sender.conversation)
+        self.name = sender.conversation
         self.history: list[Message] = []
         self.actions: Mapping[int, Action] = {}
         self.answers: list[str] = []
@@ -96,7 +102,10 @@ class Conversation:
         self.saved_files = 0
         self.tools: Tools = None
         """The agent's own, before the policy changes them."""
-        self.started: list[Branch] = []
+        self.started: dict[str, int] = {}
+        """The conversations that its policy started, each with the length of its opening."""
+        self._own = {self.name: 0}  # for each that is part of its history, where its turns went
+        self._resumed = False
         self._tools: Tools = None
         self._sender = sender
         self._last: tuple[Reply, float] | None = None  # the agent's last call, and its end
@@ -107,14 +116,34 @@ class Conversation:
         self, name: str, policy: Policy | None = None, recording: Recording | None = None
     ) -> "Conversation":
         """A further conversation of the attempt, which has its own history and policy's state."""
-        other, sender = copy(self), replace(self._sender, conversation=name, parent=self.name)
-        other._begin(policy or self.policy, sender, "", recording)
+        other = copy(self)
+        other._begin(policy or self.policy, self._sender_for(name), "", recording)
         return other
+
+    def _sender_for(self, name: str) -> Sender:
+        return replace(self._sender, conversation=name, parent=self._sender.conversation)
 
     @property
     def own_exchanges(self) -> list[Exchange]:
-        """Its own, each in its place among the attempt's. The others' are left blank."""
-        return [sent if sent.conversation == self.name else Exchange() for sent in self.exchanges]
+        """Those of its own history, each in its place among the attempt's. The rest are blank."""
+        own = [sent if sent.conversation in self._own else Exchange() for sent in self.exchanges]
+        return [
+            replace(sent, history=sent.history + shift)
+            if sent.history and (shift := self._own[sent.conversation])
+            else sent
+            for sent in own
+        ]
+
+    @property
+    def counted_calls(self) -> int:
+        """Those that count against agent.max_calls: all but a policy's `ask`."""
+        own = self.family[0].names
+        return sum(c.kind == "agent" or c.conversation not in own for c in self._sender.calls)
+
+    @property
+    def names(self) -> set[str]:
+        """It has several if its policy has begun new conversations."""
+        return self._own.keys() - self.started.keys()
 
     def close(self) -> None:
         for each in self.family:
@@ -197,10 +226,39 @@ class Conversation:
         return self.answers[-1]
 
     def start(self, wanted: Start) -> Branch:
-        raise ValueError("no conversation can be started here")
+        if problem := find_problem(wanted.messages):
+            raise ValueError(f"history.start was given {problem}")
+        wanted = replace(wanted, messages=list(map(without_origin, wanted.messages)))
+        other = self.branch(self._new_name(wanted.name), load_policy("eager"))
+        other.tools = other._tools = self.tools
+        self.started[other.name] = len(wanted.messages)
+        branch = (
+            self.agent.work(other, wanted) if self.agent else Branch(other.name, wanted.messages)
+        )
+        if wanted.report_tokens and not branch.report.strip():
+            self._check_caps()
+            asked = [*branch.messages, {"role": "user", "content": REPORT}]
+            return replace(branch, report=other.ask(asked, wanted.report_tokens))
+        size = self.tokens({"role": "user", "content": branch.report})
+        if size > wanted.report_tokens:
+            return replace(branch, report=self.shorten(branch.report, wanted.report_tokens / size))
+        return branch
 
     def keep(self, branch: Branch) -> None:
-        raise ValueError("no conversation can be started here")
+        if not self.agent:
+            raise ValueError("history.keep needs a conversation just started with copy=True")
+        self.agent.keep(branch)
+        self._own[branch.name] = len(self.history) - self.started[branch.name]
+        self._resumed = True
+
+    def _new_name(self, kind: str) -> str:
+        names = self._shared.names
+        names.append(next(n for i in count(1) if (n := f"{plain(kind)}-{i}") not in names))
+        return names[-1]
+
+    def _check_caps(self) -> None:
+        if self.agent:
+            self.agent.check_caps()
 
     def _answered(self, answer: Reply) -> Reply:
         self._last = answer, self._sender.engine.clock.now()
@@ -226,6 +284,7 @@ class Conversation:
         pause_s: float | None = None,
     ) -> Exchange:
         self._begin_call(pause_s)
+        self._check_caps()
         self.told.append(self._last_call())
         before = len(self.history)
         answered = before < len(history) and history[before]["role"] == "assistant"
@@ -236,7 +295,14 @@ class Conversation:
         except OutOfTime:
             self.flags.add(HUNG)
             raise
-        self._tools = self.view.extras.tools
+        if self._resumed:
+            self._resumed = False
+            raise Resumed
+        self._check_caps()
+        if kind := self.view.extras.renamed:
+            self._sender = self._sender_for(self._new_name(kind))
+            self._own[self._sender.conversation] = 0
+        self._tools, self._sender.mark = self.view.extras.tools, self.view.extras.mark
         sent = self._note(prompt, self._tools)
         sent.new, sent.history = len(history) - before - answered, len(history)
         return sent
@@ -244,8 +310,8 @@ class Conversation:
     def _note(
         self, prompt: list[Message] | None, tools: Tools, reply: Message | None = None
     ) -> Exchange:
-        salt = self._shared.salt
-        self.exchanges.append(Exchange(prompt, tools, reply, salt=salt, conversation=self.name))
+        salt, name = self._shared.salt, self._sender.conversation
+        self.exchanges.append(Exchange(prompt, tools, reply, salt=salt, conversation=name))
         return self.exchanges[-1]
 
     def _extend(

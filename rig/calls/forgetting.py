@@ -6,6 +6,7 @@ from functools import cache
 from itertools import filterfalse
 from typing import Any
 
+from rig.calls.fidelity import Fidelity
 from rig.core.messages import Action, Message
 from rig.record.views import Exchange
 
@@ -59,6 +60,7 @@ class Facts:
             typed = terms[read] if said else _terms(_text(reply, reasoning=False))
             for fact in sorted(filter(FACT.search, typed & sources.keys())):
                 self.uses.append((fact, sources.pop(fact), turn))
+        self.fidelity = Fidelity(history, actions, self.uses)
         self._facts = {fact for fact, _, _ in self.uses}
         self._held = {history[i]["content"]: terms[i] & self._facts for i in actions}
 

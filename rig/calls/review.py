@@ -1,5 +1,6 @@
 """What is worked out about an attempt after it has ended, outside its measured time."""
 
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,21 +24,28 @@ class TaskMemory:
 def review(conversation: Conversation, sender: Sender, memory: TaskMemory) -> dict[str, Any]:
     """The fields of the attempt's line that say what was forgotten."""
     found: dict[str, Any] = {}
-    family = [each for each in conversation.family if each.history]
+    # A conversation that a policy started has another policy. If it was kept, its turns are here.
+    family = [c for c in conversation.family if c.history and c.policy is conversation.policy]
     if sender.source == "measured":
         found["repeated_commands"] = sum(repeated_commands(each.actions) for each in family)
         found["refetches"] = sum(refetches(each.actions, each.own_exchanges) for each in family)
     elif family:
         found |= {"used_facts": 0, "lost_facts": []}
-        # A conversation that a policy started is partly filler.
-        for each in (each for each in family if each.policy is conversation.policy):
+        fidelity = Counter[str]()
+        for each in family:
             exchanges, facts = each.own_exchanges, memory.facts.get(each.name)
             if facts is None or facts.history != each.history:
                 facts = memory.facts[each.name] = Facts(each.history, each.actions, exchanges)
             found["used_facts"] += len(facts.uses)
             found["lost_facts"] += facts.lost(exchanges)
+            fidelity.update(facts.fidelity.under(exchanges))
+        found["fidelity"] = dict(fidelity)
     with suppress(BadInput):  # an attached server may have a template that the rig lacks
-        if len(family) == 1 and sender.calls and not sender.calls[-1].error:
-            whole = memory.tokenizer.prompt_ids(family[0].history, conversation.exchanges[-1].tools)
+        if (
+            len(conversation.family) == len(family) == 1
+            and sender.calls
+            and not sender.calls[-1].error
+        ):
+            whole = memory.tokenizer.prompt_ids(family[0].history, conversation.tools)
             found["history_tokens"] = len(whole)
     return found

@@ -26,6 +26,8 @@ class Sender:
     calls: list[Call] = field(default_factory=list)
     conversation: str = MAIN
     parent: str | None = None
+    mark: str | None = None
+    """A policy's label for the agent's next call."""
 
     def chat(
         self,
@@ -77,6 +79,7 @@ class Sender:
                 written_tokens=reply.written_tokens if reply else None,
                 conversation=self.conversation,
                 parent=self.parent,
+                mark=self.mark if kind == "agent" else None,
             )
             self.calls.append(call)
             self.keep(call)

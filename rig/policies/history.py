@@ -129,10 +129,14 @@ class History(list[Message]):
         """Write a file that the agent can read and no patch can hold, and give its path."""
         return self._services.save(name, text)
 
+    def need_agent(self, what: str) -> None:
+        """Refuse, and say why, unless the rig's own agent is at work."""
+        if not self.has_agent:
+            raise ValueError(NEEDS_AGENT.format(what))
+
     def offer(self, function: Tool) -> None:
         """Give the model a tool for this call. The function's text is the tool's result."""
-        if not self.has_agent:
-            raise ValueError(NEEDS_AGENT.format(f"the tool '{function.__name__}'"))
+        self.need_agent(f"the tool '{function.__name__}'")
         self.extras.offers[function.__name__] = function
         self.tools = [*self.tools, definition_of(function)]
 
@@ -150,8 +154,8 @@ class History(list[Message]):
         It begins with `messages`, may run commands for `calls` calls, and is then asked for a
         report. With `copy` it works on a copy of the workspace. The command `check` runs last.
         """
-        if (copy or check) and not self.has_agent:
-            raise ValueError(NEEDS_AGENT.format("a copy of the workspace"))
+        if copy or check:
+            self.need_agent("a copy of the workspace")
         return self._services.start(Start(list(messages), name, calls, report_tokens, copy, check))
 
     def keep(self, branch: Branch) -> None:

@@ -19,25 +19,32 @@ from rig.core.ids import digest
 from rig.policies.clear import clear
 from rig.policies.compact import compact
 from rig.policies.eager import eager
+from rig.policies.fold_tools import fold_tools
 from rig.policies.forget import forget
+from rig.policies.fork import fork
 from rig.policies.frugal import frugal
 from rig.policies.hindsight import hindsight
 from rig.policies.history import History, Services
 from rig.policies.mask import mask
 from rig.policies.offload import offload
+from rig.policies.self_forget import self_forget
+from rig.policies.split import split
+from rig.policies.subagent import subagent
 from rig.policies.summary import reset, summary
 from rig.policies.superseded import superseded
 from rig.policies.thrifty import thrifty
 from rig.policies.trim import trim
 from rig.policies.truncate import truncate
 from rig.policies.via import via
-from rig.study.policy_text import links, split
+from rig.study import policy_text
 
 FUNCTIONS: list[Callable[..., Any]] = [eager, mask, compact, clear, truncate, trim, offload]
 FUNCTIONS += [summary, reset, forget, thrifty, frugal, superseded, hindsight, via]
-BUILT_IN = {function.__name__: function for function in FUNCTIONS}
+FUNCTIONS += [subagent, self_forget, fork, fold_tools, split]
+BUILT_IN = {function.__name__.replace("_", "-"): function for function in FUNCTIONS}
 # Give a built-in policy a number here when it is added, and raise it when its behaviour changes.
 VERSIONS = {"frugal": 1, "superseded": 1, "via": 1}
+VERSIONS |= {"subagent": 1, "self-forget": 1, "fork": 1, "fold-tools": 1, "split": 1}
 
 
 @dataclass(frozen=True)
@@ -79,7 +86,9 @@ class Policy:
 def load_policy(spec: str, ratio: float | None = None, expiry_s: float | None = None) -> Policy:
     """`ratio` is the read price over the write price, and `expiry_s` the life of a cache's entry.
     Built-in policies get them unless their own text sets them."""
-    return Policy([_link(part, {"ratio": ratio, "expiry_s": expiry_s}) for part in links(spec)])
+    return Policy(
+        [_link(part, {"ratio": ratio, "expiry_s": expiry_s}) for part in policy_text.links(spec)]
+    )
 
 
 def policy_of(function: Callable[..., Any]) -> Policy:
@@ -180,7 +189,7 @@ def _settings(spec: str, function: Callable[..., Any], text: str) -> dict[str, A
     named = {p.name: p for p in parameters[1:] if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
     given: dict[str, Any] = {}
-    for item in filter(str.strip, split(text, ",")):
+    for item in filter(str.strip, policy_text.split(text, ",")):
         key, _, value = (part.strip() for part in item.partition("="))
         if not value:
             raise BadInput(f"policy '{spec}': write each setting as key=value.")

@@ -32,7 +32,7 @@ class Line(BaseModel):
 
 class Call(Line):
     file = "calls.jsonl"
-    rare = ("written_tokens",)
+    rare = ("written_tokens", "mark")
     attempt_id: str | None
     block: str | None
     arm: str | None
@@ -53,6 +53,7 @@ class Call(Line):
     conversation: str = MAIN
     parent: str | None = None
     """The conversation of the same attempt that started this call's."""
+    mark: str | None = None
 
 
 class Attempt(Line):
@@ -105,6 +106,8 @@ class Attempt(Line):
     refetches: int | None = None
     used_facts: int | None = None
     lost_facts: list[dict[str, Any]] = []
+    fidelity: dict[str, int] | None = None
+    """The corrections and the reasons for edits in fixed turns, and how many of each were kept."""
     patch: str | None = None
     trajectory: str | None = None
 

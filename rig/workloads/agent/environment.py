@@ -1,6 +1,7 @@
 """mini-swe-agent's Environment protocol, over a workspace. It also keeps the tool time."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from minisweagent.exceptions import Submitted
 
@@ -10,20 +11,29 @@ from rig.workloads.tasks.workspace import Workspace
 
 SUBMIT = "COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
 MAX_COMMAND_BYTES = 120_000  # Linux takes 128 KiB in one argument
+T = TypeVar("T")
 
 
 class Environment:
     config: Any = None
 
-    def __init__(self, workspace: Workspace, timeout_s: float) -> None:
+    def __init__(
+        self, workspace: Workspace, timeout_s: float, run_tool: Callable[[str, str], str]
+    ) -> None:
+        """`run_tool` answers the calls of a policy's own tools."""
+        self._run_tool = run_tool
         self._workspace = workspace
         self._timeout_s = timeout_s
         self.tool_s = 0.0
 
     def execute(self, action: dict[str, Any], cwd: str = "") -> dict[str, Any]:
-        start_s = now_s()
-        result = self._run(action["command"])
-        self.tool_s += now_s() - start_s
+        if "offered" in action:
+            return {
+                "output": self._run_tool(*action["offered"]),
+                "returncode": 0,
+                "exception_info": "",
+            }
+        result = self.run(action["command"])
         first, _, rest = result.output.lstrip().partition("\n")
         if result.exit_status == 0 and first.strip() == SUBMIT:
             extra = {"exit_status": "Submitted", "submission": rest}
@@ -33,6 +43,16 @@ class Environment:
             "returncode": result.exit_status,
             "exception_info": result.problem and f"The command {result.problem}.",
         }
+
+    def run(self, command: object) -> Result:
+        return self.timed(lambda: self._run(command))
+
+    def timed(self, work: Callable[[], T]) -> T:
+        start_s = now_s()
+        try:
+            return work()
+        finally:
+            self.tool_s += now_s() - start_s
 
     def _run(self, command: object) -> Result:
         """What a model can get wrong here is its own failure, and must not stop the run."""

@@ -5,6 +5,7 @@ from typing import Any
 from minisweagent.agents.default import DefaultAgent
 
 from rig.study.settings import AgentSettings
+from rig.workloads.agent.branches import Branches
 from rig.workloads.agent.environment import Environment
 from rig.workloads.agent.model import Model
 from rig.workloads.agent.prompt import load_prompt
@@ -24,7 +25,9 @@ class AgentEpisode:
         self.conversation = converse(save_file=workspace.put) if live else converse()
         self._preload = self.conversation.view.preload
         self._model = Model(settings, self.conversation, script_for(settings, task))
-        self._environment = Environment(workspace, settings.command_timeout_s)
+        self._environment = Environment(workspace, settings.command_timeout_s, self._model.run_tool)
+        self.conversation.agent = Branches(settings, self._model, self._environment, workspace)
+        self.conversation.view.has_agent = settings.actions == "tool"
         # A script never uses the path, and a temporary one would make its counts vary.
         place = workspace.root if live else TESTBED
         self._agent = DefaultAgent(

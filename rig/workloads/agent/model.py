@@ -1,13 +1,16 @@
 """mini-swe-agent's Model protocol, over a conversation: one query is exactly one request."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
-from minisweagent.exceptions import FormatError, InterruptAgentFlow
+from minisweagent.exceptions import FormatError, InterruptAgentFlow, Submitted
 from minisweagent.models.utils.actions_text import parse_regex_actions
 from minisweagent.models.utils.actions_toolcall import parse_toolcall_actions
 
+from rig.calls.agent import CapReached, Resumed
 from rig.calls.conversation import Conversation
 from rig.core.clock import now_s
 from rig.core.messages import Action, Message
@@ -27,17 +30,29 @@ class Model:
     ) -> None:
         self.config = settings
         self.format_errors = 0
-        self._conversation = conversation
-        self._script = enumerate(script, 1)
+        self.conversation = conversation
+        self.steps = 0
+        """How many of the script's steps are done."""
+        self.adopted: list[Message] = []
+        """The turns of a branch that was just kept, for the history."""
+        self._script = script
         self._prompt = load_prompt(settings)
+
+    def for_branch(self, conversation: Conversation) -> "Model":
+        other = Model(self.config, conversation, self._script)
+        other.steps = self.steps
+        return other
 
     def query(self, messages: list[Message], **_: Any) -> Message:
         try:
-            message, reply = self._ask(messages)
-        except ContextOverflow as overflow:
-            raise _ending("ContextOverflow", str(overflow)) from None
-        except OutOfTime as late:
-            raise _ending("TimeExceeded", str(late)) from None
+            with ending_at_caps():
+                message, reply = self._ask(messages)
+        except Resumed:
+            turns, self.adopted = self.adopted, []
+            if turns and turns[-1]["role"] == "exit":
+                raise Submitted(*turns) from None
+            messages += turns
+            return self.query(messages)
         usage = {
             "prompt_tokens": reply.prompt_tokens,
             "completion_tokens": reply.output_tokens,
@@ -55,20 +70,38 @@ class Model:
         return {**message, "extra": extra}
 
     def _ask(self, messages: list[Message]) -> tuple[Message, Reply]:
-        history = [{k: v for k, v in message.items() if k != "extra"} for message in messages]
+        history = list(map(without_extra, messages))
         actions = {
-            i: Action(extra["command"], extra["returncode"], extra["raw_output"])
+            i: Action(
+                extra["command"],
+                extra["returncode"],
+                extra["raw_output"],
+                **extra.get("called", {}),
+            )
             for i, message in enumerate(messages)
-            if "command" in (extra := message.get("extra", ()))
+            if "command" in (extra := message.get("extra", {}))
         }
         tools = self._prompt.tools
         if self.config.replies == "live":
-            reply = self._conversation.live(history, actions, tools, self.config.max_output_tokens)
+            reply = self.conversation.live(history, actions, tools, self.config.max_output_tokens)
             return reply.message, reply
-        if (step := next(self._script, None)) is None:
-            raise _ending("ScriptEnded", "the walkthrough ended without a submission")
-        message = scripted_reply(*step, as_tool_call=bool(tools))
-        return message, self._conversation.fixed(history, actions, tools, message)
+        message = self._next_scripted()
+        reply = self.conversation.fixed(history, actions, tools, message)
+        self.steps += 1
+        return message, reply
+
+    def _next_scripted(self) -> Message:
+        """A step such as `@forget {"keep": 1}` calls a policy's tool, or else is skipped."""
+        for step in self._script[self.steps :]:
+            message = scripted_reply(self.steps + 1, step, as_tool_call=bool(self._prompt.tools))
+            if not step.run.startswith("@"):
+                return message
+            name, _, arguments = step.run[1:].strip().partition(" ")
+            if name in self.conversation.view.extras.offers:
+                message["tool_calls"][0]["function"] = {"name": name, "arguments": arguments}
+                return message
+            self.steps += 1
+        raise _ending("ScriptEnded", "the walkthrough ended without a submission")
 
     def _actions(self, message: Message, finish_reason: str | None) -> list[dict[str, Any]]:
         on_error: dict[str, Any] = {
@@ -77,11 +110,20 @@ class Model:
         }
         if not self._prompt.tools:
             return parse_regex_actions(message["content"], action_regex=TEXT_ACTION, **on_error)
-        calls = [
-            SimpleNamespace(id=call["id"], function=SimpleNamespace(**call["function"]))
-            for call in message.get("tool_calls", ())
-        ]
-        return parse_toolcall_actions(calls, **on_error)
+        actions = []
+        for call in message.get("tool_calls") or parse_toolcall_actions([], **on_error):
+            name, arguments = call["function"]["name"], call["function"]["arguments"]
+            if name in self.conversation.view.extras.offers:
+                offered = {"command": f"{name} {arguments}", "offered": (name, arguments)}
+                actions.append(offered | {"tool_call_id": call["id"]})
+            else:
+                own = SimpleNamespace(id=call["id"], function=SimpleNamespace(**call["function"]))
+                actions += parse_toolcall_actions([own], **on_error)
+        return actions
+
+    def run_tool(self, name: str, arguments: str) -> str:
+        with ending_at_caps():
+            return self.conversation.view.run_tool(name, arguments)
 
     def format_message(self, **message: Any) -> Message:
         return message
@@ -101,6 +143,11 @@ class Model:
                 "exception_info": output["exception_info"],
                 "timestamp": now_s(),
             }
+            if "offered" in action:
+                extra["called"] = {
+                    "tool": action["offered"][0],
+                    "arguments": _object(action["offered"][1]),
+                }
             content = self._prompt.observation.render(output=output)
             observations.append({**address, "content": content, "extra": extra})
         return observations
@@ -110,6 +157,29 @@ class Model:
 
     def serialize(self) -> dict[str, Any]:
         return {"info": {"tools": self._prompt.tools}}
+
+
+def without_extra(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key != "extra"}
+
+
+def _object(arguments: str) -> dict[str, Any]:
+    try:
+        return {**json.loads(arguments)}
+    except (ValueError, TypeError):
+        return {}
+
+
+@contextmanager
+def ending_at_caps() -> Iterator[None]:
+    try:
+        yield
+    except ContextOverflow as overflow:
+        raise _ending("ContextOverflow", str(overflow)) from None
+    except OutOfTime as late:
+        raise _ending("TimeExceeded", str(late)) from None
+    except CapReached as cap:
+        raise _ending(str(cap), str(cap)) from None
 
 
 def _ending(status: str, why: str) -> InterruptAgentFlow:

@@ -9,14 +9,16 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from rig.core.errors import Disturbed
+from rig.core.ids import new_id
 from rig.core.process import Limits, Result
 from rig.workloads.tasks.images import Images
-from rig.workloads.tasks.workspace import LIMITED_SHELL, NO_ROOM, TESTBED, Workspace
+from rig.workloads.tasks.workspace import LIMITED_SHELL, NO_ROOM, TESTBED, Workspace, remove_folders
 
 LABEL = "prefix-rig"
 # Those of mini-swe-agent's SWE-bench runs. BASH_ENV activates the image's Python environment.
 ENVIRONMENT = ("PAGER=cat", "MANPAGER=cat", "LESS=-R", "PIP_PROGRESS_BAR=off", "TQDM_DISABLE=1")
 ENGINE_GONE = ("Cannot connect to the Docker daemon", "failed to connect to the docker API")
+SAVED = (TESTBED, "/tmp")
 KILLED = 137
 ROOM_PROBE = "printf %1000000s . >/tmp/.room && : >/tmp/.room"
 
@@ -70,6 +72,25 @@ class ContainerWorkspace:
     def files(self) -> Path:
         self._copy(f"{self._container}:{TESTBED}", str(self._folder / "files"))
         return self._folder / "files"
+
+    def save(self) -> str:
+        (folder := self._folder / "saved" / new_id()).mkdir(parents=True)
+        for path in SAVED:
+            self._copy(f"{self._container}:{path}", str(folder))
+        return folder.name
+
+    def restore(self, name: str) -> None:
+        # Restarting ends any program that a branch left running, which would go on writing.
+        emptied = self._images.run("restart", "-t", "0", self._container)
+        if not emptied.exit_status:
+            emptied = self.run(f"find {' '.join(SAVED)} -mindepth 1 -delete", 600)
+        if emptied.exit_status:
+            raise Disturbed(f"cannot put the workspace back: {emptied.problem or emptied.output}")
+        for path in SAVED:
+            self._copy(f"{self._folder}/saved/{name}{path}/.", f"{self._container}:{path}")
+
+    def drop_saved(self) -> None:
+        remove_folders([self._folder / "saved"])
 
     def _copy(self, source: str, target: str) -> None:
         if (copied := self._images.run("cp", source, target)).exit_status:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Protocol
 
 from rig.core.errors import Disturbed
+from rig.core.ids import new_id
 from rig.core.process import Limits, Result, run_command
 from rig.workloads.tasks.bubblewrap import PYTHON, sandbox_command
 from rig.workloads.tasks.prepared import prepared_python, prepared_tree
@@ -38,6 +39,7 @@ ENVIRONMENT = {
 FIRST_COMMIT = "git init -q -b main && git add -Af && git -c gc.auto=0 commit -qm 'Initial commit'"
 # No core dumps, and no file above 2 GiB: a runaway command must not fill the record's disk.
 LIMITED_SHELL = 'ulimit -c 0; ulimit -f 2097152 2>/dev/null; exec bash -c "$1"'
+WRITABLE = ("testbed", "tmp", "shm")
 NO_ROOM = re.compile("No space left on device|Disk quota exceeded")
 
 
@@ -52,6 +54,26 @@ class Workspace(Protocol):
 
     def files(self) -> Path:
         """A folder on this machine with the repository's files."""
+
+    def save(self) -> str:
+        """Keep a copy of the repository and of /tmp, where no command can reach it, and name it."""
+
+    def restore(self, name: str) -> None: ...
+
+    def drop_saved(self) -> None: ...
+
+
+def copy_folders(folders: list[Path], into: Path) -> None:
+    """With links as links, whatever a model's commands have made."""
+    into.mkdir(parents=True, exist_ok=True)
+    copied = run_command(["cp", "-a", *map(str, folders), str(into)], 600, {"PATH": os.defpath})
+    if copied.exit_status:
+        raise Disturbed(f"cannot copy the workspace (see TMPDIR): {copied.output:.300}")
+
+
+def remove_folders(folders: list[Path]) -> None:
+    script = 'chmod -R u+rwX "$@"; rm -rf "$@"'
+    run_command(["sh", "-c", script, "sh", *map(str, folders)], 600, {"PATH": os.defpath})
 
 
 class LocalWorkspace:
@@ -122,6 +144,19 @@ class LocalWorkspace:
 
     def files(self) -> Path:
         return self._folder / "testbed"
+
+    def save(self) -> str:
+        copy_folders(
+            [self._folder / each for each in WRITABLE], self._folder / "saved" / (name := new_id())
+        )
+        return name
+
+    def restore(self, name: str) -> None:
+        remove_folders([self._folder / each for each in WRITABLE])
+        copy_folders([self._folder / "saved" / name / each for each in WRITABLE], self._folder)
+
+    def drop_saved(self) -> None:
+        remove_folders([self._folder / "saved"])
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Reads one file of recordings, and recognises its format by its content."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,10 +36,20 @@ def read_values(file: Path, problems: list[str]) -> Values:
     try:
         lines.extend(read_json_lines(file, text))
     except BadInput as error:
+        if not lines and (indented := _one_after_another(text)):
+            return indented
         if len(lines) < sum(1 for line in text.split("\n") if line.strip()) - 1 or not lines:
             raise
         problems.append(plain(f"{error} The lines before it were read."))
     return lines
+
+
+def _one_after_another(text: str) -> Values:
+    """Values that each take several lines, as OpenTelemetry's console exporter prints them."""
+    try:
+        return [(None, json.loads(each)) for each in re.split(r"(?m)(?<=^})\s*(?=^{)", text)]
+    except ValueError:
+        return []
 
 
 def _rows(file: Path) -> Values:

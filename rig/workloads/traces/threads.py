@@ -71,7 +71,8 @@ class Untangler:
 
     def _continued(self, request: Prefixes) -> Thread | None:
         """The one whose latest request is the longest prefix of this one."""
-        for length in range(len(request.messages), 0, -1):
+        # First of all the one that was given its last reply, since a user may repeat another.
+        for length in [*request.replies[-1:], *range(len(request.messages), 0, -1)]:
             waiting = self._tips.get(request.first[length], [])
             following = request.messages[length : length + 1]
             # Two users may open with the same words. Later on, the same request is a retry.
