@@ -16,6 +16,9 @@ DROPS_REASONING = (
     "then prefills all behind that reasoning again. rig explain shows how much. Its arguments "
     "(chat_template_kwargs) may have a way to keep it, such as preserve_thinking."
 )
+OTHER_TEMPLATE = (
+    "Use --set agent.actions=text, or another template, such as --chat-template chatml.jinja."
+)
 REWRITES = (
     "The chat template rewrites earlier turns as the history grows, so every arm prefills some "
     "text again. Its arguments (chat_template_kwargs) may have a way to keep them, such as "
@@ -48,14 +51,11 @@ def _only_grow(prompts: list[str]) -> bool:
     return all(later.startswith(earlier) for earlier, later in pairwise(prompts))
 
 
-def check_template(render: Render, tools: Tools) -> str:
+def check_template(render: Render, tools: Tools, fix: str = OTHER_TEMPLATE) -> str:
     """A history that only grows should give a prompt that only grows, with nothing left out."""
     prompts = _growing_prompts(render, tools, calls=bool(tools), reasoning=True)
     if "said_1" not in prompts[-1] or "seen_1" not in prompts[-1]:
-        raise BadInput(
-            f"{DROPS_CALLS} Use --set agent.actions=text, or another template, such as "
-            "--chat-template chatml.jinja."
-        )
+        raise BadInput(f"{DROPS_CALLS} {fix}")
     if not _only_grow(prompts):
         return Caution(REWRITES)
     return "a history that only grows gives a prompt that only grows"
