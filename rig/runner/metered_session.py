@@ -28,6 +28,7 @@ from rig.runner.probes import (
     warm_up,
 )
 from rig.runner.session import Session
+from rig.study.load import CONFIGS
 from rig.study.settings import Study
 from rig.tokens.template_checks import check_template
 from rig.workloads.base import Workload
@@ -123,9 +124,20 @@ class MeteredSession(Session):
         self._needs_reset = cache.needs_reset
         check("tool calls", lambda: check_tool_calls(self._study, sender, tools))
         if self._their_template:
-            check("chat template", lambda: check_template(self._as_served, tools))
+            check("chat template", lambda: self._check_their_template(tools))
         if self._checks.passed:
             self._workload.meet_engine(sender, self.tokenizer, facts.max_context)
+
+    def _check_their_template(self, tools: Tools) -> str:
+        """Where the server does not show its prompts, ours stands for its template."""
+        if not self.engine.prompt_text([{"role": "user", "content": "Go on."}], tools):
+            return check_template(self.tokenizer.template.render, tools)
+        fix = (
+            "The server renders a live model's prompts itself, whatever template the rig is "
+            "given. Start the server with one that keeps them, as in: vllm serve MODEL "
+            f"--chat-template {CONFIGS / 'chatml.jinja'}. Or use --set agent.actions=text."
+        )
+        return check_template(self._as_served, tools, fix)
 
     def _as_served(self, messages: list[Message], tools: Tools) -> str:
         theirs = self.engine.prompt_text(messages, tools)
