@@ -19,6 +19,8 @@ Source = Literal["measured", "scripted", "replayed", "predicted"]
 ALONE = Load()
 CUT_SHORT = ("ContextOverflow", "TimeExceeded")
 """With fixed turns, an attempt that ends so lacks calls that the other arms made."""
+UNCACHED = "-uncached"
+"""Ends the fingerprint of an arm without prefix caching. The rest is what it has with caching."""
 BUSY_CPU = "other programs kept the rig or the engine waiting for the processor"
 
 
@@ -157,12 +159,17 @@ class Burst(Line):
 
 
 class Grade(Line):
-    """The verdict on one patch for one task, whichever attempts wrote it."""
+    """The verdict on one patch or answer for one task, whichever attempts wrote it."""
 
     file = "grades.jsonl"
+    rare = ("score", "targets")
     task: str
     patch: str
-    resolved: bool
+    resolved: bool | None
+    """None for localization, which has a score instead."""
+    score: float | None = None
+    """Recall@5 of `targets`, from 0 to 1."""
+    targets: list[str] | None = None
     reason: str
     failed_tests: list[str] = []
     seconds: float
@@ -175,6 +182,10 @@ class Preload(Line):
     task: str
     text: str
     sha256: str
+    blocks: list[str] = []
+    """The names of those in the text, the nearest first."""
+    recall: float | None = None
+    """For localization: the score that these names would get as an answer."""
     indexed_blocks: int
     encoded_blocks: int
     """Those that were not in the cache."""
@@ -261,6 +272,11 @@ class ArmEntry(BaseModel):
     edits: bool
     """Whether the policy is meant to change prompts."""
     added_later: bool = False
+
+    @property
+    def uncached(self) -> bool:
+        """Whether it turns off the engine's prefix caching."""
+        return self.fingerprint.endswith(UNCACHED)
 
 
 class TaskEntry(BaseModel):
