@@ -85,6 +85,12 @@ class Engine(ABC):
     """Whether `extend` leaves the given reply in the cache, and not tokens of its own."""
     takes: ClassVar[set[str]] = set()
     """The settings that it accepts, of those that only some engines do."""
+    uncached = False
+    """Set while an arm without prefix caching runs. It takes effect at the next reset."""
+    restarts_to_switch = False
+    """Whether `uncached` takes effect only at the next start."""
+    how_uncached = "the engine kept nothing from one call to the next"
+    """In words, for the report."""
 
     def __init__(self, study: Study, tokenizer: Tokenizer, log: Path) -> None:
         """An engine that the rig launches writes its output to `log`."""

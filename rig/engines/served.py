@@ -11,6 +11,7 @@ from rig.cache.layout import Layout
 from rig.cache.shape import Shape
 from rig.core.arrays import Ids
 from rig.core.errors import BadInput
+from rig.core.ids import new_id
 from rig.core.messages import Message, Tools
 from rig.engines.base import ContextOverflow, Engine, EngineFault, Refused, Reply
 from rig.engines.client import Client
@@ -23,6 +24,11 @@ class ServedEngine(Engine):
     keeps_unused_tools = True
     """Whether the tools stay in the prompt when the request forbids calling them."""
     takes = {"engine.url", "agent.force_tool_call", "agent.sampling", "protocol.concurrency"}
+    how_uncached = (
+        "each call had a fresh cache_salt, since the rig cannot restart this server. Nothing hits, "
+        "but the server still hashes and stores each prompt, so time and energy may differ from "
+        "those of a server that was started without caching"
+    )
 
     def __init__(self, study: Study, tokenizer: Tokenizer, log: Path) -> None:
         super().__init__(study, tokenizer, log)
@@ -81,7 +87,14 @@ class ServedEngine(Engine):
         return self._generate("/v1/completions", body | {"return_token_ids": True}, salt)
 
     def _generate(self, path: str, body: dict[str, Any], salt: str) -> Reply:
-        return self._client.generate(path, {**body, "model": self._model, "cache_salt": salt})
+        if self.uncached and not self.restarts_to_switch:
+            salt = new_id()
+        reply = self._client.generate(path, {**body, "model": self._model, "cache_salt": salt})
+        if self.uncached and reply.cached_tokens:
+            raise EngineFault(
+                f"{reply.cached_tokens} tokens hit, in an arm without prefix caching."
+            )
+        return reply
 
     def _find_model(self) -> None:
         models: list[dict[str, Any]] = self._client.json("GET", "/v1/models").get("data", [])

@@ -35,10 +35,11 @@ class VllmProcess:
         self._group: ProcessGroup | None = None
         self.command: list[str] = []
 
-    def launch(self) -> str:
+    def launch(self, uncached: bool = False) -> str:
         """Start the server, and give the URL at which it will answer."""
         port = _free_port(self._study.engine.port)
         self.command = [self._program, *serve_arguments(self._study, port)]
+        self.command += ["--no-enable-prefix-caching"] * uncached  # the last of such flags holds
         env = os.environ | ENVIRONMENT
         # vLLM builds kernels with programs from its own environment.
         env["PATH"] = f"{Path(self._program).resolve().parent}{os.pathsep}{env.get('PATH', '')}"

@@ -154,8 +154,10 @@ class Loop:
                 todo.clear()
 
     def _open_block(self, planned: PlannedBlock) -> BlockRunner:
-        block_id, start_s = new_id(), now_s()
         self.progress.doing(f"warming up and idling for {planned.arm}")
+        if start := self.session.switch_to(planned.arm):
+            self._started(start)
+        block_id, start_s = new_id(), now_s()
         reset, idle_w, cool_down_s = self.session.ready_block(block_id, planned)
         block = Block(
             block=block_id,

@@ -65,9 +65,10 @@ class CacheProbe:
 
     def repeats(self) -> str:
         cached = self._cached(self._prompts[0], self._salt)
-        if cached and not self._study.engine.prefix_caching:
+        wanted = self._study.engine.prefix_caching and not self._sender.engine.uncached
+        if cached and not wanted:
             raise BadInput("the study has engine.prefix_caching off, and the server has it on.")
-        if not cached and self._study.engine.prefix_caching:
+        if not cached and wanted:
             raise BadInput(
                 "a repeated prompt missed the cache, so prefix caching is off. Start vLLM with "
                 "--enable-prefix-caching, and with one data-parallel rank."
@@ -79,6 +80,10 @@ class CacheProbe:
             return "a new salt starts cold"
         if self._study.protocol.loads != [ALONE]:
             raise BadInput("the engine ignores cache_salt, which rho and concurrency rely on.")
+        if arms := self._study.uncached_arms:
+            raise BadInput(
+                f"the engine ignores cache_salt, so {arms[0]} cannot run without prefix caching."
+            )
         # Two prompts, since a server may set one aside in a second cache that a reset spares.
         self._cached(self._prompts[1], self._salt)
         if self._study.engine.allow_other_traffic or not self._sender.engine.reset():

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, Self, TypeVar
 
 from rig.cache.layout import Layout
@@ -44,7 +44,12 @@ class Session(ABC):
         self._check_template()
         self.engine = engine_for(study)(study, self.tokenizer, store.folder / "engine.log")
         self.meters = NoMeters()
-        self.layout = Layout(1)
+        self._layout = Layout(1)
+
+    @property
+    def layout(self) -> Layout:
+        """The cache's rules for the arm that is running."""
+        return replace(self._layout, caching=False) if self.engine.uncached else self._layout
 
     def __enter__(self) -> Self:
         return self
@@ -54,7 +59,7 @@ class Session(ABC):
 
     def start(self) -> Start:
         facts = self.engine.start()
-        self.facts, self.layout = facts, facts.layout or Layout(facts.block_size or 1)
+        self.facts, self._layout = facts, facts.layout or Layout(facts.block_size or 1)
         facts = self._examine(facts)
         cautions = [found.detail for found in self._checks.findings if found.status == "warning"]
         conditions: dict[str, Any] = {
@@ -67,13 +72,23 @@ class Session(ABC):
             start_s=now_s(),
             conditions=conditions | facts.conditions,
             details=facts.details | self._workload.details | {"layout": asdict(self.layout)},
-            notes=facts.notes + self._workload.notes,
+            notes=facts.notes + self._workload.notes + self._about_uncached_arms(),
             warnings=self._workload.warnings + cautions,
         )
 
     def restart(self) -> Start:
         self.engine.stop()
         return self.start()
+
+    def switch_to(self, arm: str) -> Start | None:
+        """Turn prefix caching off or on, as the arm has it. Gives the start, if that takes one."""
+        before, self.engine.uncached = self.engine.uncached, arm in self._study.uncached_arms
+        changed = self.engine.uncached != before
+        return self.restart() if changed and self.engine.restarts_to_switch else None
+
+    def _about_uncached_arms(self) -> list[str]:
+        arms = ", ".join(self._study.uncached_arms)
+        return [f"To run {arms} without prefix caching, {self.engine.how_uncached}."] * bool(arms)
 
     @abstractmethod
     def ready_block(

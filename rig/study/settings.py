@@ -142,12 +142,16 @@ class AgentSettings(Section):
 
 
 class TaskSettings(Section):
+    kind: Literal["patch", "localization"] = "patch"
     source: str = "bundled"
+    split: str | None = None
     ids: list[str] = []
+    skip: list[str] = []
     select: Count | None = None
     seed: int = 0
     containers: Literal["auto", "docker", "podman"] = "auto"
     registry: str | None = None
+    git_host: str = "https://github.com"
     grade: bool = True
     grading_network: bool = False
     test_timeout_s: Seconds = 1800
@@ -158,6 +162,13 @@ class TaskSettings(Section):
         if "@" in registry:
             raise ValueError("it would be recorded. Leave the login out, and use docker login.")
         return registry
+
+    @field_validator("git_host")
+    @classmethod
+    def _no_login(cls, host: str) -> str:
+        if "@" in urlsplit(host).netloc:
+            raise ValueError("it would be recorded. Leave the login to git's credential helper.")
+        return host.rstrip("/")
 
 
 class PreloadSettings(Section):
@@ -170,6 +181,7 @@ class ArmSettings(Section):
     name: Annotated[str, Field(min_length=1)]
     policy: str
     preload: bool | None = None
+    prefix_caching: bool | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -265,7 +277,17 @@ class Study(Section):
             raise ValueError("a hosted cache never fills, so it takes no blocks.")
         if not self.preload.encoder and any(arm.preload for arm in self.arms):
             raise ValueError("an arm asks for a preload. Name the model in preload.encoder.")
+        if not self.engine.prefix_caching and any(arm.prefix_caching for arm in self.arms):
+            raise ValueError("an arm can only turn prefix caching off. Leave it on in the engine.")
+        if self.engine.hosted and self.uncached_arms:
+            raise ValueError("a hosted cache cannot be turned off for an arm.")
         return self
+
+    @property
+    def uncached_arms(self) -> list[str]:
+        """Those that turn off an engine's prefix caching."""
+        off = [arm.name for arm in self.arms if arm.prefix_caching is False]
+        return off if self.engine.prefix_caching else []
 
     def preloads(self, arm: ArmSettings) -> bool:
         return bool(self.preload.encoder) and arm.preload is not False
@@ -288,7 +310,8 @@ class Study(Section):
                 "prices": True,
                 "profile": True,
                 "chat_template": True,
-                "tasks": {"source", "ids", "select", "seed", "containers", "registry", "grade"},
+                "tasks": {"source", "split", "ids", "skip", "select", "seed"}
+                | {"containers", "registry", "git_host", "grade"},
                 "engine": {"url", "port", "program", "timeout_s", "start_timeout_s", "reconnect_s"},
                 "protocol": {"repeats", "patience_s", "max_tries", "max_restarts"},
                 "meters": {"gpus"},

@@ -140,7 +140,7 @@ class EmbeddedEngine(Engine):
         if len(prompt) + room > self._max_context:
             raise ContextOverflow(f"{len(prompt)} tokens, in a context of {self._max_context}")
         start_s = now_s()
-        if salt != self._salt or not self._study.engine.prefix_caching:
+        if salt != self._salt or self.uncached or not self._study.engine.prefix_caching:
             self._cache, self._held, self._salt = transformers.DynamicCache(), [], salt
         # The last token is always computed, because its logits are not kept.
         cached = common_prefix(prompt[:-1], np.array(self._held, np.int32))

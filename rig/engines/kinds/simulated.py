@@ -77,9 +77,10 @@ class SimulatedEngine(Engine):
         self._layout = replace(self._layout, blocks=blocks)
 
     def reset(self) -> bool:
-        self._cache = Scheduler(self._layout) if self._layout.blocks else unbounded(self._layout)
+        layout = replace(self._layout, caching=False) if self.uncached else self._layout
+        self._cache = Scheduler(layout) if layout.blocks else unbounded(layout)
         if self.scheduled:
-            self.clock.reset(self._layout)
+            self.clock.reset(layout)
         return True
 
     def extend(self, prompt: Ids, reply: Ids, salt: str) -> Reply:

@@ -34,6 +34,9 @@ class VllmEngine(ServedEngine):
     def __init__(self, study: Study, tokenizer: Tokenizer, log: Path) -> None:
         super().__init__(study, tokenizer, log)
         self._server = None if study.engine.url else VllmProcess(study, log)
+        if self._server:
+            self.restarts_to_switch = True
+            self.how_uncached = "vLLM was started anew, with --no-enable-prefix-caching"
 
     @classmethod
     def check(cls, study: Study) -> None:
@@ -41,7 +44,8 @@ class VllmEngine(ServedEngine):
 
     def start(self) -> EngineFacts:
         if self._server:
-            self._client = Client(self._server.launch(), self._study.engine.timeout_s)
+            url = self._server.launch(self.uncached)
+            self._client = Client(url, self._study.engine.timeout_s)
             self._server.wait_until(lambda: self._client.get("/health"))
         self._find_model()
         info = self._metrics("vllm:cache_config_info").get("vllm:cache_config_info")
@@ -57,14 +61,15 @@ class VllmEngine(ServedEngine):
                 f"the study's engine.blocks is {wanted}, and the server has "
                 f"{cache.get('num_gpu_blocks')}. Start it with --num-gpu-blocks-override {wanted}."
             )
+        rules = {"block_size": block_size} | {name: cache.get(name) for name in CACHE_RULES}
         return EngineFacts(
             max_context=self._max_context,
             block_size=block_size,
             conditions={
                 "engine": f"vLLM {self._client.json('GET', '/version')['version']}",
-                "block_size": block_size,
                 "max_context": self._max_context,
-                **{name: cache.get(name) for name in CACHE_RULES},
+                # Without caching, vLLM may choose others, and no hit depends on them.
+                **({} if self.uncached and self._server else rules),
                 **steps,
             },
             layout=self._layout(block_size, cache | steps)
