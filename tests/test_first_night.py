@@ -25,7 +25,7 @@ def card(cli, monkeypatch):
         "huggingface_hub.model_info", lambda *_, **__: SimpleNamespace(siblings=files)
     )
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: "config.json")
-    monkeypatch.setattr("rig.api.runs.TaskWorkload", None)  # it would download the tasks
+    monkeypatch.setattr("rig.api.runs.load_tasks", None)  # it would download the tasks
     card.files, card.packages = files, Path("env/lib/python3.12/site-packages")
     (card.packages / "torch").mkdir(parents=True)
     (card.packages / "torch/version.py").write_text("cuda: Optional[str] = '13.0'\n")

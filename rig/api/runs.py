@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rig.api.finish import finish
+from rig.api.gate import assumed_outlook, gate_warnings
 from rig.api.results import Results, load
 from rig.core.checklist import Checklist
 from rig.core.errors import BadInput
@@ -16,8 +17,10 @@ from rig.record.reader import read_attempts, read_manifest
 from rig.runner.job import Job
 from rig.runner.machine import check_card
 from rig.study.load import find_study, load_study, override
-from rig.study.settings import PreloadSettings
+from rig.study.settings import PreloadSettings, Study
+from rig.workloads.localization_workload import LocalizationWorkload
 from rig.workloads.task_workload import TaskWorkload
+from rig.workloads.tasks.load import load_tasks
 
 
 def make_job(
@@ -26,17 +29,29 @@ def make_job(
     settings: Mapping[str, Any] | None = None,
     limit: int | None = None,
     shard: tuple[int, int] = (1, 1),
+    only_to_plan: bool = False,
 ) -> Job:
+    """A job that is `only_to_plan` fetches no checkout, and leaves its warnings to the plan."""
     if limit is not None and limit < 1:
         raise BadInput(f"the limit must be at least 1, not {limit}.")
     loaded = load_study(study, settings, policies)
     if loaded.engine.kind == "simulated":
         raise BadInput("a run needs a real engine. For the simulated one, use rig predict.")
-    workload = TaskWorkload(loaded)
+    workload = _workload(loaded, fetch=not only_to_plan)
     tasks = [task.id for task in workload.tasks][:limit][shard[0] - 1 :: shard[1]]
     if not tasks:
         raise BadInput(f"shard {shard[0]} of {shard[1]} is empty: there are too few tasks.")
-    return Job(plain(find_study(study).stem), loaded, workload, tasks)
+    job = Job(plain(find_study(study).stem), loaded, workload, tasks)
+    if not only_to_plan and loaded.source == "measured" and loaded.arms[1:]:
+        for warning in gate_warnings(loaded, assumed_outlook(loaded, workload.tasks[:limit])):
+            say(f"Warning: {warning}")
+    return job
+
+
+def _workload(study: Study, fetch: bool = True) -> TaskWorkload:
+    if study.tasks.kind == "localization":
+        return LocalizationWorkload(study, fetch)
+    return TaskWorkload(study, load_tasks(study.tasks), study.agent)
 
 
 def run(
@@ -67,7 +82,7 @@ def grade(folder: Path, settings: Mapping[str, Any]) -> Results:
     if manifest.source not in ("measured", "scripted"):
         raise BadInput(f"{folder} holds {manifest.source} turns, which have no patches.")
     study = override(manifest.study, {**settings, "tasks.grade": True}, (), str(folder))
-    workload = TaskWorkload(study.model_copy(update={"preload": PreloadSettings()}))
+    workload = _workload(study.model_copy(update={"preload": PreloadSettings()}))
     now = study.result_settings() | {"tasks": workload.fingerprint()}
     then = {key: value for key, value in manifest.fingerprinted.items() if key != "chat_template"}
     if changes := differences(then, now):

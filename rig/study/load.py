@@ -20,6 +20,7 @@ PATH_KEYS = (
     "chat_template",
     "engine.program",
     "tasks.source",
+    "tasks.git_host",
     "preload.encoder",
     "prices",
     "profile",
@@ -155,7 +156,7 @@ def _anchor(data: dict[str, Any], folder: Path, only: str | None = None) -> None
         path = folder / Path(text).expanduser()
         return (
             str(path)
-            if text not in ("", "bundled", "verified", "lite", "vllm") and path.exists()
+            if text not in ("", "bundled", "verified", "lite", "rebench", "vllm") and path.exists()
             else text
         )
 

@@ -17,7 +17,7 @@ from rig.record.folder import patch_file, safe_name
 from rig.record.reader import read_attempts
 from rig.record.schema import ALONE, Grade, Preload, Source, TaskEntry
 from rig.record.store import Store
-from rig.study.settings import Study
+from rig.study.settings import AgentSettings, Study
 from rig.tokens.template_checks import check_template
 from rig.tokens.tokenizer import Tokenizer
 from rig.workloads.agent.episode import AgentEpisode
@@ -27,7 +27,7 @@ from rig.workloads.base import Converse, Workload
 from rig.workloads.preload import check_encoder, find_preloads
 from rig.workloads.tasks.grade import PARSERS, grade
 from rig.workloads.tasks.harness import check_parser
-from rig.workloads.tasks.load import load_tasks
+from rig.workloads.tasks.task import Task
 from rig.workloads.tasks.workspaces import Workspaces
 
 NEARBY_RELEASE = (
@@ -36,14 +36,14 @@ NEARBY_RELEASE = (
 
 
 class TaskWorkload(Workload):
-    def __init__(self, study: Study) -> None:
-        self._study = study
-        self._tasks = {task.instance_id: task for task in load_tasks(study.tasks)}
+    def __init__(self, study: Study, tasks: Sequence[Task], agent: AgentSettings) -> None:
+        self._study, self._agent = study, agent
+        self._tasks = {task.instance_id: task for task in tasks}
         self._workspaces = Workspaces(study)
         self._needs_encoder = any(map(study.preloads, study.arms))
         self.source: Source = study.source
         self.tasks = [TaskEntry(id=key, repo=task.repo) for key, task in self._tasks.items()]
-        self.tools = load_prompt(study.agent).tools
+        self.tools = load_prompt(agent).tools
         self.details: dict[str, Any] = {}
         self.warnings: list[str] = []
         self.notes = [NEARBY_RELEASE] if any(task.sdist for task in self._tasks.values()) else []
@@ -56,7 +56,7 @@ class TaskWorkload(Workload):
 
         def complete() -> str:
             for task in chosen:
-                script_for(self._study.agent, task)
+                script_for(self._agent, task)
                 if self._study.tasks.grade and task.log_parser not in PARSERS:
                     check_parser(task)
             if self._needs_encoder:
@@ -82,9 +82,7 @@ class TaskWorkload(Workload):
             download(study.model, study.revision)
         self._workspaces.prepare(chosen)
         images = self._workspaces.check(chosen)
-        indexed = find_preloads(
-            study, chosen if self._needs_encoder else [], self._workspaces.owner
-        )
+        indexed = self._find_preloads(chosen if self._needs_encoder else [])
         return {
             "model_revision": revision_of(study.model, study.revision),
             "images": images,
@@ -102,14 +100,17 @@ class TaskWorkload(Workload):
         """Those in the record stand, so that every arm gets the same bytes, whenever it runs."""
         stored = {line.task: line for line in store.read(Preload)}
         missing = [self._tasks[task] for task in tasks if task not in stored]
-        found = find_preloads(self._study, missing, self._workspaces.owner)
+        found = self._find_preloads(missing)
         store.commit(*found)
         return stored | {line.task: line for line in found}
+
+    def _find_preloads(self, tasks: Sequence[Task]) -> list[Preload]:
+        return find_preloads(self._study, tasks, self._workspaces.owner)
 
     @contextmanager
     def episode(self, task: str, converse: Converse) -> Iterator[AgentEpisode]:
         with self._workspaces.open(self._tasks[task]) as workspace:
-            yield AgentEpisode(self._study.agent, self._tasks[task], workspace, converse)
+            yield AgentEpisode(self._agent, self._tasks[task], workspace, converse)
 
     def grade(self, store: Store) -> None:
         """Write the predictions, and grade each patch that has no grade yet."""
@@ -128,7 +129,7 @@ class TaskWorkload(Workload):
             task, timeout_s = self._tasks[task_id], self._study.tasks.test_timeout_s
             site = partial(self._workspaces.open, task, grading=True)
             try:
-                verdict, log = grade(task, _patch_text(store, patch), site, timeout_s)
+                verdict, log = grade(task, patch_text(store, patch), site, timeout_s)
             except Disturbed as fault:  # it is tried again after the next block
                 say(f"{task_id} is not graded yet: {fault}")
                 continue
@@ -138,7 +139,7 @@ class TaskWorkload(Workload):
             store.commit(verdict)
 
 
-def _patch_text(store: Store, patch: str) -> str:
+def patch_text(store: Store, patch: str) -> str:
     return (store.folder / patch_file(patch)).read_bytes().decode()
 
 
@@ -149,7 +150,7 @@ def _write_predictions(store: Store, name: str, patches: list[tuple[str, str]]) 
         {
             "instance_id": task,
             "model_name_or_path": model,
-            "model_patch": _patch_text(store, patch),
+            "model_patch": patch_text(store, patch),
         }
         for task, patch in patches
     )

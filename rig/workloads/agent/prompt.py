@@ -31,9 +31,9 @@ def load_prompt(settings: AgentSettings) -> Prompt:
 def _load(name: str, actions: str) -> Prompt:
     stock = read_mapping(minisweagent.package_dir / "config/benchmarks" / STOCK[actions])
     system, instance = stock["agent"]["system_template"], stock["agent"]["instance_template"]
-    if name == "short":
-        short = read_mapping(BUNDLED / "configs/prompts/short.yaml")
-        system, instance = short["system"][actions], short["instance"]
+    if name != "swebench":
+        own = read_mapping(BUNDLED / f"configs/prompts/{name}.yaml")
+        system, instance = own["system"][actions], own["instance"]
     return Prompt(
         system=system,
         instance=instance,

@@ -1,11 +1,13 @@
 """Scripted replies."""
 
 import json
+import shlex
 
 from rig.core.errors import BadInput
 from rig.core.messages import Message
 from rig.study.settings import AgentSettings
 from rig.workloads.agent.environment import SUBMIT
+from rig.workloads.localization.scoring import TOP
 from rig.workloads.tasks.task import Step, Task
 
 
@@ -13,6 +15,8 @@ def script_for(settings: AgentSettings, task: Task) -> list[Step]:
     """`gold` and `empty` check a set of tasks: the first must resolve all, the second none."""
     if settings.replies == "live":
         return []
+    if task.kind == "localization" and settings.script != "empty":
+        return _localizing(task, looks_first=settings.script == "walkthrough")
     if settings.script == "walkthrough":
         if not task.walkthrough:
             raise BadInput(
@@ -31,6 +35,20 @@ def script_for(settings: AgentSettings, task: Task) -> list[Step]:
         Step(say="I apply the reference patch.", run=write),
         Step(say="I submit it.", run=f"echo {SUBMIT} && cat {file}"),
     ]
+
+
+def _localizing(task: Task, looks_first: bool) -> list[Step]:
+    """Name the targets. A walkthrough first searches for each, and reads it."""
+    targets = list(task.targets)[:TOP]
+    steps = [Step(say="I will start with the layout.", run="git ls-files '*.py' | head -n 40")]
+    for target in targets:
+        path, _, name = target.rpartition("::")
+        word, line = name.rpartition(".")[2], task.targets[target]
+        search = f"git grep -nw {word} -- '*.py' | head -n 20"
+        read = f"sed -n {line},{line + 39}p {shlex.quote(path)}"
+        steps += [Step(say=f"Where is {word} used?", run=search), Step(say="I read it.", run=read)]
+    answer = f"echo {SUBMIT} && printf '%s\\n' {shlex.join(targets)}"
+    return [*(steps if looks_first else ()), Step(say="This is what must change.", run=answer)]
 
 
 def scripted_reply(number: int, step: Step, as_tool_call: bool) -> Message:

@@ -12,10 +12,24 @@ DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 @dataclass(frozen=True)
+class Span:
+    """Where a block lies in its file. Lines count from 1."""
+
+    name: str
+    """With the classes around it, as in Class.method."""
+    first_line: int
+    """That of its first decorator, if it has one."""
+    line: int
+    last_line: int
+
+
+@dataclass(frozen=True)
 class Definition:
     path: str
     line: int
     code: str
+    name: str
+    """As an answer gives it: path::Class.method."""
 
     @property
     def indexed(self) -> str:
@@ -23,33 +37,51 @@ class Definition:
         return f"{self.path}\n{self.code}"
 
 
+def is_source(path: str) -> bool:
+    """Whether a path from the repository's root is of Python outside tests and hidden folders."""
+    return path.endswith(".py") and not path.startswith("/") and not TEST_PATH.search(path)
+
+
+def read_source(file: Path) -> str:
+    return file.read_text(encoding="utf-8-sig", errors="replace")
+
+
+def block_name(path: str, name: str) -> str:
+    return f"{path}::{name}"
+
+
 def definitions_in(root: Path, max_chars: int) -> tuple[list[Definition], int]:
-    """The blocks outside tests and hidden folders, and the number of files that do not parse."""
+    """The blocks of the source files, and the number of those files that do not parse."""
     blocks, unparsed = [], 0
     for file in sorted(root.rglob("*.py")):
         path = file.relative_to(root).as_posix()
-        if TEST_PATH.search(path) or file.is_symlink() or not file.is_file():
+        if not is_source(path) or file.is_symlink() or not file.is_file():
             continue
-        text = file.read_text(encoding="utf-8-sig", errors="replace")
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                tree = ast.parse(text)
-        except (SyntaxError, ValueError, RecursionError):
-            unparsed += 1
-            continue
-        lines = text.split("\n")
-        for node in _definitions(tree):
-            code = "\n".join(lines[node.lineno - 1 : node.end_lineno])
-            blocks.append(Definition(path, node.lineno, code[:max_chars]))
+        text = read_source(file)
+        spans, lines = spans_in(text), text.split("\n")
+        unparsed += spans is None
+        for span in spans or ():
+            code = "\n".join(lines[span.line - 1 : span.last_line])[:max_chars]
+            blocks.append(Definition(path, span.line, code, block_name(path, span.name)))
     return blocks, unparsed
 
 
-def _definitions(parent: ast.Module | ast.ClassDef) -> Iterator[ast.stmt]:
+def spans_in(text: str) -> list[Span] | None:
+    """A file's blocks, with each class before its methods. None if the file does not parse."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return list(_spans(ast.parse(text), ""))
+    except (SyntaxError, ValueError, RecursionError):
+        return None
+
+
+def _spans(parent: ast.Module | ast.ClassDef, prefix: str) -> Iterator[Span]:
     for node in parent.body:
         if isinstance(node, DEFINITIONS):
-            yield node
+            first = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
+            yield Span(prefix + node.name, first, node.lineno, node.end_lineno or node.lineno)
         if isinstance(node, ast.ClassDef):
-            yield from _definitions(node)
+            yield from _spans(node, f"{prefix}{node.name}.")
 
 
 def as_preload(blocks: list[Definition]) -> str:

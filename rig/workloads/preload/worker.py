@@ -70,7 +70,8 @@ def preload(study: Study, task: Task, workspaces: Workspaces, index: Index) -> P
         query = index.model.encode_query(task.problem_statement, normalize_embeddings=True)
         return np.argsort(-(vectors @ query), kind="stable")[: study.preload.blocks]
 
-    text = as_preload([blocks[i] for i in search()])  # this first search also warms up
+    nearest = [blocks[i] for i in search()]  # this first search also warms up
+    text = as_preload(nearest)
     device = index.model.device
     on_gpu = device.type == "cuda"
     uuid = on_gpu and f"GPU-{torch.cuda.get_device_properties(device).uuid}"
@@ -88,6 +89,7 @@ def preload(study: Study, task: Task, workspaces: Workspaces, index: Index) -> P
         task=task.instance_id,
         text=text,
         sha256=hashlib.sha256(text.encode()).hexdigest(),
+        blocks=[block.name for block in nearest],
         indexed_blocks=len(blocks),
         encoded_blocks=encoded,
         unparsed_files=unparsed,

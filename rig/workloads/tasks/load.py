@@ -6,33 +6,48 @@ from itertools import zip_longest
 from pathlib import Path
 
 from rig.core.errors import BadInput, unknown
-from rig.core.files import BUNDLED, parse_yaml, read_mapping, read_text, validate
+from rig.core.files import BUNDLED, parse_yaml, read_mapping, read_text
 from rig.core.ids import digest
 from rig.study.settings import TaskSettings
 from rig.workloads.tasks.rows import read_rows
-from rig.workloads.tasks.task import Task
+from rig.workloads.tasks.task import Task, make_task
 
 # A field may stand in a file of its own, where neither YAML nor an editor disturbs its spaces.
 FIELD_FILES = {"problem_statement": "issue.md", "patch": "gold.patch", "test_patch": "test.patch"}
 
 
 def load_tasks(settings: TaskSettings) -> list[Task]:
+    listed = listed_tasks(settings)
+    if settings.ids or not settings.select:
+        return listed
+    if settings.select > len(listed):
+        raise too_few(settings.select, len(listed))
+    return balanced(listed, settings.seed)[: settings.select]
+
+
+def too_few(wanted: int, found: int) -> BadInput:
+    return BadInput(
+        f"tasks.select is {wanted}, but there are {found} tasks. "
+        "To take them all, add --set tasks.select=null."
+    )
+
+
+def listed_tasks(settings: TaskSettings) -> list[Task]:
+    """Those of `tasks.ids`, or else all of the source's, less those of `tasks.skip`."""
     source = BUNDLED / "tasks" if settings.source == "bundled" else Path(settings.source)
     files = sorted(source.glob("task.yaml")) or sorted(source.glob("*/task.yaml"))
-    found = [_read_folder(file.parent.resolve()) for file in files] or read_rows(settings.source)
+    found = [_read_folder(file.parent.resolve(), settings) for file in files] or read_rows(settings)
     tasks: dict[str, Task] = {}
     for task in found:
         if tasks.setdefault(task.instance_id, task) is not task:
             raise BadInput(f"two tasks in {settings.source} have the id '{task.instance_id}'.")
-    for wanted in settings.ids:
-        if wanted not in tasks:
-            raise BadInput(f"tasks.ids: {unknown('task', wanted, tasks)}")
-    listed = [tasks[wanted] for wanted in dict.fromkeys(settings.ids) or tasks]
-    if settings.ids or not settings.select:
-        return listed
-    if settings.select > len(listed):
-        raise BadInput(f"tasks.select is {settings.select}, but there are {len(listed)} tasks.")
-    return balanced(listed, settings.seed)[: settings.select]
+    for key, names in (("ids", settings.ids), ("skip", settings.skip)):
+        if wrong := [name for name in names if name not in tasks]:
+            raise BadInput(f"tasks.{key}: {unknown('task', wrong[0], tasks)}")
+    wanted = [name for name in dict.fromkeys(settings.ids) or tasks if name not in settings.skip]
+    if not wanted:
+        raise BadInput("tasks.skip leaves no task.")
+    return [tasks[name] for name in wanted]
 
 
 def balanced(tasks: list[Task], seed: int) -> list[Task]:
@@ -44,7 +59,7 @@ def balanced(tasks: list[Task], seed: int) -> list[Task]:
     return [task for turn in zip_longest(*queues) for task in turn if task]
 
 
-def _read_folder(folder: Path) -> Task:
+def _read_folder(folder: Path, settings: TaskSettings) -> Task:
     if not (folder / "repo").is_dir():
         raise BadInput(f"the task in {folder} has no repo/ folder.")
     row: dict[str, object] = {
@@ -58,7 +73,7 @@ def _read_folder(folder: Path) -> Task:
             row[field] = _with_line_ends(text, folder / "repo") if name.endswith(".patch") else text
     if (script := folder / "walkthrough.yaml").is_file():
         row["walkthrough"] = parse_yaml(read_text(script), str(script))
-    return validate(Task, row | read_mapping(folder / "task.yaml"), f"the task in {folder}")
+    return make_task(row | read_mapping(folder / "task.yaml"), settings, f"the task in {folder}")
 
 
 def _with_line_ends(patch: str, repo: Path) -> str:

@@ -5,19 +5,32 @@ import shutil
 import sys
 import tarfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from rig.core.errors import BadInput, RigError
 from rig.core.files import cache_folder
 from rig.core.ids import digest
 from rig.core.process import run_command
+from rig.core.terminal import say
 from rig.workloads.tasks.bubblewrap import PYTHON
 from rig.workloads.tasks.task import Task
+
+READY = ".ready"
+# A repository that is gone must fail, and not wait for a password. Large files are no source.
+GIT = ("env", "GIT_TERMINAL_PROMPT=0", "GIT_LFS_SKIP_SMUDGE=1", "git", "-c", "core.autocrlf=false")
+
+
+def is_prepared(task: Task) -> bool:
+    """Whether its tree is here, so that `prepared_tree` would download nothing."""
+    return bool(task.tree) or (_folder("trees", task.sdist or task.base_commit) / READY).exists()
 
 
 def prepared_tree(task: Task) -> Path:
     if task.tree:
         return task.tree
+    if not task.sdist:
+        return _once("trees", task.base_commit, partial(_check_out, task)) / "tree"
     release = str(task.sdist)
 
     def unpack(folder: Path) -> None:
@@ -30,6 +43,24 @@ def prepared_tree(task: Task) -> Path:
         shutil.rmtree(folder / "pip")
 
     return _once("trees", release, unpack) / "tree"
+
+
+def _check_out(task: Task, folder: Path) -> None:
+    """One commit's files. The history is not kept, since it could give the fix away."""
+    url, tree = f"{task.git_host}/{task.repo}", folder / "tree"
+    say(f"Fetching {url} for {task.instance_id}.")
+    if not shutil.which("git"):
+        raise BadInput("tasks need git. Install it.")
+    _run(*GIT, "init", "-q", tree)
+    try:
+        _run(*GIT, "-C", tree, "fetch", "-q", "--depth=1", "--", url, str(task.base_commit))
+    except RigError as error:
+        raise RigError(
+            f"cannot fetch {task.instance_id}: {str(error).strip()}\nRun the command again to go "
+            "on from here. If the repository or the commit is gone, list the task in tasks.skip."
+        ) from None
+    _run(*GIT, "-C", tree, "checkout", "-q", "FETCH_HEAD")
+    shutil.rmtree(tree / ".git")
 
 
 def prepared_python(task: Task) -> Path:
@@ -49,17 +80,21 @@ def prepared_python(task: Task) -> Path:
     return _once("environments", [str(base), task.pip_packages], install) / "bin/python"
 
 
+def _folder(kind: str, key: object) -> Path:
+    return (cache_folder() / kind / digest(key)).resolve()
+
+
 def _once(kind: str, key: object, make: Callable[[Path], None]) -> Path:
     """Make a cached folder, unless it is there. An interrupted one is made again."""
-    folder = (cache_folder() / kind / digest(key)).resolve()
+    folder = _folder(kind, key)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with folder.with_suffix(".lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # shards share the cache
-        if not (folder / ".ready").exists():
+        if not (folder / READY).exists():
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
             make(folder)
-            (folder / ".ready").touch()
+            (folder / READY).touch()
     return folder
 
 

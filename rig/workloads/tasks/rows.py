@@ -2,33 +2,49 @@
 
 import json
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from rig.core.errors import BadInput
-from rig.core.files import read_json_lines, read_text, validate
-from rig.workloads.tasks.task import Task
+from rig.core.files import read_json_lines, read_text
+from rig.study.settings import TaskSettings
+from rig.workloads.tasks.task import Task, make_task
 
 MAX_BYTES = 1_000_000_000
-HUB_NAMES = {"verified": "SWE-bench/SWE-bench_Verified", "lite": "SWE-bench/SWE-bench_Lite"}
+HUB_NAMES = {  # each with its split
+    "verified": ("SWE-bench/SWE-bench_Verified", "test"),
+    "lite": ("SWE-bench/SWE-bench_Lite", "test"),
+    "rebench": ("nebius/SWE-rebench-V2", "train"),
+}
 
 
-def read_rows(source: str) -> list[Task]:
-    path = Path(source)
+def read_rows(settings: TaskSettings) -> list[Task]:
+    source, path = settings.source, Path(settings.source)
+    rows: Iterable[Any] = []
     if path.suffix.lower() in (".json", ".jsonl", ".parquet"):
         rows = _from_file(path)
     elif not path.exists() and (
         source.lower() in HUB_NAMES or re.fullmatch(r"[\w-]+/[\w.-]+", source)
     ):
-        rows = _from_hub(HUB_NAMES.get(source.lower(), source))
-    else:
-        rows = []
-    if not rows:
+        name, split = HUB_NAMES.get(source.lower(), (source, "test"))
+        rows = _from_hub(name, settings.split or split)
+    tasks = [
+        _task(row, settings, f"{source}, row {number}")
+        for number, row in enumerate(rows, 1)
+        if settings.kind == "patch" or _in_python(row)
+    ]
+    if not tasks:
         raise BadInput(
-            f"no tasks in '{source}': give 'bundled', 'verified', 'lite', a data set on the hub, "
-            "a .json, .jsonl or .parquet file, or a folder of tasks."
+            f"no tasks in '{source}': give 'bundled', 'verified', 'lite', 'rebench', a data set on "
+            "the hub, a .json, .jsonl or .parquet file, or a folder of tasks."
         )
-    return [_task(row, path.parent, f"{source}, row {n}") for n, row in enumerate(rows, 1)]
+    return tasks
+
+
+def _in_python(row: Any) -> bool:
+    """SWE-rebench V2 has many languages, and a column that names each row's."""
+    return not isinstance(row, dict) or str(row.get("language") or "python").lower() == "python"
 
 
 def _from_file(path: Path) -> list[Any]:
@@ -46,21 +62,22 @@ def _from_file(path: Path) -> list[Any]:
     return data if isinstance(data, list) else [data]
 
 
-def _from_hub(name: str) -> list[Any]:
+def _from_hub(name: str, split: str) -> Iterable[Any]:
     from datasets import load_dataset
 
     try:
-        return list(load_dataset(name, split="test"))
+        rows: Iterable[Any] = load_dataset(name, split=split)
     except (OSError, ValueError) as error:
         raise BadInput(f"there is no folder {name}, and the hub did not give it: {error}") from None
+    return rows
 
 
-def _task(row: Any, folder: Path, origin: str) -> Task:
+def _task(row: Any, settings: TaskSettings, origin: str) -> Task:
     if not isinstance(row, dict):
         raise BadInput(f"{origin} is not an object with a task's fields.")
     fields = {key: value for key, value in row.items() if key in Task.model_fields}
     if row.get("tree"):
-        fields["tree"] = (folder / str(row["tree"])).resolve()
+        fields["tree"] = (Path(settings.source).parent / str(row["tree"])).resolve()
         if not fields["tree"].is_dir():
             raise BadInput(f"{origin}: its tree {fields['tree']} is not a folder.")
     if row.get("tree") or row.get("sdist"):
@@ -69,4 +86,4 @@ def _task(row: Any, folder: Path, origin: str) -> Task:
         for name in ("FAIL_TO_PASS", "PASS_TO_PASS"):
             if row.get(f"verified_{name}") is not None:
                 fields[name] = row[f"verified_{name}"]
-    return validate(Task, fields, origin)
+    return make_task(fields, settings, origin)

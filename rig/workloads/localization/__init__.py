@@ -1,0 +1,1 @@
+"""Localization: the agent names the functions and classes that an issue is about."""
