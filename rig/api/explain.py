@@ -3,7 +3,7 @@
 import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, pairwise
 from pathlib import Path
 from statistics import median
@@ -89,12 +89,14 @@ def _explain_run(folder: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
         layout = Layout.from_stored(stored)
     in_table = [a for a in record.attempts if a.valid and a.load == record.manifest.loads[0]]
     arms = {arm.name: _Explained() for arm in record.manifest.arms}
+    uncached = {arm.name for arm in record.manifest.arms if arm.uncached}
     trajectories, order = Trajectories(folder), [task.id for task in record.manifest.tasks]
     for attempt in sorted(in_table, key=lambda attempt: order.index(attempt.task)):
         if not attempt.trajectory:
             raise BadInput(f"{folder} was kept without its text, which explain needs.")
         arm, views = arms[attempt.arm], trajectories.of(attempt)["views"]
-        explainer = Explainer(tokenizer, layout, live=attempt.source == "measured")
+        rules = replace(layout, caching=False) if attempt.arm in uncached else layout
+        explainer = Explainer(tokenizer, rules, live=attempt.source == "measured")
         for sent, call in zip(unpack(views), record.calls[attempt.attempt_id], strict=True):
             found = explainer.explain(sent, call)
             arm.breaks += [{"task": attempt.task, "call": call.call} | each for each in found]

@@ -28,6 +28,7 @@ TOOLS = "tool list changed"
 TEMPLATE = "chat template"
 EVICTION = "eviction or expiry"
 SALT = "cache salt changed"
+NO_CACHING = "prefix caching is off"
 TOKENS = "tokens changed"
 SHOWN_TOKENS = 16
 SENTINEL = "\ue000"
@@ -50,7 +51,7 @@ class Explainer:
         self._tokenizer = tokenizer
         self._block_size = layout.block_size
         self._rounding = ROUNDING if layout.plain and not layout.hosted else NOT_KEPT
-        self._live = live
+        self._live, self._caching = live, layout.caching
         self._cache = unbounded(replace(layout, caching=True))
         self._earlier: list[Earlier] = []
         self.causes = Counter[str]()
@@ -185,6 +186,8 @@ class Explainer:
 
     def _loss(self, sent: Exchange, cached: int, previous: Earlier | None) -> str:
         """Why text that had not changed was computed again."""
+        if not self._caching:
+            return NO_CACHING
         if previous and previous.sent.salt != sent.salt:
             return SALT if sent.new is None else EVICTION
         # A live model's own tokens need not be those that the template makes of its reply.

@@ -20,7 +20,7 @@ from rig.record.folder import RunFolder
 from rig.record.prices import load_prices
 from rig.record.profile import load_profile
 from rig.record.reader import Record, read_attempts, read_manifest
-from rig.record.schema import FORMAT, MANIFEST, PACKED_FORMAT, ArmEntry, Manifest
+from rig.record.schema import FORMAT, MANIFEST, PACKED_FORMAT, UNCACHED, ArmEntry, Manifest
 from rig.record.store import MemoryStore, Store
 from rig.runner.attempts import Arm
 from rig.runner.deadline import Deadline, TimeUp
@@ -139,7 +139,10 @@ class Job:
                 session = stack.enter_context(
                     self._session(self.study, self.workload, store, checks)
                 )
-                return str(session.start().conditions["engine"])
+                engine = session.start().conditions["engine"]
+                for arm in self.study.uncached_arms:
+                    session.switch_to(arm)
+                return str(engine)
 
             checks.do("engine", start)
 
@@ -197,10 +200,11 @@ class Job:
 
     def _entry(self, arm: ArmSettings) -> ArmEntry:
         policy = self._policies[arm.name]
+        uncached = UNCACHED if arm.name in self.study.uncached_arms else ""
         return ArmEntry(
             name=arm.name,
             policy=arm.policy,
             settings=policy.settings,
-            fingerprint=digest([policy.fingerprint, self.study.preloads(arm)]),
+            fingerprint=digest([policy.fingerprint, self.study.preloads(arm)]) + uncached,
             edits=any(link.function is not eager for link in policy.links),
         )

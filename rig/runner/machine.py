@@ -22,6 +22,7 @@ AMPLE_DISK_GIB = 10
 HOPPER = 9  # its compute capability
 # The GiB that must be free: weights, the KV cache of one whole context, and room to compute.
 BUNDLED_STUDIES = [
+    (42, "paper, paper-48gb, paper-localization and gpu-24gb"),
     (40, "paper, paper-48gb and gpu-24gb"),
     (22, "paper-24gb and gpu-24gb"),
     (0, "demo"),
