@@ -15,15 +15,17 @@ def write_made_up_run(
     folder: Path,
     tasks: int,
     arms: Sequence[str] = ("eager", "mini", "compact", "mask-5"),
-    resolves: Callable[[str, int], bool] = lambda arm, task: task % 3 == 0,
+    resolves: Callable[[str, int], float] = lambda arm, task: task % 3 == 0,
     repos: int = 12,
+    kind: str = "patch",
 ) -> Path:
+    """For the `kind` localization, `resolves` gives a score."""
     random, clock = Random(0), 0.0
     start = schema.Start(start="s", start_s=0, conditions={"engine": "none: made-up figures"})
     manifest = schema.Manifest(
         name="made-up",
         source="measured",
-        study={"model": "none"},
+        study={"model": "none", "tasks": {"kind": kind}},
         fingerprint="",
         fingerprinted={},
         arms=[
@@ -54,8 +56,8 @@ def write_made_up_run(
             meters = {"start_s": began, "end_s": clock, "tool_s": 8, "energy_j": 30 * seconds}
             more = {"net_energy_j": 18 * seconds, "patch": name}
             writer.append(schema.Attempt.model_validate(labels | ending | meters | more))
-            resolved = resolves(arm, task)
-            writer.append(
-                schema.Grade(task=f"t{task}", patch=name, resolved=resolved, reason="", seconds=1)
-            )
+            grade = {"task": f"t{task}", "patch": name, "reason": "", "seconds": 1}
+            got = resolves(arm, task)
+            outcome = {"resolved": got} if kind == "patch" else {"resolved": None, "score": got}
+            writer.append(schema.Grade.model_validate(grade | outcome))
     return folder

@@ -118,13 +118,16 @@ def _doubt(contrast: Figures) -> str:
 def _quality(contrast: Figures) -> str:
     if contrast["gate"] is None:
         return ""
-    low, high = contrast["delta_resolved_points_ci"]
+    low, high = contrast["delta_quality_points_ci"]
     shown = "is" if contrast["gate"] == "pass" else "is not shown to be"
+    better, worse, pairs = contrast["arm_better"], contrast["baseline_better"], contrast["pairs"]
+    tally = f"it alone resolved {better} of {pairs}, and the baseline alone {worse}"
+    if contrast["only_arm_resolved"] is None:
+        tally = f"it scored higher on {better} of {pairs}, and lower on {worse}"
     text = (
         f" Its quality {shown} within {GATE_POINTS} points of the baseline's "
-        f"({contrast['delta_resolved_points']:+.1f}, 95% interval {low:+.1f} to {high:+.1f}): it "
-        f"alone resolved {contrast['only_arm_resolved']} of {contrast['pairs']}, and the baseline "
-        f"alone {contrast['only_baseline_resolved']}."
+        f"({contrast['delta_quality_points']:+.1f}, 95% interval {low:+.1f} to {high:+.1f}): "
+        f"{tally}."
     )
     if contrast["gate"] == "fail" and high > -GATE_POINTS:
         text += (
@@ -155,11 +158,28 @@ def costs(contrast: Figures) -> str:
     return text
 
 
+def _about_caching(summary: Summary) -> Iterator[str]:
+    uncached = {arm["name"] for arm in summary["arms"] if arm["uncached"]}
+    for each in summary["caching"]:
+        state = "off" if each["name"] in uncached else "on"
+        topic = "on against off" if each["changes"] == "caching" else f"{state} in both"
+        text = f"Prefix caching {topic}: {each['name']}, against {each['baseline']},"
+        if each["delta_uncached_tokens"] is None:
+            yield f"{text} cannot be judged: no pair is complete."
+            continue
+        # With no hits on one side or both, a break-even in ρ would mislead.
+        no_rho = each | {f"{label}_verdict": "unknown" for label in GAINS}
+        load = f" {each['load']}" if each["load"] else ""
+        text += f" {_tokens(each)}{load}.{_quality(each)} {costs(no_rho)}"
+        yield text if summary["source"] == "measured" else f"{text} [{summary['source']}]"
+
+
 def about_the_run(summary: Summary) -> Iterator[str]:
+    yield from _about_caching(summary)
     for twin in summary["noise_floor"]:
         text = f"Noise floor: {twin['name']} is {twin['baseline']} again. {costs(twin)}"
-        if twin["only_arm_resolved"] is not None:
-            differ = twin["only_arm_resolved"] + twin["only_baseline_resolved"]
+        if twin["arm_better"] is not None:
+            differ = twin["arm_better"] + twin["baseline_better"]
             text += f" They disagree on {differ} of {twin['pairs']} tasks."
         yield text
     done = summary["valid_attempts"]

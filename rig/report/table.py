@@ -44,6 +44,8 @@ def _ended(status: str) -> Callable[[Figures], str]:
 ROWS = {
     "Attempts": _figure("attempts", "d"),
     "Resolved": _figure("resolved", "d"),
+    "Recall@5": _figure("score", ".3f"),
+    "  of the retriever alone": _figure("retriever_recall", ".3f"),
     "Hit the call cap": _ended("LimitsExceeded"),
     "Hit the time cap": _ended("TimeExceeded"),
     "Format errors": _figure("format_errors", "d"),
@@ -123,6 +125,8 @@ def table_rows(summary: Summary) -> list[list[str]]:
     hidden = UNDER_LOAD[1:] if (summary["rho"], summary["concurrency"]) == (1, 1) else ()
     hidden += UNDER_LOAD[:1] * all(arm["achieved_rho"] in (1, None) for arm in arms)
     rows = [[label, *map(cell, arms)] for label, cell in ROWS.items() if label not in hidden]
+    if any(arm["score"] is not None for arm in arms):
+        rows = [row for row in rows if row[0] != "Resolved"]
     # A row that nothing fills is left out, but a run that was metered says what it lacks.
     always = ALWAYS + (METERED if summary["source"] != "predicted" else ())
     return [header, *(row for row in rows if row[0] in always or set(row[1:]) - {"n/a", "0"})]
@@ -135,7 +139,9 @@ def ranking_rows(summary: Summary) -> list[list[str]]:
     live = summary["source"] == "measured"
     kept = "Resolved" if live else "Later-used facts kept"
     rows = [["", "Arm", figure.replace("_", " ").capitalize(), "x baseline", "Peak prompt"]]
-    rows[0].append("Resolved" if live else "Facts kept")
+    if live and any(arm["score"] is not None for arm in summary["arms"]):
+        kept = "Recall@5"
+    rows[0].append(kept if live else "Facts kept")
     for arm in sorted(summary["arms"], key=lambda arm: arm["rank"] or float("inf")):
         place = f"{arm['rank'] or '-'}{'*' if arm['unbeaten'] else ''}"
         ratio = f"{arm[figure] / base:.2f}" if base and arm["rank"] else "n/a"

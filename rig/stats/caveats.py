@@ -193,7 +193,7 @@ def _about_arm(arm: ArmEntry, rows: list[Row]) -> Iterator[str]:
                 f"For {count} {of}, the {reason}. They count as not resolved, but their patches "
                 "may be right. See test-logs/, tasks.test_timeout_s and agent.command_memory_gib."
             )
-    if ungraded := sum(bool(row["patch"]) and row["resolved"] is None for row in rows):
+    if ungraded := sum(bool(row["patch"]) and row["grade"] is None for row in rows):
         yield f"{ungraded} {of} are not graded yet. Run: rig grade DIR"
     if 0 < (unknown := sum(row["net_energy_j"] is None for row in rows)) < len(rows):
         yield f"The energy of {unknown} {of} is unknown, and so is its mean."
@@ -205,6 +205,8 @@ def _about_arm(arm: ArmEntry, rows: list[Row]) -> Iterator[str]:
     for flag, count in Counter(flag for row in rows for flag in row["flags"]).items():
         if flag != BUSY_CPU:  # that has a warning of its own
             yield f"During {count} {of}, {flag}."
+    if malformed := sum(row["grade"] == "malformed answer" for row in rows):
+        yield f"In {malformed} {of}, the answer was malformed, and scores 0."
     if any(row["preemptions"] and row["recomputed_tokens"] is None for row in rows):
         yield (
             f"The engine preempted requests of {name}. What it prefilled again is in no count, "

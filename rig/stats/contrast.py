@@ -51,8 +51,10 @@ def contrast(
         some, saving = pairs_for(figure), f"cache_saving_{figure}"
         no_cache = some.delta(figure) + some.delta(saving)
         result |= _break_even(label, no_cache, some.delta(f"{saving}_alone"), some.method)
-    theirs, ours = (column(side, "resolved") for side in (pairs.base, pairs.arm))
-    result |= quality(theirs, ours, [row["task"] for row in pairs.base], pairs.method, live)
+    scored = any(row["score"] is not None for row in pairs.base)
+    figure = "score" if scored else "resolved"
+    theirs, ours = (column(side, figure) for side in (pairs.base, pairs.arm))
+    result |= quality(theirs, ours, [row["task"] for row in pairs.base], pairs.method, live, scored)
     return result | {
         "clusters": pairs.method.clusters,
         "clustered_by": "repository" if pairs.unit == "repo" else "task",

@@ -52,6 +52,7 @@ class Summary(Point, Caveats):
     sweep: Sweep | None
     intervals: str
     noise_floor: list[Figures]
+    caching: list[Figures]
     planned_attempts: int
     valid_attempts: int
     study_hours: float | None

@@ -35,6 +35,7 @@ def attempt_rows(
     repos = {task.id: task.repo for task in record.manifest.tasks}
     originals = {task.id: task.copy_of for task in record.manifest.tasks}
     blocks = {block.block: block for block in record.blocks}
+    recalls = {(line.task, line.sha256): line.recall for line in record.preloads}
     slowed, cache, rows = slowed_attempts(record), _cache_in_words(record), []
     for attempt in (attempt for attempt in record.attempts if attempt.valid):
         grade = record.grades.get((attempt.task, attempt.patch or ""))
@@ -48,6 +49,8 @@ def attempt_rows(
                 "repo": repos.get(attempt.task, attempt.task),
                 "original": originals.get(attempt.task) or attempt.task,
                 "resolved": grade.resolved if grade else None,
+                "score": grade.score if grade else None,
+                "retriever_recall": recalls.get((attempt.task, attempt.preload or "")),
                 "grade": grade.reason if grade else None,
                 "round": f"{attempt.repeat}.{block.shard if block else 1}",
                 "idle_w": block.idle_w if block else None,

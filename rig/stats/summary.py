@@ -8,6 +8,7 @@ from rig.record.prices import Prices
 from rig.record.profile import Profile
 from rig.record.reader import Record
 from rig.stats.arm import describe_arm, rank
+from rig.stats.caching import like_with_like
 from rig.stats.caveats import caveats
 from rig.stats.contrast import contrast
 from rig.stats.document import Figures, Summary
@@ -43,13 +44,12 @@ def summarize(
         if first.fingerprint == second.fingerprint
     ]
     live = manifest.source == "measured"
-    described = [describe_arm(name, rows) for name, rows in arms.items()]
-    rank(described, ranked_by := "cost" if prices else "uncached_tokens", live)
-    contrasts = [
-        contrast(name, arms[baseline], rows, live, intervals)
-        for name, rows in arms.items()
-        if name != baseline
+    described = [
+        describe_arm(arm.name, arms[arm.name]) | {"uncached": arm.uncached} for arm in manifest.arms
     ]
+    rank(described, ranked_by := "cost" if prices else "uncached_tokens", live)
+    compared, further = like_with_like(manifest.arms, baseline)
+    contrasts = [contrast(name, arms[baseline], arms[name], live, intervals) for name in compared]
     if profile and manifest.source == "predicted":
         _add_margins(described, contrasts, profile, manifest.loads[0].concurrency > 1)
     found = caveats(record, loads, profile)
@@ -76,6 +76,10 @@ def summarize(
         "noise_floor": [
             contrast(second, arms[first], arms[second], live, intervals) | {"baseline": first}
             for first, second in twins
+        ],
+        "caching": [
+            contrast(c.name, arms[c.baseline], arms[c.name], live, intervals) | c._asdict()
+            for c in further
         ],
         "planned_attempts": len(manifest.tasks) * len(arms) * len(loads) * manifest.repeats,
         "valid_attempts": sum(attempt.valid for attempt in record.attempts),
