@@ -4,6 +4,7 @@ import re
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
 from datetime import datetime, time
+from pathlib import Path
 
 PRICES = "flat, cached, write-premium, write-premium-1h, or a YAML file of your own"
 PROFILE = "what rig calibrate wrote, for predicted time and energy"
@@ -28,7 +29,9 @@ def make_parser() -> ArgumentParser:
     add = _with_study(command("run", "run a study, or go on with it")).add_argument
     add("--out", metavar="DIR", help="the run's folder (default: runs/STUDY)")
     add("--until", metavar="HH:MM", type=_time_of_day, help="stop by this local time")
-    add("--dry-run", action="store_true", help="print the plan, and run nothing")
+    add("--dry-run", action="store_true", help="print the plan, the tasks needed and the hours")
+    add("--loss", metavar="POINTS", type=_positive, help="the loss to plan for (default: 5)")
+    add("--pilot", metavar="DIR", type=Path, help="plan from this small run, and not from guesses")
 
     replay = _with_recordings(command("replay", "measure policies on recorded turns"))
     _with_engine(replay)

@@ -35,17 +35,16 @@ FLAG_SETTINGS = {
 
 
 def run(args: Namespace) -> None:
-    job = _job(args)
-    if args.dry_run and job.study.profile:
-        from rig.api.calibration import estimate_night
+    if args.dry_run:
+        from rig.api.planning import plan
 
         with redirect_stdout(STDERR):
-            night = estimate_night(job)
-        _print(args, job.describe() | night)
-    elif args.dry_run:
-        _print(args, job.describe())
+            document = plan(_job(args, only_to_plan=True), args.limit, args.loss, args.pilot)
+        _print_plan(args, document)
+    elif args.loss or args.pilot:
+        raise BadInput("--loss and --pilot plan a study, and run nothing. Add --dry-run.")
     else:
-        _finish(args, job)
+        _finish(args, _job(args))
 
 
 def replay(args: Namespace) -> None:
@@ -204,11 +203,13 @@ def breakeven(args: Namespace) -> None:
         )
 
 
-def _job(args: Namespace) -> "Job":
+def _job(args: Namespace, only_to_plan: bool = False) -> "Job":
     from rig.api.runs import make_job
 
     with redirect_stdout(STDERR):
-        return make_job(args.study, args.policy, _settings(args), args.limit, args.shard)
+        return make_job(
+            args.study, args.policy, _settings(args), args.limit, args.shard, only_to_plan
+        )
 
 
 def _finish(args: Namespace, job: "Job") -> "Summary":
@@ -274,6 +275,17 @@ def _print(args: Namespace, document: dict[str, Any]) -> None:
 
     text = yaml.safe_dump(document, sort_keys=False, default_flow_style=None, allow_unicode=True)
     print(_json(document) if args.json else plain(text.rstrip()))
+
+
+def _print_plan(args: Namespace, plan: dict[str, Any]) -> None:
+    if args.json:
+        print(_json(plan))
+        return
+    power, notes, warnings = (plan.pop(key) for key in ("power", "notes", "warnings"))
+    _print(args, plan)
+    lines = ["", power["sentence"], *(f"  {text}" for text in power["assumptions"])]
+    lines += [f"Note: {text}" for text in notes] + [f"Warning: {text}" for text in warnings]
+    print(plain("\n".join(lines)))
 
 
 def _json(document: object) -> str:
