@@ -94,6 +94,14 @@ class Loop:
                     raise
                 self.session.engine.stop()
 
+    def _switch_to(self, arm: str) -> None:
+        """An arm with other prefix caching may need a new start, whose failure is no task's."""
+        try:
+            if start := self.session.switch_to(arm):
+                self._started(start)
+        except (EngineFault, Disturbed) as fault:
+            self._restart(fault)
+
     def _restart(self, fault: RigError) -> None:
         """Start a launched engine anew, or wait for an attached one. Only failed starts count."""
         engine, most = self.study.engine, self.study.protocol.max_restarts
@@ -155,8 +163,7 @@ class Loop:
 
     def _open_block(self, planned: PlannedBlock) -> BlockRunner:
         self.progress.doing(f"warming up and idling for {planned.arm}")
-        if start := self.session.switch_to(planned.arm):
-            self._started(start)
+        self._switch_to(planned.arm)
         block_id, start_s = new_id(), now_s()
         reset, idle_w, cool_down_s = self.session.ready_block(block_id, planned)
         block = Block(
