@@ -4,6 +4,9 @@ import pytest
 from helpers import lines
 from real_vllm import attached, launched
 
+from rig.engines.base import Refused
+from rig.engines.kinds.vllm import VllmEngine
+
 ARMS = (
     "--set",
     "arms=[eager, mask-2, {name: eager-off, policy: eager, prefix_caching: false},"
@@ -37,6 +40,26 @@ def test_an_attached_server_gets_a_fresh_salt_for_each_call(cli, on_fake):
     assert [each["name"] for each in turned["contrasts"]] == ["mask-off"]
     causes = cli("explain", "run", "--json").arms["eager-off"]["causes"]
     assert causes[0]["cause"] == "prefix caching is off"
+
+
+def test_a_restart_that_fails_once_costs_no_attempt(on_fake, fake, monkeypatch):
+    """The fake stands for a launched server, which is told its caching when it starts."""
+    start, starts = VllmEngine.start, []
+
+    def launch(engine):
+        starts.append(engine.uncached)
+        if len(starts) == 2:
+            raise Refused("not yet")
+        fake.caching = not engine.uncached
+        return start(engine)
+
+    monkeypatch.setattr(VllmEngine, "start", launch)
+    monkeypatch.setattr(VllmEngine, "restarts_to_switch", True)
+    arms = "arms=[eager, {name: uncached, policy: eager, prefix_caching: false}]"
+    twice = ("--set", "protocol={repeats: 2, max_tries: 1}", "--max-calls", 2)
+    summary = on_fake("--set", arms, *twice, "--json").json
+    assert [arm["cached_tokens"] > 0 for arm in summary["arms"]] == [True, False]
+    assert (starts, summary["valid_attempts"]) == ([False, True, True, False], 4)
 
 
 def test_the_embedded_engine(cli, study):
