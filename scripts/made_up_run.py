@@ -18,17 +18,19 @@ def write_made_up_run(
     folder: Path,
     tasks: int,
     arms: Sequence[str] = ("eager", "mini", "compact", "mask-5"),
-    resolves: Callable[[str, int], bool] = lambda arm, task: task % 3 == 0,
+    resolves: Callable[[str, int], float] = lambda arm, task: task % 3 == 0,
     repos: int = 12,
     with_text: bool = False,
+    kind: str = "patch",
 ) -> Path:
+    """For the `kind` localization, `resolves` gives a score."""
     random, clock = Random(0), 0.0
     outputs = _outputs() if with_text else []
     start = schema.Start(start="s", start_s=0, conditions={"engine": "none: made-up figures"})
     manifest = schema.Manifest(
         name="made-up",
         source="measured",
-        study={"model": "none"},
+        study={"model": "none", "tasks": {"kind": kind}},
         fingerprint="",
         fingerprinted={},
         arms=[
@@ -63,10 +65,10 @@ def write_made_up_run(
                 calls = _exchanges(Random(name).sample(outputs, CALLS), masked="mask" in arm)
                 attempt.trajectory = writer.save_trajectory(attempt, dict, calls)
             writer.append(attempt)
-            resolved = resolves(arm, task)
-            writer.append(
-                schema.Grade(task=f"t{task}", patch=name, resolved=resolved, reason="", seconds=1)
-            )
+            grade = {"task": f"t{task}", "patch": name, "reason": "", "seconds": 1}
+            got = resolves(arm, task)
+            outcome = {"resolved": got} if kind == "patch" else {"resolved": None, "score": got}
+            writer.append(schema.Grade.model_validate(grade | outcome))
     return folder
 
 
