@@ -33,6 +33,7 @@ from rig.tokens.tokenizer import Tokenizer
 from rig.workloads.agent.episode import AgentEpisode
 from rig.workloads.tasks.load import load_tasks
 from rig.workloads.tasks.task import Step
+from rig.workloads.tasks.workspace import LocalWorkspace
 
 HISTORY_TOKENS = 64_000
 TURNS = 32  # the study's cap
@@ -76,7 +77,7 @@ class Stub(BaseHTTPRequestHandler):
         pass
 
 
-class Reader:
+class Reader(LocalWorkspace):
     """A workspace in which each command prints the next stretch of real source code."""
 
     root = "/testbed"

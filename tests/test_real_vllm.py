@@ -6,6 +6,8 @@ import signal
 import subprocess
 import sys
 import threading
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 import psutil
@@ -15,12 +17,14 @@ from helpers import (
     EVERY_POLICY,
     ROOT,
     SMOL,
+    bash,
     conversation,
     counts,
     eventually,
     lines,
     write_recordings,
 )
+from proxying import proxy
 from real_vllm import (
     BLOCK,
     DUMMY,
@@ -364,3 +368,86 @@ def test_requests_that_overlap_add_up_to_the_servers_counters(cli, recordings, t
     assert (summary["invalid"], summary["arms"][0]["achieved_rho"]) == ([], 1)
     first, second = sorted(agent_calls("run"), key=lambda call: call["start_s"])[:2]
     assert second["start_s"] < first["end_s"]
+
+
+BRANCHING = {
+    "subagent:over=300,length=20": "subagent",
+    "fork:every=3,ways=2,horizon=2,length=20": "fork",
+    "split:every=4,length=20": "part",
+    "self-forget": "main",
+    "fold-tools": "main",
+}
+
+
+@pytest.mark.exhaustive
+def test_policies_that_branch_are_counted_whole_and_survive_kills(cli, study, tiny_vllm):
+    arms = json.dumps(list(BRANCHING))
+    run = [
+        "run",
+        study,
+        "--tasks",
+        ROOT / "tasks/corrected",
+        "--max-calls",
+        64,
+        *attached(tiny_vllm),
+    ]
+    run += ["--set", f"arms={arms}", "--json"]
+    before = counters(tiny_vllm)
+    calm = cli(*run, "--out", "calm").json
+    assert counters(tiny_vllm) - before == recorded("calm")
+    assert ([arm["resolved"] for arm in calm["arms"]], calm["invalid"]) == ([1] * 5, [])
+    assert not [warning for warning in calm["warnings"] if "hit" in warning]
+
+    def under_way(arm, kind):
+        calls = Path("killed/calls.jsonl")
+        done = calls.read_text().split("\n")[:-1] if calls.exists() else []
+        ours = (call for call in map(json.loads, done) if call["arm"] == arm and call["call"] > 3)
+        return any(call["conversation"].startswith(kind) for call in ours)
+
+    for block in lines("calm/blocks.jsonl"):
+        command = [sys.executable, "-m", "rig", *map(str, run), "--out", "killed"]
+        with subprocess.Popen(command) as process:
+            try:
+                eventually(partial(under_way, block["arm"], BRANCHING[block["arm"]]), 600)
+            finally:
+                process.kill()
+    assert counts(cli(*run, "--out", "killed").json) == counts(calm)
+
+
+@pytest.mark.exhaustive
+def test_a_live_model_runs_under_the_policies_that_branch(cli, smol_vllm, live):
+    arms = [
+        "subagent:over=1,length=8,calls=1",
+        "self-forget",
+        "fold-tools",
+        "split:every=2,length=8",
+    ]
+    arms.append("fork:every=1,ways=2,horizon=1,length=8")
+    before, options = counters(smol_vllm), ("--set", f"arms={json.dumps(arms)}", "--out", "run")
+    ran = cli("run", *live[:-2], *attached(smol_vllm), *options, "--json")
+    assert (ran.json["source"], ran.json["invalid"]) == ("measured", [])
+    assert counters(smol_vllm) - before == recorded("run")
+    kinds = {call["conversation"].partition("-")[0] for call in lines("run/calls.jsonl")}
+    assert kinds == {"main", "subagent", "fork", "part"}
+
+
+def test_a_proxys_measured_hits_are_those_predicted_for_its_recording(cli, smol_vllm, tmp_path):
+    talks = [[{"role": "user", "content": f"Say what happens in story {n}."}] for n in range(2)]
+    with proxy(smol_vllm, tmp_path / "run", "--policy", "mask-2") as running:
+        for turn, messages in product(range(5), talks):
+            body = {"model": SMOL, "messages": messages, "max_tokens": 4, "temperature": 0}
+            body |= {"cache_salt": tmp_path.name}
+            answer = requests.post(f"{running.url}/v1/chat/completions", json=body, timeout=300)
+            said = answer.json()["choices"][0]["message"]["content"]
+            result = {"role": "tool", "tool_call_id": "c", "content": f"line {turn}\n" * 15}
+            messages += [bash("cat story", said), result]
+    server = ("--url", smol_vllm, "--chat-template", "chatml.jinja")
+    assert cli("predict", "run", *server, "--out", "model").status == 0
+    measured, predicted = (
+        [(call["prompt_tokens"], call["cached_tokens"]) for call in lines(f"{folder}/calls.jsonl")]
+        for folder in ("run", "model")
+    )
+    assert measured == predicted and len(measured) == 10
+    assert 0 < measured[-1][1] < measured[-3][0] - BLOCK  # the mask has broken the prefix
+    again = cli("predict", "run", *server, "--policy", "mask-2", "--json").arms["mask-2"]
+    assert again["prompt_tokens"] == running.summary["arms"][0]["prompt_tokens"]

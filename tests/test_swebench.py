@@ -125,7 +125,7 @@ def podman(tmp_path_factory):
         pytest.skip("podman and runc are not installed")
     home = tmp_path_factory.mktemp("podman")
     root = home / "root"
-    for name in ("bash", "sh", "git", "cat", "sleep", "timeout", "yes"):
+    for name in ("bash", "sh", "git", "cat", "sleep", "timeout", "yes", "find"):
         program = shutil.which(name)
         linked = subprocess.run(["ldd", program], capture_output=True, text=True).stdout
         copies = {path: path for path in re.findall(r"/\S+", linked)} | {program: f"/bin/{name}"}
@@ -195,6 +195,11 @@ def test_a_containers_shell(tmp_path, podman):
         assert workspace.run("sleep 77", 0.5).problem == "timed out after 0.5 seconds"
         assert "77" not in workspace.run("cat /proc/[0-9]*/cmdline", 30).output
         assert "printed more than" in workspace.run("yes", 5).problem
+        saved = workspace.save()
+        workspace.run("echo 0 > answer; echo 0 > /tmp/new; sleep 88 &>/dev/null &", 30)
+        workspace.restore(saved)
+        assert workspace.run("cat answer /tmp/new 2>/dev/null", 30).output == "41\n"
+        assert "sleep\x0088" not in workspace.run("cat /proc/[0-9]*/cmdline", 30).output
         assert (workspace.files() / "answer").read_text() == "41\n"
     verdict, _ = grade(task, PATCH.replace("42", "43"), lambda: workspaces.open(task), 30)
     assert (verdict.resolved, verdict.failed_tests, containers()) == (False, ["test_answer"], [])

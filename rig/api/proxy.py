@@ -78,6 +78,7 @@ def proxy(
         notes = [ENERGY if cards else f"Energy is unknown: {why_none}."]
         start = Start(start=new_id(), start_s=now_s(), conditions=conditions, notes=notes)
         store.save(MANIFEST, manifest.model_dump_json(indent=2))
+        store.save_sources(arm, [link.source for link in policy.links])
         store.record_start(start)
         with EnergyWindow(cards, INTERVAL_S, lambda _: None) as idle:
             time.sleep(IDLE_S * bool(cards))

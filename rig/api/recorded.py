@@ -21,6 +21,7 @@ from rig.workloads.traces.trace import Trace
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EVERY_CALL = 10**6
+SPLIT_SWEEP = "split:every=5/10/20/40"
 FROM_A_RUN = ("model", "revision", "tokenizer", "chat_template", "chat_template_kwargs")
 Paths = str | Path | Sequence[str | Path]
 
@@ -79,12 +80,19 @@ def _served_model(url: str) -> str:
 
 
 def make_job(
-    paths: Paths, policies: Sequence[str], settings: Mapping[str, Any], predicting: bool
+    paths: Paths,
+    policies: Sequence[str],
+    settings: Mapping[str, Any],
+    predicting: bool,
+    untangle: bool = False,
 ) -> Job:
+    """Request logs become conversations if a policy is to be tried on them, or with `untangle`."""
+    if predicting:
+        policies = [SPLIT_SWEEP if policy == "split" else policy for policy in policies]
     paths = [paths] if isinstance(paths, str | Path) else paths
     study, notes = study_for(paths, policies, settings, predicting)
     recordings = load_recordings(paths, study.agent.max_calls, study.protocol.estimate_prefix)
-    if set(policies) - {"eager"}:
+    if untangle or set(policies) - {"eager"}:
         recordings.untangle()
     requests = [request for trace in recordings.traces for request in trace.requests]
     if requests:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from rig.core.errors import BadInput
 from rig.core.files import write_whole
+from rig.record.bundles import folder_of
 from rig.record.merge import read_merged
 from rig.record.prices import Prices, load_prices
 from rig.record.profile import Profile, load_profile
@@ -107,10 +108,10 @@ def load(
     prices: str | Path | None = None,
     profile: str | Path | None = None,
 ) -> Results:
-    """Read a run's folder, finished or not, or the folders of its shards."""
+    """Read a run's folder, finished or not, the folders of its shards, or a bundle."""
     if not folders:
         raise BadInput("name at least one folder.")
-    paths = [Path(folder) for folder in folders]
+    paths = [folder_of(Path(folder)) for folder in folders]
     table = load_prices(prices) if prices else None
     fitted = load_profile(profile) if profile else None
     return Results(read_merged(paths), baseline, intervals, table, fitted, paths)

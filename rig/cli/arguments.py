@@ -90,13 +90,27 @@ def make_parser() -> ArgumentParser:
     command("policies", "list the built-in policies and their settings")
 
     add = command("report", "print the table and verdicts of a run").add_argument
-    add("folders", metavar="DIR", nargs="+", help="its folder, or those of its shards")
+    add("folders", metavar="DIR", nargs="+", help="its folder, those of its shards, or a bundle")
     add("--baseline", metavar="ARM", help="the arm to compare with (default: the first)")
     add("--prices", metavar="NAME", help=PRICES)
     add("--profile", metavar="DIR", help=PROFILE)
     add("--html", metavar="FILE", help="also write the report as one page")
     add("--export", metavar="DIR", help="also write its figures and tables as files")
     add("--intervals", choices=["jackknife", "bootstrap"], default="jackknife")
+
+    add = command("bundle", "pack a run into a zip file that a reviewer can check").add_argument
+    add("folder", metavar="DIR")
+    add("--out", metavar="FILE", help="the zip file (default: the folder's name, with .zip)")
+    add("--no-text", action="store_true", help="leave out the conversations, patches and logs")
+
+    repeat = command("repeat", "run a bundle's study again, with its code, and compare")
+    add = _with_model(repeat)
+    _with_engine(repeat)
+    add("bundle", metavar="FILE")
+    add("--yes", action="store_true", help="run the code and commands that the bundle names")
+    add("--inputs", metavar="PATH", nargs="+", default=[], help="recordings that it lacks")
+    add("--tasks", metavar="SOURCE", help="where its tasks are on this machine")
+    add("--out", metavar="DIR", default="runs/repeat", help="the new run's folder")
 
     add = command("grade", "grade the patches that a run left ungraded").add_argument
     add("folder", metavar="DIR")

@@ -156,6 +156,35 @@ def report(args: Namespace) -> None:
     _show(args, results.summary)
 
 
+def bundle(args: Namespace) -> None:
+    from rig.api.bundle import bundle
+
+    out = Path(args.out or f"{Path(args.folder).resolve().name}.zip")
+    about = bundle(Path(args.folder), out, not args.no_text)
+    if args.json:
+        print(_json({"file": str(out)} | about))
+    removed = ", ".join(f"{kind}: {count}" for kind, count in about["removed"].items()) or "nothing"
+    say(f"Wrote {out}. Removed from it: {removed}.")
+    if about["text"]:
+        say("It holds the conversations. Read them before you publish, or give --no-text.")
+
+
+def repeat(args: Namespace) -> int:
+    from rig.api.repeat import repeat
+    from rig.report.repeated import repeated_text
+
+    def allowed(runs: list[str]) -> bool:
+        what = runs or ["the rig's built-in policies, and no code of the bundle's"]
+        say("\n  ".join(["Repeating this bundle will run:", *what]))
+        return args.yes or not runs
+
+    settings = {key: value for key, value in _settings(args).items() if key != "tasks.ids"}
+    with redirect_stdout(STDERR):
+        found = repeat(Path(args.bundle), Path(args.out), args.inputs, settings, allowed)
+    print(_json(found) if args.json else plain("\n".join(repeated_text(found))))
+    return 3 if found["expected_same"] and not found["same_counts"] else 0
+
+
 def calibrate(args: Namespace) -> None:
     from rig.api.calibration import calibrate
     from rig.report.findings import about_profile

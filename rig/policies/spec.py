@@ -56,6 +56,7 @@ class Link:
     """Of the settings, and a built-in policy's version or the code of a user's whole file."""
     load: Callable[[], Callable[..., Any]] | None = None
     """For a user's policy: runs its file anew, as it was first read, and gives the function."""
+    source: str = ""
 
     @property
     def place(self) -> str:
@@ -95,7 +96,7 @@ def policy_of(function: Callable[..., Any]) -> Policy:
     """A function that a program hands over itself."""
     settings = {}
     if isinstance(function, partial):
-        function, settings = function.func, function.keywords
+        settings, function = function.keywords, function.func
     return Policy([Link(function, settings, Path(inspect.getfile(inspect.unwrap(function))), "")])
 
 
@@ -117,7 +118,7 @@ def _link(spec: str, of_cache: dict[str, float | None]) -> Link:
         file = Path(stem + ".py").expanduser()
         load = partial(_user_function, file, source := read_text(file), name)
         settings = _settings(spec, function := load(), text)
-        return Link(function, settings, file, digest([name, settings, _code(source)]), load)
+        return Link(function, settings, file, digest([name, settings, _code(source)]), load, source)
     name, _, text = spec.partition(":")
     if keep := re.fullmatch(r"mask-([0-9]+)", name):
         name, text = "mask", f"keep={keep[1]},{text}"
@@ -135,7 +136,8 @@ def _link(spec: str, of_cache: dict[str, float | None]) -> Link:
     except ValueError as error:
         raise BadInput(f"policy '{spec}': {error}.") from None
     file = Path(inspect.getfile(function))
-    return Link(function, settings, file, digest([name, settings, _version(name)]))
+    fingerprint = digest([name, settings, _version(name)])
+    return Link(function, settings, file, fingerprint, source=read_text(file))
 
 
 @cache

@@ -16,7 +16,7 @@ from rig.core.files import write_whole
 from rig.core.ids import digest
 from rig.record.claim import changed_conditions
 from rig.record.reader import L, read_lines, read_manifest
-from rig.record.schema import MANIFEST, Attempt, Line, PackedViews, Start
+from rig.record.schema import MANIFEST, ArmEntry, Attempt, Line, PackedViews, Start, policy_file
 from rig.record.trajectories import Packer
 from rig.record.views import Exchange, pack
 
@@ -88,6 +88,12 @@ class RunFolder:
 
     def save(self, name: str, text: str) -> None:
         write_whole(self.folder / name, text)
+
+    def save_sources(self, arm: ArmEntry, sources: Sequence[str]) -> None:
+        """An arm's policies, as they were when it first ran here."""
+        for link, source in enumerate(sources):
+            if not (self.folder / (name := policy_file(arm.fingerprint, link))).exists():
+                self.save(name, source)
 
     def read(self, kind: type[L]) -> Iterator[L]:
         return read_lines(self.folder, kind)

@@ -33,6 +33,7 @@ class LongContext(Rates):
 class Prices(Rates):
     per_tokens: Count = 1_000_000
     long_context: LongContext | None = None
+    currency: str | None = None
 
     @property
     def ratio(self) -> float:

@@ -22,6 +22,12 @@ CUT_SHORT = ("ContextOverflow", "TimeExceeded")
 UNCACHED = "-uncached"
 """Ends the fingerprint of an arm without prefix caching. The rest is what it has with caching."""
 BUSY_CPU = "other programs kept the rig or the engine waiting for the processor"
+TEMPLATE_FILE = "inputs/chat_template.jinja"
+
+
+def policy_file(fingerprint: str, link: int) -> str:
+    """Where a run keeps the source of an arm's policy, or of one in its chain."""
+    return f"policies/{fingerprint}.{link}.py"
 
 
 class Line(BaseModel):
@@ -60,7 +66,14 @@ class Call(Line):
 
 class Attempt(Line):
     file = "attempts.jsonl"
-    rare = ("blocks", "cold_hits", "miss_pattern", "recomputed_tokens", "offloaded_tokens")
+    rare = (
+        "blocks",
+        "cold_hits",
+        "miss_pattern",
+        "recomputed_tokens",
+        "offloaded_tokens",
+        "fidelity",
+    )
     attempt_id: str
     block: str
     arm: str

@@ -56,6 +56,13 @@ class Trajectories:
     def of(self, attempt: Attempt) -> dict[str, Any]:
         """In mini-swe-agent's format, with `views` added."""
         path = self._folder / str(attempt.trajectory)
+        if (
+            Path(str(attempt.trajectory)).is_absolute()
+            or ".." in Path(str(attempt.trajectory)).parts
+        ):
+            raise BadInput(
+                f"{self._folder} names a trajectory outside itself: {attempt.trajectory}"
+            )
         try:
             if attempt.trajectory == Relayed.file:
                 return self._relayed.trajectory(attempt.attempt_id)

@@ -11,6 +11,7 @@ from rig.core.files import write_whole
 from rig.core.terminal import plain
 from rig.record.reader import Record
 from rig.report.figures import draw
+from rig.report.papers import as_latex, caption, difference_rows, latex_table, methods
 from rig.report.table import tables
 from rig.stats.document import Summary
 
@@ -22,27 +23,44 @@ def export(
     record: Record,
     folders: Sequence[Path],
 ) -> None:
-    """Markdown has the tables as they are printed. CSV has every figure, unrounded."""
-    for name, rows in tables(summary).items():
-        write_whole(folder / f"{name}.md", markdown(rows) + f"\nSource: {summary['source']}.\n")
+    """Markdown and LaTeX have the tables as they are printed. CSV has every figure, unrounded."""
+    for name, text in table_files(summary, record).items():
+        write_whole(folder / name, text)
     data = {"arms": summary["arms"], "contrasts": summary["contrasts"], "attempts": attempts}
     for point in summary["sweep"]["points"] if summary["sweep"] else ():
         load = {"rho": point["rho"], "concurrency": point["concurrency"], "blocks": point["blocks"]}
         data.setdefault("sweep_arms", []).extend(load | each for each in point["arms"])
         data.setdefault("sweep_contrasts", []).extend(load | each for each in point["contrasts"])
     for name, items in data.items():
-        write_whole(
-            folder / f"{name}.csv", _csv([i | {"source": summary["source"]} for i in items])
-        )
+        labels = {"source": summary["source"], "baseline": summary["baseline"]}
+        write_whole(folder / f"{name}.csv", _csv([item | labels for item in items]))
     for drawing in draw(summary, record, folders, ("png", "svg", "pdf")):
         for form, content in drawing.files.items():
             (folder / f"{drawing.name}.{form}").write_bytes(content)
 
 
+def table_files(summary: Summary, record: Record) -> dict[str, str]:
+    found = tables(summary) | (
+        {"differences": difference_rows(summary)} if summary["contrasts"] else {}
+    )
+    paragraph = plain(methods(summary, record))
+    files = {
+        "methods.md": _as_markdown(paragraph) + "\n",
+        "methods.tex": as_latex(paragraph) + "\n",
+    }
+    for name, rows in found.items():
+        files[f"{name}.md"] = f"{markdown(rows)}\n{_as_markdown(caption(summary))}\n"
+        files[f"{name}.tex"] = latex_table(rows, caption(summary))
+    return files
+
+
+def _as_markdown(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&$~])", r"\\\1", " ".join(plain(text).split()))
+
+
 def markdown(rows: list[list[str]]) -> str:
     def line(cells: Sequence[str]) -> str:
-        texts = (" ".join(plain(cell).split()) for cell in cells)
-        return "| " + " | ".join(re.sub(r"([\\`*_\[\]<>|&$~])", r"\\\1", t) for t in texts) + " |\n"
+        return "| " + " | ".join(map(_as_markdown, cells)) + " |\n"
 
     return line(rows[0]) + "| --- " * len(rows[0]) + "|\n" + "".join(map(line, rows[1:]))
 
@@ -62,7 +80,7 @@ def _flat(item: dict[str, Any], prefix: str = "") -> dict[str, Any]:
         if key.endswith("_ci"):
             value = dict(zip(("low", "high"), value or (None, None), strict=True))
         elif isinstance(value, list):
-            value = len(value) if key == "lost_facts" else "; ".join(value)
+            value = len(value) if key in ("lost_facts", "marks") else "; ".join(value)
         if isinstance(value, dict):
             cells |= _flat(value, f"{prefix}{key}.")
         elif isinstance(value, str):

@@ -1,11 +1,14 @@
 """A contrast in plain words."""
 
+import math
 from collections.abc import Iterator
+from typing import Any
 
 from rig.stats.contrast import BREAK_EVENS
 from rig.stats.document import Figures, Summary
 from rig.stats.intervals import MIN_CLUSTERS
 from rig.stats.quality import GATE_POINTS
+from rig.stats.words import cost_unit
 
 COSTS = {
     "uncached_tokens": ("uncached tokens", "+,.0f"),
@@ -137,12 +140,13 @@ def _quality(contrast: Figures) -> str:
     return text
 
 
-def costs(contrast: Figures) -> str:
+def costs(contrast: Figures, prices: dict[str, Any] | None = None) -> str:
     """The measured differences for an attempt, each with its interval."""
     parts = []
     for figure, (label, form) in COSTS.items():
         if (delta := contrast[f"delta_{figure}"]) is not None:
             bounds = contrast[f"delta_{figure}_ci"]
+            label = f"{cost_unit(prices)} {label}" if figure == "cost" else label
             form = "+,.0f" if abs(delta) >= 1000 else form
             interval = f" ({bounds[0]:{form}} to {bounds[1]:{form}})" if bounds else ""
             parts.append(f"{delta:{form}} {label}{interval}")
@@ -155,6 +159,8 @@ def costs(contrast: Figures) -> str:
             low, high = contrast[f"delta_{BREAK_EVENS[label]}_ci"] or (0, 0)
             doubt = ", though that may be chance" * (not bounds and low < 0 < high)
             text += f" {gain} {where}{doubt}."
+    if (kept := contrast.get("facts_kept")) is not None and kept < 1:
+        text += f" It keeps {math.floor(kept * 100)}% of the facts that the agent later used."
     return text
 
 
@@ -170,14 +176,17 @@ def _about_caching(summary: Summary) -> Iterator[str]:
         # With no hits on one side or both, a break-even in ρ would mislead.
         no_rho = each | {f"{label}_verdict": "unknown" for label in GAINS}
         load = f" {each['load']}" if each["load"] else ""
-        text += f" {_tokens(each)}{load}.{_quality(each)} {costs(no_rho)}"
+        text += f" {_tokens(each)}{load}.{_quality(each)} {costs(no_rho, summary['prices'])}"
         yield text if summary["source"] == "measured" else f"{text} [{summary['source']}]"
 
 
 def about_the_run(summary: Summary) -> Iterator[str]:
     yield from _about_caching(summary)
     for twin in summary["noise_floor"]:
-        text = f"Noise floor: {twin['name']} is {twin['baseline']} again. {costs(twin)}"
+        text = (
+            f"Noise floor: {twin['name']} is {twin['baseline']} again. "
+            f"{costs(twin, summary['prices'])}"
+        )
         if twin["arm_better"] is not None:
             differ = twin["arm_better"] + twin["baseline_better"]
             text += f" They disagree on {differ} of {twin['pairs']} tasks."

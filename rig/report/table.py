@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 from rig.record.prices import PARTS
 from rig.stats.document import Figures, Summary, Sweep
+from rig.stats.summary import ranked_as_recommended
+from rig.stats.words import unit_of
 
 
 def _figure(key: str, form: str, scale: float = 1) -> Callable[[Figures], str]:
@@ -60,6 +62,8 @@ ROWS = {
     "KV occupancy, fraction x s": _figure("kv_occupancy_s", ",.2f"),
     "Write amplification": _figure("write_amplification", ".2f"),
     "Later-used facts kept": _figure("facts_kept", ".1%"),
+    "Corrections kept": _figure("corrections_kept", ".1%"),
+    "Reasons for edits kept": _figure("reasons_kept", ".1%"),
     "Repeated commands": _figure("repeated_commands", ".2f"),
     "Re-fetches": _figure("refetches", ".2f"),
     "Cost": lambda arm: money(arm["cost"]),
@@ -82,6 +86,20 @@ ROWS = {
     "Seconds per resolved": _per_resolved("wall_s"),
     "J above idle per resolved": _per_resolved("net_energy_j"),
 }
+RANKED_BY = {
+    "cost": "Cost",
+    "net_energy_j": "Energy above idle",
+    "wall_s": "Wall time",
+    "uncached_tokens": "Uncached",
+}
+RANKING = {
+    "peak_prompt_tokens": ("Peak prompt", ",.0f"),
+    "facts_kept": ("Facts kept", ".1%"),
+    "corrections_kept": ("Corrections kept", ".0%"),
+    "reasons_kept": ("Reasons kept", ".0%"),
+    "resolved": ("Resolved", "d"),
+    "score": ("Recall@5", ".3f"),
+}
 ALWAYS = ("Attempts", "Cached tokens C")
 METERED = ("Resolved", "GPU energy, J")
 UNDER_LOAD: tuple[str, ...] = ("Achieved ρ", "Attempts an hour", "Output tokens a second")
@@ -101,8 +119,8 @@ IN_A_SWEEP = {
 def tables(summary: Summary) -> dict[str, list[list[str]]]:
     """The tables that this run calls for, by name."""
     found = {"table": table_rows(summary)}
-    if len(summary["arms"]) > 3 or (summary["prices"] and summary["contrasts"]):
-        found["ranking"] = ranking_rows(summary)
+    if summary["contrasts"]:
+        found["ranking"] = ranking_rows(ranked_as_recommended(summary))
     if summary["sweep"]:
         found["sweep"] = sweep_rows(summary["sweep"])
     return found
@@ -134,17 +152,15 @@ def table_rows(summary: Summary) -> list[list[str]]:
 
 def ranking_rows(summary: Summary) -> list[list[str]]:
     """The arms from cheapest to dearest. A star marks those unbeaten on cost and peak prompt."""
-    figure = summary["ranked_by"]
-    base = next(arm[figure] for arm in summary["arms"] if arm["name"] == summary["baseline"])
-    live = summary["source"] == "measured"
-    kept = "Resolved" if live else "Later-used facts kept"
-    rows = [["", "Arm", figure.replace("_", " ").capitalize(), "x baseline", "Peak prompt"]]
-    if live and any(arm["score"] is not None for arm in summary["arms"]):
-        kept = "Recall@5"
-    rows[0].append(kept if live else "Facts kept")
-    for arm in sorted(summary["arms"], key=lambda arm: arm["rank"] or float("inf")):
+    figure, arms = summary["ranked_by"], summary["arms"]
+    base = next(arm[figure] for arm in arms if arm["name"] == summary["baseline"])
+    beside = {key: label for key, label in RANKING.items() if key != figure}
+    beside = {k: label for k, label in beside.items() if any(arm[k] is not None for arm in arms)}
+    heading = f"{RANKED_BY[figure]}, {unit_of(figure, summary['prices'])}"
+    rows = [["", "Arm", heading, "x baseline", *(label for label, _ in beside.values())]]
+    for arm in sorted(arms, key=lambda arm: arm["rank"] or float("inf")):
         place = f"{arm['rank'] or '-'}{'*' if arm['unbeaten'] else ''}"
         ratio = f"{arm[figure] / base:.2f}" if base and arm["rank"] else "n/a"
-        peak = ROWS["Peak prompt"](arm)
-        rows.append([place, arm["name"], money(arm[figure]), ratio, peak, ROWS[kept](arm)])
+        cells = (_figure(key, form)(arm) for key, (_, form) in beside.items())
+        rows.append([place, arm["name"], money(arm[figure]), ratio, *cells])
     return rows

@@ -8,12 +8,15 @@ from rich.table import Table
 
 from rig.core.terminal import plain, plain_console
 from rig.report.findings import about_sweep
+from rig.report.glossary import TERMS, describe_policy, title
 from rig.report.sentences import about_the_run, costs, sentence
-from rig.report.table import tables
+from rig.report.table import RANKED_BY, RANKING, tables
 from rig.stats.document import Summary
+from rig.stats.words import cost_unit
 
 ARM_WIDTH = 14
 PADDING = 3
+MOST_DESCRIBED = 20  # arms
 PIPED_WIDTH = 160
 
 
@@ -25,18 +28,33 @@ def print_report(summary: Summary) -> None:
     def say(text: str) -> None:
         console.print(plain(text), soft_wrap=True)
 
-    say(f"{summary['study']}: {summary['model']} on {summary['engine'] or 'no engine yet'}")
-    say("Counts of attempts and errors are totals; the other figures are means per attempt.")
-    found = tables(summary)
-    for rows in _side_by_side(found["table"], console.width):
-        print_table(console, rows, words=rows[0][0])
-    if summary["contrasts"]:
-        say(f"Against {summary['baseline']}, with 95% intervals ({summary['intervals']}):")
-    for contrast in summary["contrasts"]:
-        say(f"{sentence(contrast, summary['source'])}\n  {costs(contrast)}\n")
+    found, answer = tables(summary), summary["recommendation"]
+    say(f"{title(summary)} ({summary['engine'] or 'no engine yet'})\n")
+    say(f"{answer['sentence']}\n")
+    for term in ("arm", "attempt", "observation"):
+        say(f"{term.capitalize()}: {TERMS[term]}")
+    for arm in summary["arms"]:
+        if not summary["arms"][MOST_DESCRIBED:] or arm["name"] in (
+            answer["arm"],
+            summary["baseline"],
+        ):
+            say(f"  {arm['name']}: {describe_policy(arm['policy'])}")
     if "ranking" in found:
         print_table(console, found["ranking"], words="Arm")
         say(f"* No other arm is both cheaper and smaller at its peak. [{summary['source']}]")
+        say(f"{RANKED_BY[answer['by']]}: {TERMS[answer['by']]}")
+        for key, (label, _) in RANKING.items():
+            if label in found["ranking"][0]:
+                say(f"{label}: {TERMS[key]}")
+        say(f"\n{TERMS['rho_star']}")
+        say(f"Against {summary['baseline']}, with 95% intervals ({summary['intervals']}):")
+    order = [row[1] for row in found.get("ranking", ())]
+    for contrast in sorted(summary["contrasts"], key=lambda each: order.index(each["name"], 1)):
+        say(f"{sentence(contrast, summary['source'])}\n  {costs(contrast, summary['prices'])}\n")
+    unit = f" Costs are in {cost_unit(summary['prices'])}." * bool(summary["prices"])
+    say(f"Counts of attempts and errors are totals; the other figures are means per attempt.{unit}")
+    for rows in _side_by_side(found["table"], console.width):
+        print_table(console, rows, words=rows[0][0])
     if "sweep" in found:
         print_table(console, found["sweep"], words="Arm")
     for text in about_sweep(summary):
@@ -62,16 +80,16 @@ def _side_by_side(rows: list[list[str]], width: int) -> Iterator[list[list[str]]
 
 
 def print_table(console: Console, rows: list[list[str]], words: str) -> None:
-    """Titles and arms' names may fold. A number never does: its first line would look whole."""
+    """Headings and arms' names may fold. A number never does: its first line would look whole."""
     table = Table(box=box.SIMPLE_HEAD)
-    for title, *cells in zip(*rows, strict=True):
+    for heading, *cells in zip(*rows, strict=True):
         least = max(map(len, cells))
         table.add_column(
-            plain(title),
-            justify="left" if title == words else "right",
+            plain(heading),
+            justify="left" if heading == words else "right",
             overflow="fold",
-            no_wrap=title == words != "Arm",
-            min_width=ARM_WIDTH if title == words == "Arm" else least,
+            no_wrap=heading == words != "Arm",
+            min_width=ARM_WIDTH if heading == words == "Arm" else least,
         )
     for row in rows[1:]:
         table.add_row(*map(plain, row))

@@ -20,7 +20,15 @@ from rig.record.folder import RunFolder
 from rig.record.prices import load_prices
 from rig.record.profile import load_profile
 from rig.record.reader import Record, read_attempts, read_manifest
-from rig.record.schema import FORMAT, MANIFEST, PACKED_FORMAT, UNCACHED, ArmEntry, Manifest
+from rig.record.schema import (
+    FORMAT,
+    MANIFEST,
+    PACKED_FORMAT,
+    TEMPLATE_FILE,
+    UNCACHED,
+    ArmEntry,
+    Manifest,
+)
 from rig.record.store import MemoryStore, Store
 from rig.runner.attempts import Arm
 from rig.runner.deadline import Deadline, TimeUp
@@ -101,6 +109,11 @@ class Job:
         with RunFolder(folder, packed=manifest.format == PACKED_FORMAT) as store:
             manifest = self._going_on(folder, manifest)
             store.save(MANIFEST, manifest.model_dump_json(indent=2))
+            for arm in self.study.arms:
+                links = self._policies[arm.name].links
+                store.save_sources(self._entry(arm), [link.source for link in links])
+            if self.study.chat_template:
+                store.save(TEMPLATE_FILE, read_text(self.study.chat_template))
             self.began = True
             self.workload.take_over(folder)
             try:

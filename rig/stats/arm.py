@@ -48,6 +48,8 @@ def describe_arm(name: str, rows: list[Row]) -> dict[str, Any]:
         "cost_parts": {part: mean(column(rows, f"{part}_cost")) for part in PARTS},
         "used_facts": None if used is None else int(used),
         "facts_kept": 1 - sum(len(row["lost_facts"]) for row in rows) / used if used else None,
+        "corrections_kept": over("kept_corrections", "corrections"),
+        "reasons_kept": over("kept_reasons", "reasons"),
         # Failures are paid for too, so their cost is spread over the successes.
         "per_resolved": {figure: over(figure, "resolved") for figure in PER_RESOLVED},
         "format_errors": sum(row["format_errors"] for row in rows),

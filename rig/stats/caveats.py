@@ -11,6 +11,7 @@ from rig.record.schema import ALONE, BUSY_CPU, ArmEntry
 from rig.stats.document import Caveats
 from rig.stats.doubts import beside_provider, energy_meters, idle_drift, missed_hits, slowed_machine
 from rig.stats.rows import Row
+from rig.study.policy_text import links
 from rig.study.settings import Load
 
 SOURCES = {
@@ -25,6 +26,23 @@ SOURCES = {
     "predicted": (
         "These figures are predicted by a model of the cache, not measured. The turns are held "
         "fixed, so they cannot show what an agent would do differently under a policy."
+    ),
+}
+ASSUMED = {
+    "subagent": (
+        "subagent is assumed to hand over each long result and nothing else, and its helper to "
+        "report in one call. A live model may delegate more, and a helper may run commands."
+    ),
+    "self-forget": "Under self-forget, the script chooses when to forget, and what to keep.",
+    "fork": "Under fork, each branch follows the same script, so this shows the cost and no gain.",
+    "fold-tools": (
+        "fold-tools assumes that the model calls a tool rightly from its name alone. Where it must "
+        "first ask for the definition, each unfolding costs one call more."
+    ),
+    "split": "split assumes that the agent goes on after a handover as it did without one.",
+    "via": (
+        "via judges the prompts that the other proxy passed on. The agent never uses a tool that "
+        "the proxy adds, and the proxy's own time is not in a prediction."
     ),
 }
 
@@ -56,6 +74,7 @@ def caveats(
     if profile:
         notes += _with_profile(record, profile)
         warnings += _beyond_profile(record, profile, every)
+    notes += _assumptions(record)
     notes += _about_loads(record)
     beside, unlike = beside_provider(record, arms[names[0]])
     notes += beside
@@ -68,6 +87,12 @@ def caveats(
             "The verdicts use complete pairs only."
         )
     return {"notes": list(dict.fromkeys(notes)), "warnings": list(dict.fromkeys(warnings))}
+
+
+def _assumptions(record: Record) -> Iterator[str]:
+    used = {link.partition(":")[0] for arm in record.manifest.arms for link in links(arm.policy)}
+    if record.manifest.source != "measured":
+        yield from (text for policy, text in ASSUMED.items() if policy in used)
 
 
 def _about_loads(record: Record) -> Iterator[str]:

@@ -38,7 +38,15 @@ class Caveats(TypedDict):
     """Why they may not mean what they seem."""
 
 
+class Recommendation(TypedDict):
+    arm: str | None
+    """The baseline if nothing clearly beats it, and None if there is nothing to compare."""
+    by: str
+    sentence: str
+
+
 class Summary(Point, Caveats):
+    recommendation: Recommendation
     study: str
     model: str
     engine: str | None

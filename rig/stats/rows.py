@@ -59,6 +59,8 @@ def attempt_rows(
             }
         )
         del row["cold_hits"]
+        del row["fidelity"]
+        row.update(attempt.fidelity or {})
         rows.append(row | _when_alone(row, attempt, calls, prices, profile))
     _prefer_measured_alone(rows)
     # A task's time is withheld in every arm, so that the arms' means stay comparable.

@@ -13,7 +13,9 @@ from rig.stats.caveats import caveats
 from rig.stats.contrast import contrast
 from rig.stats.document import Figures, Summary
 from rig.stats.intervals import METHODS
+from rig.stats.marks import about_marks, marked_calls
 from rig.stats.projection import study_hours
+from rig.stats.recommendation import cheapest_settings, recommend
 from rig.stats.rows import PREDICTED, Row, attempt_rows, load_of
 from rig.stats.sweep import describe_sweep
 from rig.study.settings import Load
@@ -44,8 +46,9 @@ def summarize(
         if first.fingerprint == second.fingerprint
     ]
     live = manifest.source == "measured"
-    described = [
-        describe_arm(arm.name, arms[arm.name]) | {"uncached": arm.uncached} for arm in manifest.arms
+    described: list[Figures] = [
+        describe_arm(arm.name, arms[arm.name]) | {"uncached": arm.uncached, "policy": arm.policy}
+        for arm in manifest.arms
     ]
     rank(described, ranked_by := "cost" if prices else "uncached_tokens", live)
     compared, further = like_with_like(manifest.arms, baseline)
@@ -55,7 +58,13 @@ def summarize(
     found = caveats(record, loads, profile)
     if intervals == "bootstrap":
         found["notes"].append("With a dozen clusters, the paper's 95% bootstrap covers about 90%.")
-    return {
+    for arm in described:
+        arm["marks"] = marked_calls(record, arms[arm["name"]], arms[baseline])
+        found["notes"] += about_marks(arm)
+    for each in contrasts:
+        each["facts_kept"] = next(a["facts_kept"] for a in described if a["name"] == each["name"])
+    summary: Summary = {
+        "recommendation": {"arm": None, "by": ranked_by, "sentence": ""},
         "study": manifest.name,
         "model": manifest.study["model"],
         "engine": manifest.setup.conditions["engine"] if manifest.setup else None,
@@ -92,6 +101,18 @@ def summarize(
         ],
         **found,
     }
+    summary["recommendation"] = recommend(summary, record)
+    summary["notes"] += cheapest_settings(summary)
+    return summary
+
+
+def ranked_as_recommended(summary: Summary) -> Summary:
+    """For showing. The JSON's own ranks are by the bill or else by prefill, as released."""
+    by, arms = summary["recommendation"]["by"], [dict(arm) for arm in summary["arms"]]
+    rank(arms, by, summary["source"] == "measured")
+    shown = summary.copy()
+    shown["ranked_by"], shown["arms"] = by, arms
+    return shown
 
 
 def _add_margins(

@@ -86,6 +86,11 @@ def _stored(trace: Trace) -> dict[str, Any]:
     info: dict[str, Any] = {"tools": trace.tools, "preload": trace.preload}
     info["pauses_s"] = [turn.pause_s for turn in trace.turns]
     messages = trace.messages + last
+    turns = [(turn.history, turn.reply) for turn in trace.turns]
+    if turns != [
+        (i, message) for i, message in enumerate(messages) if message["role"] == "assistant"
+    ]:
+        info["turns"] = turns  # some call left no reply in the history, or some reply was no call
     for i, action in trace.actions.items():
         if messages[i]["role"] == "user":  # nothing else may show that it is an observation
             extra = {"command": action.command, "returncode": action.exit_status}

@@ -9,7 +9,7 @@ from rig.wire.parts import count
 from rig.wire.responses import read_item, read_reply
 from rig.workloads.traces.builder import Builder, seconds_between, time_of
 from rig.workloads.traces.formats import Document
-from rig.workloads.traces.trace import Trace
+from rig.workloads.traces.trace import Trace, Turn
 
 
 def read_mini(data: dict[str, Any]) -> Trace:
@@ -19,6 +19,8 @@ def read_mini(data: dict[str, Any]) -> Trace:
     for raw in data["messages"]:
         if raw.get("role") != "exit":
             _add(log, raw)
+    if "turns" in info:
+        log.trace.turns = [Turn(int(history), reply) for history, reply in info["turns"]]
     for turn, pause_s in zip(log.trace.turns, info.get("pauses_s") or (), strict=False):
         turn.pause_s = seconds_between(0, pause_s)  # as a replay or a prediction stores them
     log.note_uncounted(count(info.get("model_stats") or {}, "api_calls"))

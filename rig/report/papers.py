@@ -1,0 +1,164 @@
+"""What a paper needs: a table of the differences with their intervals, LaTeX, and the methods."""
+
+import re
+from collections.abc import Iterator
+
+from rig.core.terminal import plain
+from rig.record.reader import Record
+from rig.report.glossary import describe_policy
+from rig.stats.document import Figures, Summary
+from rig.stats.words import counted, unit_of
+
+DIFFERENCES = {
+    "prompt_tokens": "Δ prompt",
+    "uncached_tokens": "Δ uncached",
+    "cost": "Δ cost",
+    "wall_s": "Δ wall time",
+    "net_energy_j": "Δ energy above idle",
+}
+TURNS = {
+    "measured": "The model's replies were live",
+    "scripted": "The replies were scripted, so the results say nothing of quality",
+    "replayed": "Recorded turns were replayed on the engine, so the results say nothing of quality",
+    "predicted": (
+        "The figures are predicted from recorded turns by a model of the cache, and not measured"
+    ),
+}
+LATEX = {c: f"\\{c}" for c in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+    "*": "{*}",
+    "ρ": r"$\rho$",
+    "Δ": r"$\Delta$",
+    "±": r"$\pm$",
+    "≥": r"$\geq$",
+}
+
+
+def difference_rows(summary: Summary) -> list[list[str]]:
+    """Each arm less the baseline, for an attempt, with the 95% interval where there is one."""
+    columns = {
+        f"delta_{figure}": f"{label}, {unit_of(figure, summary['prices'])}"
+        for figure, label in DIFFERENCES.items()
+    } | {"delta_quality_points": "Δ quality, points", "rho_star": "ρ*"}
+    known = [key for key in columns if any(each[key] is not None for each in summary["contrasts"])]
+    header = [f"Against {summary['baseline']}", "Pairs", *(columns[key] for key in known)]
+    return [header] + [
+        [each["name"], str(each["pairs"]), *(_with_interval(each, key) for key in known)]
+        for each in summary["contrasts"]
+    ]
+
+
+def _with_interval(contrast: Figures, key: str) -> str:
+    if (value := contrast[key]) is None:
+        return "n/a"
+    form = ".2f" if key == "rho_star" else "+,.0f" if abs(value) >= 100 else "+.3g"
+    bounds = contrast.get(f"{key}_ci")
+    return f"{value:{form}}" + (f" ({bounds[0]:{form}} to {bounds[1]:{form}})" if bounds else "")
+
+
+def caption(summary: Summary) -> str:
+    return (
+        f"Source: {summary['source']}. Baseline: {summary['baseline']}. Figures are means for an "
+        f"attempt, and intervals are 95% ({summary['intervals']})."
+    )
+
+
+def as_latex(text: str) -> str:
+    return "".join(LATEX.get(character, character) for character in " ".join(plain(text).split()))
+
+
+def latex_table(rows: list[list[str]], caption: str) -> str:
+    head, *body = (" & ".join(map(as_latex, row)) + r" \\" for row in rows)
+    lines = [r"% It needs \usepackage{booktabs}.", r"\begin{table}", r"\centering"]
+    lines += [
+        rf"\caption{{{as_latex(caption)}}}",
+        rf"\begin{{tabular}}{{l{'r' * len(rows[0][1:])}}}",
+    ]
+    lines += [
+        r"\toprule",
+        head,
+        r"\midrule",
+        *body,
+        r"\bottomrule",
+        r"\end{tabular}",
+        r"\end{table}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def methods(summary: Summary, record: Record) -> str:
+    """One paragraph, in which every statement comes from the record."""
+    return " ".join(_statements(summary, record))
+
+
+def _statements(summary: Summary, record: Record) -> Iterator[str]:
+    manifest, setup = record.manifest, record.manifest.setup
+    conditions, details = (setup.conditions, setup.details) if setup else ({}, {})
+    version = details.get("packages", {}).get("prefix-rig")
+    revision = (
+        f" (revision {str(conditions['model_revision'])[:12]})"
+        if conditions.get("model_revision")
+        else ""
+    )
+    tasks = {attempt.task for attempt in record.attempts if attempt.valid}
+    yield (
+        f"We used prefix-rig{f' {version}' if version else ''} with {summary['model']}{revision} "
+        "on "
+        f"{summary['engine']}, for {counted(summary['valid_attempts'], 'attempt')} at "
+        f"{counted(len(tasks), 'task')} under {counted(len(manifest.arms), 'arm')}, with "
+        f"{summary['baseline']} as the baseline. {TURNS[summary['source']]}."
+    )
+    policies = {re.split(r"[:-](?=\d|\w+=)", arm.policy)[0]: arm for arm in reversed(manifest.arms)}
+    for arm in reversed(policies.values()):
+        yield f"{arm.name}: {describe_policy(arm.policy)}".replace("of your own", "of our own")
+    if manifest.name != "proxy":
+        yield from _protocol(summary, record)
+    if (cards := conditions.get("gpus")) and any(a["energy_j"] for a in summary["arms"]):
+        names = ", ".join(card["name"] for card in cards)
+        yield (
+            f"Energy was read through NVML on {names}, and idle power was measured and subtracted."
+        )
+    if prices := summary["prices"]:
+        rates = (
+            f"{key.replace('_', ' ')} {prices[key]:g}"
+            for key in ("uncached", "cache_read", "cache_write", "output")
+            if prices[key] is not None
+        )
+        yield f"Prices for {counted(prices['per_tokens'], 'token')} were: {', '.join(rates)}."
+    if first := next(iter(summary["contrasts"]), None):
+        yield (
+            f"Arms were compared on complete pairs, with 95% {summary['intervals']} intervals over "
+            f"{counted(first['clusters'], 'cluster')}, by {first['clustered_by']}."
+        )
+    if summary["invalid"]:
+        yield (
+            f"Faults made {counted(len(summary['invalid']), 'further attempt')} invalid, which no "
+            "figure counts."
+        )
+    yield from (f"A warning of the rig: {warning}" for warning in summary["warnings"])
+
+
+def _protocol(summary: Summary, record: Record) -> Iterator[str]:
+    manifest = record.manifest
+    agent, scope = manifest.study["agent"], manifest.study["protocol"]["cache_scope"]
+    if summary["source"] == "measured":
+        yield (
+            f"The agent was mini-swe-agent, at temperature {agent['temperature']:g}, with at most "
+            f"{counted(agent['max_calls'], 'call')} and {agent['max_seconds']:,} s an attempt."
+        )
+    agents = summary["concurrency"]
+    shared = scope == "block" or (scope == "auto" and agents > 1)
+    yield (
+        f"{'One attempt ran at a time' if agents == 1 else f'{agents} attempts ran at once'}, and "
+        f"each {'block of one arm' if shared else 'attempt'} started with a cold prefix cache."
+    )
+    if size := manifest.setup and manifest.setup.conditions.get("block_size"):
+        yield f"The cache's blocks held {counted(size, 'token')}."
+    if summary["rho"] < 1:
+        yield f"Each call kept its cache with a chance of {summary['rho']:g}."
