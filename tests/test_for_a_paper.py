@@ -27,7 +27,7 @@ def answer(folder, tiny, *policies, **settings):
 
 
 def test_the_answer_names_the_winner_the_figure_the_saving_and_the_load(tmp_path, tiny):
-    folder = write_recordings(tmp_path / "long", 6, turns=25, words=150)
+    folder = write_recordings(tmp_path / "long", 6, turns=45, words=100)
     policies = ("mask-5", "thrifty", "hindsight")
     found, arms = answer(folder, tiny, *policies, prices="cached")
     assert (found["arm"], found["by"], arms.cost.idxmin()) == ("thrifty", "cost", "hindsight")
@@ -154,7 +154,18 @@ def test_repeating_says_what_it_runs_and_compares(cli, published, tiny):
 
 
 def test_a_scripted_run_is_repeated_from_its_bundle(cli, study, tiny):
-    cli("run", study, "--max-calls", 4, "--tasks", ROOT / "tasks/corrected", "--out", "run")
+    cli(
+        "run",
+        study,
+        "--max-calls",
+        4,
+        "--tasks",
+        ROOT / "tasks/corrected",
+        "--set",
+        "tasks.ids=[]",
+        "--out",
+        "run",
+    )
     assert cli("bundle", "run").status == 0
     found = cli("repeat", "run.zip", "--model", tiny, "--yes", "--json").json
     assert found["same_counts"] and found["same_inputs"]

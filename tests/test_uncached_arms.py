@@ -1,5 +1,7 @@
 """Arms that run without prefix caching, beside arms that run with it."""
 
+from pathlib import Path
+
 import pytest
 from helpers import lines
 from real_vllm import attached, launched
@@ -36,6 +38,7 @@ def test_an_attached_server_gets_a_fresh_salt_for_each_call(cli, on_fake):
     text = cli("report", "run").out
     assert "Prefix caching off in both: mask-off, against eager-off, sends" in text
     assert "Prefix caching on against off: eager, against eager-off, sends as many" in text
+    assert "Prefix caching on against off: mask-2" in Path("run/report.html").read_text()
     turned = cli("report", "run", "--baseline", "eager-off", "--json").json
     assert [each["name"] for each in turned["contrasts"]] == ["mask-off"]
     causes = cli("explain", "run", "--json").arms["eager-off"]["causes"]

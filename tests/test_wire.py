@@ -1,13 +1,16 @@
 """rig.apply, and with it how a policy's edits get back into each form of request."""
 
+import asyncio
 import json
+import re
 from copy import deepcopy
 from random import Random
 
 import pytest
-from helpers import conversation
+from helpers import ROOT, conversation
 
 import rig
+from rig.policies.check import find_problem
 from rig.policies.spec import load_policy
 from rig.proxy.editor import Editor
 from rig.proxy.recorder import Prompt
@@ -103,8 +106,6 @@ def test_masking_in_the_other_forms_changes_the_old_results_and_nothing_else():
     ["truncate:budget=1", "summary:trigger=1,length=1,keep=1", "forget:unit=turns", "compact"],
 )
 def test_what_is_written_reads_back_as_a_prompt_that_can_be_sent(wire, make, policy):
-    from rig.policies.check import find_problem
-
     body = edited(wire, make(6), policy)
     assert find_problem(Parsed(wire, body).messages) is None
     assert "_source" not in json.dumps(body)
@@ -167,13 +168,9 @@ def test_a_policy_that_fails_leaves_the_messages_and_warns():
         rig.apply("msk-2", messages)
 
 
-def test_the_manuals_litellm_hook_masks():
-    import asyncio
-    import re
-
-    from helpers import ROOT
-
-    pytest.importorskip("litellm")
+@pytest.mark.exhaustive
+def test_the_manuals_litellm_hook_masks(monkeypatch):
+    monkeypatch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "True")
     code = re.search(
         r"```python\n(.*?CustomLogger.*?)```", (ROOT / "docs/proxy.md").read_text(), re.S
     )

@@ -59,10 +59,11 @@ def _trade_off(summary: Summary) -> Iterator[Chart]:
     ranked = [arm for arm in summary["arms"] if arm["rank"]]
     gains = {
         "tasks resolved": [a["resolved"] and a["resolved"] / a["attempts"] for a in ranked],
+        "Recall@5": [arm["score"] for arm in ranked],
         "later-used facts kept": [arm["facts_kept"] for arm in ranked],
     }
     if summary["source"] != "measured":  # with fixed turns, every arm resolves the same tasks
-        del gains["tasks resolved"]
+        del gains["tasks resolved"], gains["Recall@5"]
     for label, shares in gains.items():
         series = [
             Series(arm["name"], known([arm[cost.key]]), known([100 * share]), "dots")

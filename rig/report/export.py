@@ -27,6 +27,8 @@ def export(
     for name, text in table_files(summary, record).items():
         write_whole(folder / name, text)
     data = {"arms": summary["arms"], "contrasts": summary["contrasts"], "attempts": attempts}
+    if summary["caching"]:
+        data["caching"] = summary["caching"]
     for point in summary["sweep"]["points"] if summary["sweep"] else ():
         load = {"rho": point["rho"], "concurrency": point["concurrency"], "blocks": point["blocks"]}
         data.setdefault("sweep_arms", []).extend(load | each for each in point["arms"])

@@ -15,7 +15,7 @@ from rig.report.charts import charts as draw
 from rig.report.columns import column_of
 from rig.report.findings import about_sweep
 from rig.report.self_checks import self_checks
-from rig.report.sentences import about_the_run, costs, sentence
+from rig.report.sentences import about_caching, about_the_run, costs, sentence
 from rig.report.table import table_rows
 from rig.report.templates import render
 from rig.stats.document import Summary
@@ -45,6 +45,7 @@ def page(summary: Summary, record: Record, folders: Sequence[Path]) -> str:
         loads=page_tables.loads(summary),
         verdicts=[(sentence(each, summary["source"]), costs(each)) for each in contrasts],
         findings=list(about_sweep(summary)),
+        caching=list(about_caching(summary)),
         about=list(about_the_run(summary)),
         every_figure=table_rows(summary),
         checks=self_checks(summary, record, rows),

@@ -73,7 +73,9 @@ def ranking(summary: Summary) -> Table:
 def _against_baseline(summary: Summary, arm: Figures, cost: Column) -> Cell:
     if arm["name"] == summary["baseline"]:
         return Cell("baseline")
-    contrast = next(each for each in summary["contrasts"] if each["name"] == arm["name"])
+    contrast = next((each for each in summary["contrasts"] if each["name"] == arm["name"]), None)
+    if contrast is None:
+        return Cell("not compared", "its caching differs")
     base = next(each for each in summary["arms"] if each["name"] == summary["baseline"])
     cell = _difference(contrast, cost)
     if not (arm["rank"] and base["rank"] and base[cost.key]):  # the means are of different work

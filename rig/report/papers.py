@@ -8,6 +8,7 @@ from rig.record.reader import Record
 from rig.report.glossary import describe_policy
 from rig.stats.document import Figures, Summary
 from rig.stats.words import counted, unit_of
+from rig.study.settings import Study
 
 DIFFERENCES = {
     "prompt_tokens": "Δ prompt",
@@ -146,14 +147,15 @@ def _statements(summary: Summary, record: Record) -> Iterator[str]:
 
 def _protocol(summary: Summary, record: Record) -> Iterator[str]:
     manifest = record.manifest
-    agent, scope = manifest.study["agent"], manifest.study["protocol"]["cache_scope"]
+    study = Study.model_validate(manifest.study)
+    agent = study.agent
     if summary["source"] == "measured":
         yield (
-            f"The agent was mini-swe-agent, at temperature {agent['temperature']:g}, with at most "
-            f"{counted(agent['max_calls'], 'call')} and {agent['max_seconds']:,} s an attempt."
+            f"The agent was mini-swe-agent, at temperature {agent.temperature:g}, with at most "
+            f"{counted(agent.max_calls, 'call')} and {agent.max_seconds:,} s an attempt."
         )
     agents = summary["concurrency"]
-    shared = scope == "block" or (scope == "auto" and agents > 1)
+    shared = study.protocol.shares_cache(agents)
     yield (
         f"{'One attempt ran at a time' if agents == 1 else f'{agents} attempts ran at once'}, and "
         f"each {'block of one arm' if shared else 'attempt'} started with a cold prefix cache."

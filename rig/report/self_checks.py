@@ -64,8 +64,8 @@ def _twins(summary: Summary) -> Check:
     name, details = "Identical arms against each other", []
     for twin in summary["noise_floor"]:
         text = f"{twin['name']} is {twin['baseline']} again. {costs(twin)}"
-        if twin["only_arm_resolved"] is not None:
-            differ = twin["only_arm_resolved"] + twin["only_baseline_resolved"]
+        if twin["arm_better"] is not None:
+            differ = twin["arm_better"] + twin["baseline_better"]
             text += f" Pairs with different outcomes: {differ} of {twin['pairs']}."
         details.append(text)
     if not details:

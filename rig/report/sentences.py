@@ -164,7 +164,7 @@ def costs(contrast: Figures, prices: dict[str, Any] | None = None) -> str:
     return text
 
 
-def _about_caching(summary: Summary) -> Iterator[str]:
+def about_caching(summary: Summary) -> Iterator[str]:
     uncached = {arm["name"] for arm in summary["arms"] if arm["uncached"]}
     for each in summary["caching"]:
         state = "off" if each["name"] in uncached else "on"
@@ -181,7 +181,6 @@ def _about_caching(summary: Summary) -> Iterator[str]:
 
 
 def about_the_run(summary: Summary) -> Iterator[str]:
-    yield from _about_caching(summary)
     for twin in summary["noise_floor"]:
         text = (
             f"Noise floor: {twin['name']} is {twin['baseline']} again. "

@@ -9,7 +9,7 @@ from rich.table import Table
 from rig.core.terminal import plain, plain_console
 from rig.report.findings import about_sweep
 from rig.report.glossary import TERMS, describe_policy, title
-from rig.report.sentences import about_the_run, costs, sentence
+from rig.report.sentences import about_caching, about_the_run, costs, sentence
 from rig.report.table import RANKED_BY, RANKING, tables
 from rig.stats.document import Summary
 from rig.stats.words import cost_unit
@@ -51,6 +51,8 @@ def print_report(summary: Summary) -> None:
     order = [row[1] for row in found.get("ranking", ())]
     for contrast in sorted(summary["contrasts"], key=lambda each: order.index(each["name"], 1)):
         say(f"{sentence(contrast, summary['source'])}\n  {costs(contrast, summary['prices'])}\n")
+    for text in about_caching(summary):
+        say(f"{text}\n")
     unit = f" Costs are in {cost_unit(summary['prices'])}." * bool(summary["prices"])
     say(f"Counts of attempts and errors are totals; the other figures are means per attempt.{unit}")
     for rows in _side_by_side(found["table"], console.width):

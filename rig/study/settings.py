@@ -275,6 +275,8 @@ class Study(Section):
             raise ValueError("protocol.tool_pause_s is for fixed turns. A live agent's tools run.")
         if self.engine.hosted and (self.engine.blocks or self.protocol.blocks):
             raise ValueError("a hosted cache never fills, so it takes no blocks.")
+        if self.engine.hosted and not self.engine.prefix_caching:
+            raise ValueError("a hosted cache cannot be turned off. For none, leave out --hosted.")
         if not self.preload.encoder and any(arm.preload for arm in self.arms):
             raise ValueError("an arm asks for a preload. Name the model in preload.encoder.")
         if not self.engine.prefix_caching and any(arm.prefix_caching for arm in self.arms):
