@@ -42,7 +42,8 @@
 - say: Nobody. I will read the function once more.
   run: cat meterbox/usage.py
 - say: I will sort the readings by their minute.
-  run: sed -i 's/list(readings)/sorted(readings, key=lambda reading: reading.minute)/' meterbox/usage.py && git diff
+  run: |
+    sed -i 's/list(readings)/sorted(readings, key=lambda reading: reading.minute)/' meterbox/usage.py && git diff
 - say: The use of each meter again.
   run: |
     python -c "from meterbox.reading import parse
