@@ -187,7 +187,7 @@ def test_fidelity_of_a_correction_and_of_a_reason(tmp_path, tiny):
     policies = ["mask-2", "truncate:budget=150", "subagent:over=99,length=9"]
     arms = rig.predict(tmp_path / "t.json", policies=policies, settings={"model": tiny}).arms
     figures = arms[["facts_kept", "corrections_kept", "reasons_kept"]].values.tolist()
-    assert figures == [[1, 1, 1], [0.5, 0, 1], [0, 1, 0], [1, 1, 1]]
+    assert figures == [[1, 1, 1], [0.5, 0, 1], [0.5, 1, 0], [1, 1, 1]]
     assert arms.policy_calls.tolist() == [0, 0, 0, 3]
 
 

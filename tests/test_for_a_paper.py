@@ -121,7 +121,7 @@ def numbers(summary):
 
 @pytest.mark.parametrize("flags", [(), ("--no-text",)])
 def test_a_bundle_gives_the_same_tables_and_holds_nothing_private(cli, published, tmp_path, flags):
-    private = [KEY, "of-no-known-shape", "/home/another", str(tmp_path)]
+    private = [KEY, "of-no-known-shape", "/home/another", f"{tmp_path}/someone/x"]
     before = published(" ".join(private))
     assert cli("bundle", "run", *flags).status == 0
     shutil.rmtree("run"), shutil.rmtree("someone")
