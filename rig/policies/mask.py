@@ -4,7 +4,7 @@ from rig.policies.history import History
 
 
 def mask(history: History, keep: int = 5, every: int = 1) -> list[Message]:
-    """Replace all observations but the last `keep` with a marker, every `every` observations."""
+    """Replace all observations but the last `keep` with a marker, in steps of `every`."""
     at_least(1, keep=keep, every=every)
     # SWE-agent's rule, which counts the task as observation 0 and never masks it.
     counted = len(history.observations) + 1

@@ -7,8 +7,9 @@ from rig.policies.history import History
 
 
 def thrifty(history: History, keep: int = 5, ratio: float = 0.08) -> list[Message]:
-    """Mask observations older than the last `keep`, when that pays at this read-to-write `ratio`.
+    """Mask observations older than the last `keep`, but only when that pays for the lost cache.
 
+    `ratio` is the price of reading the cache over that of writing to it.
     Old observations cost rent: they are read again at every call. Masking them costs a rewrite of
     everything behind the first edit. Costs here are in tokens at the write price.
     """
