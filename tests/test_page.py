@@ -186,7 +186,7 @@ def test_two_policies_side_by_side_and_text_stays_text(hostile, visit):
     ours, theirs = (counts(recorded(task, arm)) for arm in (ARM, "eager"))
     expect(page.locator("#totals tbody tr")).to_have_count(3)
     rows = [row.locator("td").all_inner_texts() for row in page.locator("#totals tbody tr").all()]
-    shown = [[int(cell.replace(",", "")) for cell in row[1:5]] for row in rows]
+    shown = [[int(cell.replace(",", "")) for cell in row[:4]] for row in rows]
     assert shown == [ours, theirs, [a - b for a, b in zip(ours, theirs, strict=True)]]
     calls = len(recorded(task, ARM))
     assert marks(page) == ["", "", *["edit"] * (calls - 2), *[""] * calls]
@@ -227,7 +227,7 @@ def test_an_edit_is_told_from_an_eviction(tmp_path, visit):
     page = visit(write_calls(tmp_path / "text", calls), view="calls", call=9)
     assert marks(page) == ["", "", "", "eviction", "", "edit", "", "edit", ""]
     expect(page.locator(".call-figures dd")).to_have_text(["7,000", "unknown", "unknown", "1"])
-    expect(page.locator("#totals td").nth(3)).to_have_text("unknown")
+    expect(page.locator("#totals td").nth(2)).to_have_text("unknown")
 
     visit(write_calls(tmp_path / "bare", [(None, *call[1:]) for call in calls]), view="calls")
     assert marks(page) == ["", "", "", "miss", "", "miss", "", "miss", ""]

@@ -128,7 +128,7 @@ def _answers(document: dict[str, Any]) -> Iterator[str]:
         if not best["most_agents"]:
             yield f"{where} even one agent misses the target."
         elif best is first:
-            rest = ", and no other policy serves more" if others else ""
+            rest = ", and no other policy serves more" if others and not first["at_limit"] else ""
             yield f"{where} {first['policy']} serves {_agents(first)}{rest}."
         else:
             against = f"{first['policy']} serves {_agents(first)}"

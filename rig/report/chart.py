@@ -21,6 +21,8 @@ class Series:
     """How many attempts each y is the mean of."""
     label: str = ""
     """What to add to the name, where an arm has two series in one chart."""
+    note: str = ""
+    """What the legend says after the name."""
 
 
 @dataclass

@@ -10,7 +10,7 @@ import numpy as np
 from rig.record.reader import Record, read_lines
 from rig.record.schema import PowerSample
 from rig.report.chart import Chart, Series, Values, has_points, known
-from rig.report.columns import column_of
+from rig.report.columns import column_of, rho_text
 from rig.stats.document import Summary, Sweep
 from rig.stats.pairs import Pairs, paired
 from rig.stats.rows import Row, load_of
@@ -87,7 +87,8 @@ def _break_even(summary: Summary, arms: dict[str, list[Row]]) -> Chart:
         prompt, cached = pairs.delta("prompt_tokens"), pairs.delta("cached_tokens_alone")
         line = each["delta_prompt_tokens"] - RHOS * each["delta_cached_tokens_alone"]
         band = [pairs.method.mean(prompt - rho * cached) for rho in RHOS]
-        series.append(Series(name, known(RHOS), known(line), bounds=band))
+        note = "" if each["rho_star"] is None else f"ρ* = {rho_text(each['rho_star'])}"
+        series.append(Series(name, known(RHOS), known(line), bounds=band, note=note))
         if sweep and sweep["over"] == "rho":
             series.append(_runs_at_each_rho(sweep, name, "uncached_tokens"))
     caption = (
@@ -162,8 +163,8 @@ def _by_call(record: Record, arms: dict[str, list[Row]]) -> Iterator[Chart]:
             series[key].append(Series(name, x, means, attempts=attempts.tolist()))
     for key, (title, unit, meaning) in BY_CALL.items():
         caption = (
-            f"{meaning} Each point is the mean of the attempts that reached that call. Where their "
-            "number, in the strip below, falls, attempts ended: a step there may be only that."
+            f"{meaning} Each point is the mean of the attempts that reached that call, and the "
+            "strip counts them. Where it falls, attempts ended, and a step may be only that."
         )
         title += ", call by call"
         yield Chart(f"calls.{key}", title, caption, "call", unit, series[key], whole_x=True)

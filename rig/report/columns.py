@@ -51,8 +51,13 @@ COLUMNS = [
     Column("first_token_p95_s", "First token, 95th percentile", "s", ",.3f"),
     Column("attempts_per_hour", "Attempts an hour", form=",.1f"),
     Column("achieved_rho", "Achieved ρ", form=".3f"),
-    Column("preemptions", "Preemptions"),
+    Column("preemptions", "Preemptions", "total"),
 ]
+
+
+def rho_text(rho: float) -> str:
+    """With enough digits that a break-even inside the range does not read as 0 or 1."""
+    return f"{rho:.2f}" if 0.005 <= abs(rho) < 0.995 or rho > 1.005 else f"{rho:.4f}"
 
 
 def column_of(key: str, summary: Summary) -> Column:

@@ -79,7 +79,6 @@ class _Painter:
     def __init__(self, summary: Summary) -> None:
         self._summary = summary
         self._colours = dict(zip(best_few(summary), COLOURS, strict=False))
-        self._ranks = {arm["name"]: arm["rank"] for arm in in_order(summary)}
 
     def all(self, found: list[Chart]) -> Iterator[Painted]:
         """Charts whose names agree up to the dot are the panels of one figure."""
@@ -103,14 +102,14 @@ class _Painter:
         colours = [self._style(arm["name"])["color"] for arm in arms]
         bars = axes.barh(range(len(arms)), [arm[cost.key] for arm in arms], color=colours)
         axes.bar_label(bars, [cost.cell(arm) for arm in arms], padding=3, fontsize=8)
-        axes.set_yticks(range(len(arms)), [f"{_label(a['name'])}  {a['rank']}." for a in arms])
+        axes.set_yticks(range(len(arms)), [_label(arm["name"]) for arm in arms])
         axes.set(
             xlabel=f"{cost.heading} (mean for an attempt)",
             ylim=(len(arms) - 0.4, -0.6),
             xmargin=0.15,
         )
         _short_numbers(axes)
-        yield "ranking", "The arms in order", "Each arm's name is followed by its rank.", figure
+        yield "ranking", "The arms, from the cheapest", "Unranked arms are left out.", figure
 
     def _panels(self, name: str, group: list[Chart]) -> Painted:
         across = min(len(group), 2 if len(group) == 4 else 3)
@@ -118,17 +117,18 @@ class _Painter:
         figure = Figure((9, 1.4 + 2.8 * down), layout="constrained")
         for number, chart in enumerate(group, 1):
             self._plot(figure.add_subplot(down, across, number), chart)
-        names = {*group[0].spans} or {series.name for each in group for series in each.series}
-        self._legend(figure, names)
-        ranks = " The numbers are the arms' ranks." * group[0].every_arm
-        return name, TITLES.get(name, group[0].title), group[0].caption + ranks, figure
+        every = [series for chart in group for series in chart.series]
+        notes = {series.name: f" ({series.note})" for series in every if series.note}
+        self._legend(figure, {*group[0].spans} or {series.name for series in every}, notes)
+        title = TITLES.get(name, group[0].title)
+        if group[0].rule == 0:
+            title += f", against {_label(self._summary['baseline'], 40)}"
+        return name, title, group[0].caption, figure
 
     def _plot(self, axes: Axes, chart: Chart) -> None:
         for series in chart.series:
             if chart.spans:
                 axes.plot(*np.array([series.x, series.y], float), color="black", lw=0.7, zorder=5)
-            elif chart.every_arm:
-                self._numbered_dot(axes, series)
             else:
                 self._series(axes, series)
         for name, ends in chart.spans.items():
@@ -152,7 +152,10 @@ class _Painter:
         x, y = np.array([series.x, series.y], float)
         style, picked = self._style(series.name), series.name in self._colours
         form = {"line": "-", "dots": "o", "joined dots": "o-"}[series.style]
-        axes.plot(x, y, form, lw=1.5 if picked else 0.6, ms=5 if picked else 2, **style)
+        size = (
+            {"linewidth": 1.5, "markersize": 6} if picked else {"linewidth": 0.6, "markersize": 4}
+        )
+        axes.plot(x, y, form, clip_on=False, **size | style)
         if picked and any(series.bounds):
             low, high = np.array([ends or [math.nan] * 2 for ends in series.bounds]).T
             if series.style == "line":
@@ -160,29 +163,22 @@ class _Painter:
             else:
                 axes.vlines(x, low, high, **style)
 
-    def _numbered_dot(self, axes: Axes, series: Series) -> None:
-        """Each number lies on its own dot, so that those of neighbours never run together."""
-        (x,), (y,) = np.array([series.x, series.y], float)
-        rank, style = self._ranks[series.name], self._style(series.name)
-        style["zorder"] += 1 / rank
-        axes.plot(x, y, "o", markersize=13, mec="white", clip_on=False, **style)
-        ink = "white" if style["color"] in COLOURS[:4] else "black"
-        axes.text(x, y, rank, ha="center", va="center", size=7, color=ink, zorder=style["zorder"])
-
-    def _legend(self, figure: Figure, names: set[str]) -> None:
-        keys = [(_label(name), colour) for name, colour in self._colours.items() if name in names]
+    def _legend(self, figure: Figure, names: set[str], notes: dict[str, str]) -> None:
+        picked = (name for name in self._colours if name in names)
+        keys = [(_label(name) + notes.get(name, ""), self._colours[name]) for name in picked]
         if rest := len(names - self._colours.keys()):
             keys.append((f"other arms: {rest}", GREY))
         lines = [Line2D([], [], color=colour, linewidth=3) for _, colour in keys]
         labels = [label for label, _ in keys]
-        columns = 2 if max(map(len, labels)) > 24 else 4
+        columns = max(1, min(4, 135 // (8 + max(map(len, labels)))))
         figure.legend(lines, labels, loc="outside lower center", ncols=columns)
 
     def _calls(self, group: list[Chart]) -> Painted:
         """A panel for each arm: its cached and uncached tokens, and the attempts that remain."""
         series = {chart.name: {each.name: each for each in chart.series} for chart in group}
         prompts, uncached = series.get("calls.prompt", {}), series.get("calls.uncached", {})
-        names = [n for n in dict.fromkeys([*self._colours, *self._ranks]) if n in prompts]
+        order = [*self._colours, *(arm["name"] for arm in in_order(self._summary))]
+        names = [name for name in dict.fromkeys(order) if name in prompts]
         across = min(len(names), 3 if len(names) < 10 else 4) or 1
         down = math.ceil(min(len(names), MOST_PANELS) / across) or 1
         figure = Figure((9, 0.9 + down * (2.2 if down < 4 else 1.3)), layout="constrained")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from rig.report.columns import UNKNOWN, Column, column_of
+from rig.report.columns import UNKNOWN, Column, column_of, rho_text
 from rig.stats.document import Figures, Summary
 
 COSTS = ("uncached_tokens", "cost", "wall_s", "net_energy_j", "peak_prompt_tokens")
@@ -105,9 +105,8 @@ def break_evens(summary: Summary) -> Table:
 def _rho_star(contrast: Figures) -> Cell:
     if (rho := contrast["rho_star"]) is None:
         return Cell(UNKNOWN if contrast["verdict"] == "unknown" else "none")
-    digits = 2 if 0.005 <= rho < 0.995 else 4  # so that it does not read as 0 or 1
-    interval = " to ".join(f"{bound:.{digits}f}" for bound in contrast["rho_star_ci"] or ())
-    return Cell(f"{rho:.{digits}f}", interval or "no interval")
+    interval = " to ".join(map(rho_text, contrast["rho_star_ci"] or ()))
+    return Cell(rho_text(rho), interval or "no interval")
 
 
 def latency(summary: Summary) -> Table:

@@ -7,7 +7,7 @@ function showReadout(spec, { chart, tooltip }) {
   const items = tooltip.opacity ? (tooltip.dataPoints ?? []) : [];
   box.replaceChildren();
   if (!items.length) return;
-  box.classList.toggle("left", tooltip.caretX > chart.width / 2);
+  box.classList.toggle("left", tooltip.caretX > chart.chartArea.left + chart.chartArea.width / 2);
   add(box, "div", `${spec.x_label}: ${number(items[0].raw.x)}`, "quiet");
   for (const { dataset, raw } of items.slice(0, MOST_READOUT_LINES)) {
     const { name, label } = dataset.series;

@@ -65,7 +65,7 @@ function drawChart(spec, shown) {
     },
   });
   followKeys(chart);
-  showLegend(figure, ofCards ? Object.keys(spec.spans) : drawn.map(({ name }) => name), shown);
+  showLegend(figure, ofCards ? Object.keys(spec.spans) : drawn.map(({ name }) => name), drawn, shown);
 }
 
 function dataset(series, { colour, round }) {
@@ -107,6 +107,7 @@ function scales(spec, drawn, withAttempts) {
   const y = axis(spec.y_label, { beginAtZero: !spec.log_y, type: spec.log_y ? "logarithmic" : "linear" });
   if (ends.length) Object.assign(y, { suggestedMin: Math.min(...ends), suggestedMax: Math.max(...ends) });
   if (spec.log_y) y.afterBuildTicks = (scale) => (scale.ticks = roundTicks(scale));
+  if (Object.keys(spec.spans).length) y.grace = "5%";
   if (spec.whole_x) x.ticks.precision = 0;
   if (spec.x_ticks) {
     Object.assign(x, { type: "logarithmic", beginAtZero: false, bounds: "data" });
@@ -115,7 +116,9 @@ function scales(spec, drawn, withAttempts) {
   if (!withAttempts) return { x, y };
   // The strip of attempts lies under the chart, and an empty axis keeps their labels apart.
   const below = { stack: "left", position: "left", beginAtZero: true };
-  const attempts = axis("attempts", { ...below, stackWeight: 4 }, { precision: 0, maxTicksLimit: 3 });
+  const most = Math.max(...drawn.map((series) => series.attempts[0] ?? 1));
+  const afterBuildTicks = (scale) => (scale.ticks = [{ value: 0 }, { value: most }]);
+  const attempts = axis("attempts", { ...below, stackWeight: 3, max: most, afterBuildTicks });
   const gap = { ...below, type: "linear", stackWeight: 1.3, ticks: { display: false }, grid: { display: false }, border: { display: false } };
   return { x, attempts, gap, y: { ...y, ...below, stackWeight: 12 } };
 }
@@ -129,7 +132,7 @@ function roundTicks({ min, max }) {
   return ticks.filter(({ value }) => min <= value && value <= max);
 }
 
-function showLegend(figure, names, shown) {
+function showLegend(figure, names, drawn, shown) {
   const legend = figure.querySelector(".legend");
   const others = new Set(names.filter((name) => !shown.includes(name))).size;
   legend.replaceChildren();
@@ -138,7 +141,10 @@ function showLegend(figure, names, shown) {
     add(item, "span", `${DOTS[round][1]}${["──", "╌╌", "┈┈", "─·"][round]}`, "key").style.color = colour;
     add(item, "span", text);
   };
-  for (const name of shown.filter((each) => names.includes(each))) entry(name, lookOf(name, shown));
+  for (const name of shown.filter((each) => names.includes(each))) {
+    const note = drawn.find((series) => series.name === name)?.note;
+    entry(note ? `${name} (${note})` : name, lookOf(name, shown));
+  }
   if (others) entry(`others: ${others}`, lookOf(null, shown));
 }
 

@@ -6,11 +6,11 @@ function totalsOf({ calls, totals }, costHeading) {
   const withText = calls.every((call) => call.error || call.rest);
   const withHits = calls.every((call) => call.error || "cached" in call);
   return {
-    Calls: calls.length,
     "Prompt tokens": sum((call) => call.prompt),
     Cached: sum((call) => call.cached),
     Uncached: sum(uncachedOf),
     Output: sum((call) => call.output),
+    Calls: calls.length,
     Edits: withText ? marked("edit") : NaN,
     Evictions: withText && withHits ? marked("eviction") : NaN,
     "Wall time, s": totals.wall_s,
