@@ -5,6 +5,7 @@ Usage: python scripts/bench_page.py [RUN]...
 Without a run's folder, it takes made-up runs of 440 and 4,400 attempts.
 """
 
+import os
 import shutil
 import sys
 import tempfile
@@ -19,9 +20,10 @@ from rig.api.results import load
 
 LIMIT_MB, LIMIT_S, TRIES = 10, 1, 5
 VIEWS = {"answer": "#ranking", "charts": ".legend li", "calls": ".call-figures"}
-# The page's own clock starts with the navigation. It is read after the first frame with the view.
-WHEN_SHOWN = """(selector) => new Promise((resolve) => {
-  const look = () => document.querySelector(selector)
+# The page's own clock starts with the navigation. It is read after the first frame in which the
+# whole file has been read, its scripts have run, and the view is there.
+WATCH = """window.shown = new Promise((resolve) => {
+  const look = () => document.querySelector("nav [aria-current]") && document.querySelector("VIEW")
     ? setTimeout(() => resolve(performance.now() / 1000)) : requestAnimationFrame(look);
   requestAnimationFrame(look);
 })"""
@@ -31,8 +33,9 @@ def open_seconds(browser: Browser, file: Path, view: str) -> float:
     """In a fresh tab, with nothing in the browser's cache."""
     with browser.new_context(offline=True) as context:
         page = context.new_page()
+        page.add_init_script(WATCH.replace("VIEW", VIEWS[view]))
         page.goto(f"{file.as_uri()}#view={view}")
-        return float(page.evaluate(WHEN_SHOWN, VIEWS[view]))
+        return float(page.evaluate("window.shown"))
 
 
 def measure(browser: Browser, folder: Path, file: Path) -> bool:
@@ -64,6 +67,7 @@ def main(scratch: Path) -> bool:
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program)
         passed = [measure(browser, folder, scratch / "report.html") for folder in folders]
+    print(f"The machine's load was {os.getloadavg()[0]:.1f}, on {os.cpu_count()} cores.")
     return all(passed)
 
 

@@ -19,10 +19,10 @@ from rig.record.trajectories import Trajectories
 from rig.report.marks import Marker, previous_calls
 from rig.stats.rows import Row
 
-BUDGET_BYTES = 7_000_000
+BUDGET_BYTES = 6_000_000
 MOST_WITH_TEXT = 1000  # attempts
 MOST_CALLS = 200_000
-LIMITS = (20_000, 4000, 1500, 600, 200, 0)  # characters of a message, tried in turn
+LIMITS: Sequence[int] = (20_000, 4000, 1500, 600, 200, 0)  # characters of a message
 EXCERPT_BEFORE, EXCERPT_AFTER = 40, 160
 TOTALS = ("wall_s", "net_energy_j", "cost", "resolved")
 Shown = tuple[str, str]
@@ -42,15 +42,18 @@ def pack_attempts(
     with_text = _how_many_with_text(list(tasks.values()))
     packs = [""] * len(tasks)
     left, cut, without_text = BUDGET_BYTES, 0, 0
+    limits = LIMITS
     # The tasks without text come first, so that the others can share the room that is left.
     for number, attempts in reversed(list(enumerate(tasks.values()))):
         task = _Task(record, readers if number < with_text else [], by_id)
         listed = [task.describe(attempt) for attempt in attempts]
-        for limit in LIMITS if number < with_text else (0,):
+        for limit in limits if number < with_text else (0,):
             packs[number] = _compressed({"attempts": listed, "messages": task.messages(limit)})
             if len(packs[number]) <= left // (number + 1):
                 break
         left -= len(packs[number])
+        if number < with_text:  # tasks are alike, so the next starts one limit above this one's
+            limits = LIMITS[max(0, LIMITS.index(limit) - 1) :]
         cut += len(attempts) * (0 < limit < LIMITS[0])
         without_text += len(attempts) * (limit == 0)
     left_out = len(record.attempts) - sum(map(len, tasks.values()))

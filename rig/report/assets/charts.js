@@ -93,7 +93,7 @@ function attemptsLeft(of) {
 }
 
 function scales(spec, drawn, withAttempts) {
-  const short = (value) => value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 4 });
+  const short = (value) => formatted(value, { notation: "compact", maximumSignificantDigits: 4 });
   const axis = (text, more, ticks = {}) => ({
     type: "linear",
     title: { display: true, text, color: themed("quiet") },

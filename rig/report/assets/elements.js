@@ -6,9 +6,14 @@ function add(parent, tag, text = "", className = "") {
   return parent.appendChild(Object.assign(document.createElement(tag), { textContent: text, className }));
 }
 
+const formats = {}; // making one takes far longer than using it
+function formatted(value, options) {
+  return (formats[JSON.stringify(options)] ??= new Intl.NumberFormat("en", options)).format(value);
+}
+
 // A figure that the record lacks is undefined, null or, after arithmetic, NaN. It is never 0.
 function number(value, signDisplay = "auto") {
   if (!Number.isFinite(value)) return "unknown";
   const digits = Math.abs(value) >= 1000 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 4 };
-  return value.toLocaleString("en", { signDisplay, ...digits });
+  return formatted(value, { signDisplay, ...digits });
 }
