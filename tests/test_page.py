@@ -238,16 +238,16 @@ def test_an_edit_is_told_from_an_eviction(tmp_path, visit):
 
 
 def test_sub_agents_and_forks_are_a_tree(tmp_path, visit):
-    search = {"conversation": "search", "parent": "main"}
+    search = {"conversation": "search", "parent": "main", "kind": "policy"}
     calls = [
         ("a", 2000, 0),
         ("s", 2000, 0, search),
         ("sf", 3000, 2000, {"conversation": "<b>fork", "parent": "search"}),
-        ("st", 2500, 2000, search),
+        ("st", 2500, 0, search),
         ("ab", 3000, 2000),
     ]
     page = visit(write_calls(tmp_path / "run", calls), view="calls", call=5)
-    assert marks(page) == [""] * 5  # each is held against its own conversation's previous call
+    assert marks(page) == ["", "", "", "eviction", ""]  # each against its own conversation
     expect(page.locator(".messages summary")).to_have_text(["1. user: a", "2. user: b"])
     expect(page.locator(".branch .branch .call-number")).to_have_text(
         ["Call 2", "Call 3", "Call 4"]
@@ -255,7 +255,7 @@ def test_sub_agents_and_forks_are_a_tree(tmp_path, visit):
     expect(page.locator(".branch .branch .branch a")).to_have_text(
         ["Call 3 1,000 of 3,000 uncached"]
     )
-    expect(page.locator(".branch-name").nth(1)).to_have_text("search 2 calls, 2,500 uncached")
+    expect(page.locator(".branch-name").nth(1)).to_have_text("search 2 calls, 4,500 uncached")
     expect(page.locator(".branch-name").last).to_contain_text("<b>fork")
 
 
@@ -317,21 +317,32 @@ def test_what_was_not_measured_is_not_shown(tmp_path, visit):
     expect(page.locator("#power, #latency, #break-evens")).to_have_count(0)
 
 
+def test_an_arm_without_caching_has_no_evictions(cli, recordings, visit):
+    off = "{name: cold, policy: eager, prefix_caching: false}"
+    arms = f"arms=[eager, {off}, {{name: both, policy: mask-2, prefix_caching: false}}]"
+    assert cli("predict", *recordings, "--set", arms, "--out", "run").status == 0
+    page = visit("run/report.html", view="calls", arm="cold")
+    assert set(marks(page)) == {""}
+    expect(page.locator("#ranking")).to_contain_text("not compared")
+
+
 def test_invalid_attempts_and_the_providers_totals(cli, recordings, visit):
     cli("predict", *recordings, "--policy", "mask-2", "--out", "run")
     *valid, spoiled = sorted(lines("run/attempts.jsonl"), key=lambda attempt: attempt["arm"])
     spoiled |= {"valid": False, "invalid_reason": HOSTILE}
     Path("run/attempts.jsonl").write_text("".join(json.dumps(a) + "\n" for a in [*valid, spoiled]))
-    results = load("run")
+    manifest = json.loads(Path("run", MANIFEST).read_text())
     reported = {"calls_with_usage": 66, "prompt_tokens": 10_000, "cached_tokens": 9000}
-    results.summary["recordings"] |= reported
-    results.write_html("page.html")
+    manifest["setup"]["details"]["recordings"] |= reported
+    Path("run", MANIFEST).write_text(json.dumps(manifest))
+    load("run").write_html("page.html")
     page = visit("page.html", view="checks")
     expect(page.locator("#checks li")).to_contain_text(HOSTILE)
-    theirs, ours, _ = page.locator(".check").last.locator("p").all_inner_texts()
-    assert "prompt tokens: 10,000; cached: 9,000 (90.0%)" in theirs
-    eager = [call for call in lines("run/calls.jsonl") if call["arm"] == "eager"]
-    assert "prompt tokens: {:,}; cached: {:,}".format(*counts(eager)) in ours
+    eager = counts([call for call in lines("run/calls.jsonl") if call["arm"] == "eager"])
+    provider = page.locator(".check").last
+    expect(provider).to_contain_text("counted 10,000 prompt tokens, 9,000 of them cached")
+    expect(provider).to_contain_text("eager has {:,}, {:,} of them cached".format(*eager))
+    expect(provider.locator(".tag")).to_have_text("differs")
     visit("page.html", view="calls", task=spoiled["task"], arm=spoiled["arm"])
     page.select_option("#run", index=1)
     expect(page.locator(".side .warning")).to_contain_text(f"counted in no figure: {HOSTILE}")

@@ -3,6 +3,7 @@
 import base64
 import gzip
 import json
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -24,7 +25,7 @@ MOST_WITH_TEXT = 1000  # attempts
 MOST_CALLS = 200_000
 LIMITS: Sequence[int] = (20_000, 4000, 1500, 600, 200, 0)  # characters of a message
 EXCERPT_BEFORE, EXCERPT_AFTER = 40, 160
-TOTALS = ("wall_s", "net_energy_j", "cost", "resolved")
+TOTALS = ("wall_s", "net_energy_j", "cost", "resolved", "score")
 Shown = tuple[str, str]
 """A role and a text."""
 
@@ -115,7 +116,7 @@ class _Task:
             "status": attempt.status,
             "invalid": None if attempt.valid else attempt.invalid_reason or "no reason was given",
             "file": attempt.trajectory,
-            "totals": {key: row[key] for key in shown if key in row and row[key] == row[key]},
+            "totals": {key: row[key] for key in shown if _known(row.get(key))},
             "calls": list(self._calls(attempt)),
         }
 
@@ -180,6 +181,10 @@ class _Task:
         return self._changes[was, now]
 
 
+def _known(figure: float | None) -> bool:
+    return figure is not None and not math.isnan(figure)
+
+
 def _varies(loads: Sequence[object], key: str) -> bool:
     return len({getattr(load, key) for load in loads}) > 1
 
@@ -201,6 +206,7 @@ def _figures(call: Call) -> dict[str, Any]:
         "first_token_s": call.first_token_s and round(call.first_token_s, 4),
         "by_policy": call.kind == "policy" or None,
         "error": call.error,
+        "label": call.mark,
         "conversation": None if call.conversation == MAIN else call.conversation,
         "parent": call.parent,
     }

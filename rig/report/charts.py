@@ -60,10 +60,10 @@ def _trade_off(summary: Summary) -> Iterator[Chart]:
     gains = {
         "tasks resolved": [a["resolved"] and a["resolved"] / a["attempts"] for a in ranked],
         "Recall@5": [arm["score"] for arm in ranked],
-        "later-used facts kept": [arm["facts_kept"] for arm in ranked],
     }
-    if summary["source"] != "measured":  # with fixed turns, every arm resolves the same tasks
-        del gains["tasks resolved"], gains["Recall@5"]
+    if summary["source"] != "measured":  # with fixed turns, every arm gives the same answers
+        gains.clear()
+    gains["later-used facts kept"] = [arm["facts_kept"] for arm in ranked]
     for label, shares in gains.items():
         series = [
             Series(arm["name"], known([arm[cost.key]]), known([100 * share]), "dots")

@@ -6,6 +6,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
+from rig.core.messages import MAIN
 from rig.record.schema import Attempt, Call, Manifest
 
 Mark = Literal["edit", "eviction", "miss"]
@@ -15,13 +16,27 @@ TEMPLATE_TOKENS = 16  # the opening of a reply may be rendered otherwise once it
 PROVIDER_STEP_TOKENS, PROVIDER_LEAST_TOKENS = 128, 1024
 
 
+def turns(calls: Sequence[Call]) -> set[int]:
+    """The numbers of the answered calls that carry a conversation on.
+
+    A policy's own call beside the agent's does not. Those of a sub-agent that it started do.
+    """
+    with_agent = {MAIN} | {call.conversation for call in calls if call.kind == "agent"}
+    return {
+        call.call
+        for call in calls
+        if not call.error and (call.kind == "agent" or call.conversation not in with_agent)
+    }
+
+
 def previous_calls(calls: Sequence[Call]) -> list[int | None]:
-    """For each call, the index of the agent's last answered call in the same conversation."""
+    """For each call, the index of the last turn before it in the same conversation."""
+    numbers = turns(calls)
     last: dict[str, int] = {}
     found = []
     for index, call in enumerate(calls):
         found.append(last.get(call.conversation))
-        if call.kind == "agent" and not call.error:
+        if call.call in numbers:
             last[call.conversation] = index
     return found
 
@@ -33,8 +48,12 @@ class Marker:
         setup = manifest.setup
         self._block_size: int | None = setup.conditions.get("block_size") if setup else None
         self._slack = (self._block_size or PROVIDER_STEP_TOKENS) + TEMPLATE_TOKENS
-        self._caching = not setup or (setup.details.get("layout") or {}).get("caching", True)
-        self._source = attempt.source
+        layout = (setup.details.get("layout") if setup else None) or {}
+        uncached = any(arm.uncached for arm in manifest.arms if arm.name == attempt.arm)
+        # The stored layout is the first start's, which may have been that of an uncached arm.
+        mixed = any(arm.uncached for arm in manifest.arms)
+        self._caching = not uncached and (mixed or layout.get("caching", True))
+        self._source, self._turns = attempt.source, turns(calls)
         answered = (call.call for call in calls if not call.error)
         self._hits_alone = dict(zip(answered, attempt.cold_hits or (), strict=False))
         if attempt.missed_hits is not None:  # the hits were held against the model of the cache
@@ -44,7 +63,7 @@ class Marker:
 
     def marks(self, call: Call, previous: Call | None, edited: bool | None) -> list[Mark]:
         """`edited` is None where the text is unknown. A miss is a break with no known cause."""
-        if call.kind != "agent" or call.error:
+        if call.call not in self._turns:
             return []
         found: list[Mark] = ["edit"] if edited else []
         if call.cached_tokens is None or not self._caching:

@@ -7,8 +7,8 @@ from typing import Literal
 from rig.record.reader import Record
 from rig.report.sentences import costs
 from rig.stats.document import Summary
-from rig.stats.doubts import MISSED_SHARE, missed_hits
-from rig.stats.rows import Row, column, total
+from rig.stats.doubts import MISSED_SHARE, beside_provider, missed_hits
+from rig.stats.rows import Row
 from rig.stats.verdicts import counter_against_samples
 
 
@@ -20,7 +20,8 @@ class Check:
 
 
 def self_checks(summary: Summary, record: Record, rows: Sequence[Row]) -> list[Check]:
-    return [_hits(record, rows), _energy(rows), _twins(summary), *_provider(summary, rows)]
+    provider = _provider(summary, record, rows)
+    return [_hits(record, rows), _energy(rows), _twins(summary), *provider]
 
 
 def _hits(record: Record, rows: Sequence[Row]) -> Check:
@@ -74,35 +75,15 @@ def _twins(summary: Summary) -> Check:
     return Check(name, "for reference", [*details, meaning])
 
 
-def _provider(summary: Summary, rows: Sequence[Row]) -> Iterator[Check]:
-    if not (theirs := summary["recordings"]):
+def _provider(summary: Summary, record: Record, rows: Sequence[Row]) -> Iterator[Check]:
+    if not summary["recordings"]:
         return
-    name = "The provider's totals against the rig's"
-    if not theirs.get("calls_with_usage"):
+    name, first = "The provider's totals against the rig's", record.manifest.arms[0].name
+    notes, warnings = beside_provider(record, [row for row in rows if row["arm"] == first])
+    if not notes:
         yield Check(name, "not checked", ["The recordings hold no counts of tokens."])
-        return
-    # Each recording once, although a run with many agents or repeats plays it several times.
-    load = summary["rho"], summary["concurrency"], summary["blocks"]
-    once = {
-        row["original"]: row
-        for row in reversed(rows)
-        if row["arm"] == summary["baseline"]
-        and (row["rho"], row["concurrency"], row["blocks"]) == load
-    }
-    keys = ("calls", "prompt_tokens", "cached_tokens")
-    ours = [total(column(list(once.values()), key)) for key in keys]
-    reported = [theirs.get(key) for key in ("calls_with_usage", *keys[1:])]
-    details = [
-        f"The provider reported {_totals(*reported)}",
-        f"Under {summary['baseline']}, the rig counts {_totals(*ours)}",
-        "The provider has its own tokenizer, template and cache, so the two need not be equal.",
-    ]
-    yield Check(name, "for reference", details)
-
-
-def _totals(calls: float | None, prompt: float | None, cached: float | None) -> str:
-    def count(number: float | None) -> str:
-        return "unknown" if number is None else f"{number:,.0f}"
-
-    share = f" ({cached / prompt:.1%})" if prompt and cached is not None else ""
-    return f"calls: {count(calls)}; prompt tokens: {count(prompt)}; cached: {count(cached)}{share}."
+    elif warnings:
+        yield Check(name, "differs", notes + warnings)
+    else:
+        why = "The provider has its own tokenizer, template and cache, so they need not be equal."
+        yield Check(name, "for reference", [*notes, why])

@@ -39,6 +39,7 @@ function addCall(item, call, longest) {
   link.append(` ${number(uncachedOf(call))} of ${number(call.prompt)} uncached `);
   for (const mark of call.marks ?? []) add(link, "span", mark, `mark ${mark}`);
   if (call.by_policy) add(link, "span", "policy's own", "tag");
+  if (call.label) add(link, "span", call.label, "tag");
   if (call.error) add(link, "span", call.error, "tag differs");
   const bar = add(link, "span", "", "bar");
   const parts = Number.isFinite(call.cached) ? { cached: call.cached, uncached: uncachedOf(call) } : { unknown: call.prompt };

@@ -16,6 +16,7 @@ function totalsOf({ calls, totals }, costHeading) {
     "Wall time, s": totals.wall_s,
     "Energy above idle, J": totals.net_energy_j,
     [costHeading]: totals.cost,
+    "Recall@5": totals.score,
   };
 }
 
@@ -28,7 +29,7 @@ function showTotals(place, attempts, costHeading) {
   place.replaceChildren();
   if (!attempts.length) return;
   const totals = attempts.map((attempt) => totalsOf(attempt, costHeading));
-  const labels = Object.keys(totals[0]).filter((label) => totals.some((each) => (each[label] ?? null) !== null));
+  const labels = Object.keys(totals[0]).filter((label) => totals.some((each) => each[label] !== undefined));
   const table = add(place, "table");
   const header = add(add(table, "thead"), "tr");
   for (const label of ["Totals", ...labels, "Ended"]) add(header, "th", label).scope = "col";
@@ -40,6 +41,6 @@ function showTotals(place, attempts, costHeading) {
   };
   attempts.forEach((attempt, side) => addRow(attempt.arm, [...labels.map((label) => number(totals[side][label])), endingOf(attempt)]));
   if (attempts.length < 2) return;
-  const differences = labels.map((label) => number((totals[0][label] ?? NaN) - (totals[1][label] ?? NaN), "exceptZero"));
+  const differences = labels.map((label) => number(totals[0][label] - totals[1][label], "exceptZero"));
   addRow("First less second", [...differences, ""]);
 }
