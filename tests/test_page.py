@@ -24,6 +24,7 @@ from rig.record.schema import MANIFEST, ArmEntry, Attempt, Call, Manifest, Start
 from rig.record.views import Exchange
 from rig.report.browser import pack_attempts
 from rig.report.figures import draw
+from rig.report.glossary import TERMS, describe_policy, title
 
 HOSTILE = "</script></pre><script>window.ran = 1</script><img src=a onerror=window.ran=1>"
 ARM = "=1+1 <b>$a_$</b> | 字&#"
@@ -137,6 +138,23 @@ def marks(page):
     return page.locator(".call-list a").evaluate_all(
         "links => links.map(a => [...a.querySelectorAll('.mark')].map(m => m.textContent).join())"
     )
+
+
+def test_the_page_answers_first_and_explains_its_terms(cli, recordings, visit):
+    arms = ("--policy", "mask-2", "--policy", "trim:head=9,tail=9", "--prices", "cached")
+    summary = cli("predict", *recordings, *arms, "--out", "run", "--json").json
+    page = visit("run/report.html")
+    assert page.title() == title(summary) == page.locator("h1").inner_text()
+    expect(page.locator("main p").first).to_have_text(summary["recommendation"]["sentence"])
+    expect(page.locator("#answer h2")).to_contain_text(["Ranking", "break-even, ρ*"])
+    expect(page.locator("#ranking thead")).to_contain_text("Cost, input-token equivalents")
+    ranked = sorted(summary["arms"], key=lambda arm: arm["cost"])
+    for row, arm in zip(page.locator("#ranking tbody").all(), ranked, strict=True):
+        expect(row).to_contain_text(describe_policy(arm["policy"]))
+        expect(row.locator("td").first).to_have_text(f"{arm['cost']:,.0f}")
+    expect(page.locator(".winner").first).to_contain_text(summary["recommendation"]["arm"])
+    for term in ("cost", "uncached_tokens", "prompt_tokens", "peak_prompt_tokens"):
+        expect(page.locator("#answer").get_by_text(TERMS[term])).to_have_count(1)
 
 
 def test_a_link_to_a_call_outlasts_back_and_reload(hostile, visit):

@@ -15,6 +15,7 @@ from rig.core.files import write_whole
 from rig.core.terminal import plain, plain_console
 from rig.report.chart import Chart, Series, as_json, has_points, known
 from rig.report.figures import COLOURS, STYLE
+from rig.report.glossary import describe_policy
 from rig.report.templates import render
 from rig.report.terminal import PIPED_WIDTH, print_table
 
@@ -100,6 +101,7 @@ def _page(document: dict[str, Any]) -> str:
     policies = list(dict.fromkeys(each["policy"] for each in capacities))
     best = sorted(capacities, key=lambda each: -(each["most_agents"] or 0))
     names = list(map(_name, capacities))
+    unknown = describe_policy("?")  # the document has only the names, and a study may give its own
     header, *rows = _rows(document)
     return render(
         "capacity.html",
@@ -107,7 +109,7 @@ def _page(document: dict[str, Any]) -> str:
         + f" and {len(policies) - 4} more" * (len(policies) > 4),
         document=document,
         answers=list(_answers(document)),
-        policies={name: name for name in policies},
+        policies={name: text for name in policies if (text := describe_policy(name)) != unknown},
         heading=_title(document),
         rows=[["Policy and cache", *header[2:]], *([", ".join(r[:2]), *r[2:]] for r in rows)],
         remarks=_remarks(document),

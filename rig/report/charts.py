@@ -50,7 +50,8 @@ def charts(
 def best_few(summary: Summary) -> list[str]:
     """The arms that a chart shows at first: the baseline, the recommended one and the cheapest."""
     names = [arm["name"] for arm in sorted(summary["arms"], key=lambda a: a["rank"] or math.inf)]
-    chosen = list(dict.fromkeys([summary["baseline"], *names]))
+    recommended = summary["recommendation"]["arm"] or summary["baseline"]
+    chosen = list(dict.fromkeys([summary["baseline"], recommended, *names]))
     return chosen if len(chosen) <= BEST_FEW + 2 else chosen[:BEST_FEW]
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from rig.stats.document import Figures, Summary
+from rig.stats.words import cost_unit
 
 UNKNOWN = "n/a"
 
@@ -62,5 +63,5 @@ def rho_text(rho: float) -> str:
 
 def column_of(key: str, summary: Summary) -> Column:
     if key == "cost":
-        return Column("cost", "Cost", "price units", ".4g")
+        return Column("cost", "Cost", cost_unit(summary["prices"]), ".4g")
     return next(column for column in COLUMNS if column.key == key)

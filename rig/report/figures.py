@@ -25,6 +25,7 @@ from rig.report.columns import column_of
 from rig.report.page_tables import in_order
 from rig.stats.document import Summary
 from rig.stats.rows import attempt_rows
+from rig.stats.summary import ranked_as_recommended
 
 # Okabe and Ito's, which readers with colour blindness can tell apart. Further arms are grey.
 COLOURS = ["#333333", "#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"]
@@ -53,6 +54,7 @@ def draw(
     summary: Summary, record: Record, folders: Sequence[Path], formats: Sequence[str]
 ) -> list[Drawing]:
     """Those figures for which the run has data."""
+    summary = ranked_as_recommended(summary)
     found = charts(summary, record, attempt_rows(record), folders)
     drawings = []
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():

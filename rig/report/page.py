@@ -14,17 +14,20 @@ from rig.report.charts import best_few
 from rig.report.charts import charts as draw
 from rig.report.columns import column_of
 from rig.report.findings import about_sweep
+from rig.report.glossary import TERMS, describe_policy, title
 from rig.report.self_checks import self_checks
 from rig.report.sentences import about_caching, about_the_run, costs, sentence
 from rig.report.table import table_rows
 from rig.report.templates import render
 from rig.stats.document import Summary
 from rig.stats.rows import attempt_rows, load_of
+from rig.stats.summary import ranked_as_recommended
 
 MOST_UNFOLDED, FIRST_ROWS = 12, 8  # arms in a table
 
 
 def page(summary: Summary, record: Record, folders: Sequence[Path]) -> str:
+    summary = ranked_as_recommended(summary)
     prices = Prices(**summary["prices"]) if summary["prices"] else None
     profile = Profile(**summary["profile"]) if summary["profile"] else None
     rows = attempt_rows(record, prices, profile)
@@ -33,17 +36,20 @@ def page(summary: Summary, record: Record, folders: Sequence[Path]) -> str:
     return render(
         "page.html",
         summary=summary,
-        title=summary["study"],
-        recommendation=summary.get("recommendation"),
-        terms={},
-        policies={arm.name: arm.policy for arm in record.manifest.arms},
+        title=title(summary),
+        recommendation=summary["recommendation"],
+        terms=TERMS,
+        policies={arm.name: describe_policy(arm.policy) for arm in record.manifest.arms},
         load=next((row["load"] for row in rows if load_of(row) == record.manifest.loads[0]), None),
         cost=column_of(summary["ranked_by"], summary),
         ranking=page_tables.ranking(summary),
         break_evens=page_tables.break_evens(summary),
         latency=page_tables.latency(summary),
         loads=page_tables.loads(summary),
-        verdicts=[(sentence(each, summary["source"]), costs(each)) for each in contrasts],
+        verdicts=[
+            (sentence(each, summary["source"]), costs(each, summary["prices"]))
+            for each in contrasts
+        ],
         findings=list(about_sweep(summary)),
         caching=list(about_caching(summary)),
         about=list(about_the_run(summary)),
@@ -54,6 +60,6 @@ def page(summary: Summary, record: Record, folders: Sequence[Path]) -> str:
         leading=names if len(names) <= MOST_UNFOLDED else {*names[:FIRST_ROWS], *best_few(summary)},
         first_shown=best_few(summary),
         viewer=pack_attempts(record, folders, rows),
-        cost_heading=column_of("cost", summary).heading,
+        cost_unit=column_of("cost", summary).unit,
         manifest=json.dumps(record.manifest.model_dump(mode="json"), indent=2, ensure_ascii=False),
     )

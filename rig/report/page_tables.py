@@ -58,14 +58,15 @@ def ranking(summary: Summary) -> Table:
     keys = [key for key in (*QUALITY, *live, "retriever_recall", *COSTS) if key != cost.key]
     columns = _filled(summary, summary["arms"], [*keys, "attempts"])
     largest = max((arm[cost.key] or 0 for arm in summary["arms"]), default=0)
-    lines = []
+    lines, several = [], len(summary["arms"]) > 1
     for arm in in_order(summary):
-        bar = arm[cost.key] / largest if arm[cost.key] and summary["contrasts"] else None
+        bar = arm[cost.key] / largest if arm[cost.key] and several else None
         cells = [Cell(cost.cell(arm), bar=bar)]
-        cells += [_against_baseline(summary, arm, cost)] if summary["contrasts"] else []
+        cells += [_against_baseline(summary, arm, cost)] if several else []
         cells += [Cell(column.cell(arm)) for column in columns]
-        lines.append(Line(arm["name"], cells, f"{arm['rank']}." if arm["rank"] else "unranked"))
-    against = [f"Against {summary['baseline']}"] if summary["contrasts"] else []
+        rank = f"{arm['rank']}." if arm["rank"] else "unranked"
+        lines.append(Line(arm["name"], cells, rank if several else ""))
+    against = [f"Against {summary['baseline']}"] if several else []
     headings = [cost.heading, *against, *(column.heading for column in columns)]
     return Table(headings, lines, _terms([cost, *columns]))
 
@@ -78,11 +79,12 @@ def _against_baseline(summary: Summary, arm: Figures, cost: Column) -> Cell:
         return Cell("not compared", "its caching differs")
     base = next(each for each in summary["arms"] if each["name"] == summary["baseline"])
     cell = _difference(contrast, cost)
-    if not (arm["rank"] and base["rank"] and base[cost.key]):  # the means are of different work
+    delta = contrast[f"delta_{cost.key}"]
+    if not (arm["rank"] and base["rank"]):  # their means are of different work
         return Cell(cell.text, f"{cell.below}; pairs: {contrast['pairs']}".lstrip("; "))
-    change = arm[cost.key] / base[cost.key] - 1
-    digits = 2 if abs(change) < 0.01 else 0
-    return Cell(f"{cell.text} ({change:+.{digits}%})" if change else cell.text, cell.below)
+    if not delta or base[cost.key] <= 0:
+        return cell
+    return Cell(f"{cell.text} ({delta / base[cost.key]:+.1%})", cell.below)
 
 
 def _difference(contrast: Figures, column: Column) -> Cell:

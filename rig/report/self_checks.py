@@ -64,7 +64,7 @@ def _energy(rows: Sequence[Row]) -> Check:
 def _twins(summary: Summary) -> Check:
     name, details = "Identical arms against each other", []
     for twin in summary["noise_floor"]:
-        text = f"{twin['name']} is {twin['baseline']} again. {costs(twin)}"
+        text = f"{twin['name']} is {twin['baseline']} again. {costs(twin, summary['prices'])}"
         if twin["arm_better"] is not None:
             differ = twin["arm_better"] + twin["baseline_better"]
             text += f" Pairs with different outcomes: {differ} of {twin['pairs']}."
