@@ -11,6 +11,7 @@ from helpers import ROOT, conversation, write_recordings
 from made_up_run import write_made_up_run
 
 import rig
+from rig.core.grammar import singular
 from rig.record.bundles import folder_of
 from rig.record.reader import read_record
 from rig.report.export import table_files
@@ -184,3 +185,13 @@ def test_what_is_no_bundle_is_refused_and_no_other_file_is_overwritten(cli):
     assert "whole bundle" in cli("report", "notes.zip").err
     assert cli("bundle", ROOT / "tests/released/1/scripted", "--out", "notes.zip").status == 2
     assert Path("notes.zip").read_text() == "mine"
+
+
+def test_one_of_a_thing_is_in_the_singular(cli, tiny, tmp_path):
+    folder = write_recordings(tmp_path / "one", 1, turns=1)
+    text = cli("predict", folder, "--model", tiny, "--max-context", 50).out
+    assert "1 trajectory without its tool definitions" in text and "of 1 attempt of" in text
+    assert (
+        singular("21 attempts are, 0.1 calls, mask-1 calls")
+        == "21 attempts are, 0.1 calls, mask-1 calls"
+    )

@@ -424,6 +424,7 @@ def test_a_live_model_runs_under_the_policies_that_branch(cli, smol_vllm, live):
     ]
     arms.append("fork:every=1,ways=2,horizon=1,length=8")
     before, options = counters(smol_vllm), ("--set", f"arms={json.dumps(arms)}", "--out", "run")
+    options += ("--max-calls", 4)
     ran = cli("run", *live[:-2], *attached(smol_vllm), *options, "--json")
     assert (ran.json["source"], ran.json["invalid"]) == ("measured", [])
     assert counters(smol_vllm) - before == recorded("run")

@@ -13,6 +13,7 @@ from rig.api.recorded import make_job, study_of_run
 from rig.cache.layout import Layout
 from rig.calls.breaks import Explainer
 from rig.core.errors import BadInput
+from rig.core.grammar import singular
 from rig.record.reader import read_record
 from rig.record.schema import MANIFEST
 from rig.record.trajectories import Trajectories
@@ -114,7 +115,7 @@ def _explain_run(folder: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
         "source": summary["source"],
         "arms": [arm.describe(name) for name, arm in arms.items()],
         "notes": summary["notes"] + notes,
-        "warnings": warnings,
+        "warnings": list(map(singular, warnings)),
     }
 
 
@@ -149,4 +150,4 @@ def _about_frozen(spikes: list[dict[str, Any]]) -> list[str]:
         f"{again:,} tokens were paid for again. The client, or a proxy, may not move its cache "
         "breakpoint, or may change something early in the prompt at every call."
     )
-    return [warning] * bool(frozen)
+    return [singular(warning)] * bool(frozen)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rig.core.errors import BadInput
+from rig.core.grammar import singular
 from rig.core.terminal import STDERR, plain, say
 
 if TYPE_CHECKING:
@@ -140,7 +141,7 @@ def verify(args: Namespace) -> int:
 
 def _show_checks(args: Namespace, document: dict[str, Any]) -> int:
     lines = ("{status:9}{check}: {detail}".format(**found) for found in document["checks"])
-    print(_json(document) if args.json else plain("\n".join(lines)))
+    print(_json(document) if args.json else singular(plain("\n".join(lines))))
     return 0 if document["passed"] else 1
 
 
@@ -314,7 +315,7 @@ def _print_plan(args: Namespace, plan: dict[str, Any]) -> None:
     _print(args, plan)
     lines = ["", power["sentence"], *(f"  {text}" for text in power["assumptions"])]
     lines += [f"Note: {text}" for text in notes] + [f"Warning: {text}" for text in warnings]
-    print(plain("\n".join(lines)))
+    print(singular(plain("\n".join(lines))))
 
 
 def _json(document: object) -> str:

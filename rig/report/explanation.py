@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from rig.core.grammar import singular
+
 
 def explanation_text(document: dict[str, Any], top: int) -> Iterator[str]:
     for arm in document["arms"]:
@@ -41,4 +43,4 @@ def explanation_text(document: dict[str, Any], top: int) -> Iterator[str]:
 
 def _rest(items: list[Any], top: int, what: str) -> Iterator[str]:
     if len(items) > top:
-        yield f"  ... and {len(items) - top:,} more {what}: see --top or --json."
+        yield singular(f"  ... and {len(items) - top:,} more {what}: see --top or --json.")

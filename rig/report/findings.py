@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from rig.core.grammar import singular
 from rig.stats.document import Figures, Summary
 
 FIGURES = {
@@ -21,7 +22,7 @@ def about_sweep(summary: Summary) -> Iterator[str]:
         return
     for finding in sweep["findings"]:
         text = WORDS[sweep["over"]](finding)
-        yield text if source == "measured" else f"{text} [{source}]"
+        yield singular(text if source == "measured" else f"{text} [{source}]")
 
 
 def _crossings(finding: Figures) -> str:

@@ -8,7 +8,7 @@ from rig.stats.contrast import BREAK_EVENS
 from rig.stats.document import Figures, Summary
 from rig.stats.intervals import MIN_CLUSTERS
 from rig.stats.quality import GATE_POINTS
-from rig.stats.words import cost_unit
+from rig.stats.words import cost_unit, counted
 
 COSTS = {
     "uncached_tokens": ("uncached tokens", "+,.0f"),
@@ -188,7 +188,7 @@ def about_the_run(summary: Summary) -> Iterator[str]:
         )
         if twin["arm_better"] is not None:
             differ = twin["arm_better"] + twin["baseline_better"]
-            text += f" They disagree on {differ} of {twin['pairs']} tasks."
+            text += f" They disagree on {differ} of {counted(twin['pairs'], 'task')}."
         yield text
     done = summary["valid_attempts"]
     if done < summary["planned_attempts"]:

@@ -6,6 +6,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from rig.core.grammar import singular
 from rig.core.terminal import plain, plain_console
 from rig.report.findings import about_sweep
 from rig.report.glossary import TERMS, describe_policy, title
@@ -26,7 +27,7 @@ def print_report(summary: Summary) -> None:
         console.width = PIPED_WIDTH
 
     def say(text: str) -> None:
-        console.print(plain(text), soft_wrap=True)
+        console.print(singular(plain(text)), soft_wrap=True)
 
     found, answer = tables(summary), summary["recommendation"]
     say(f"{title(summary)} ({summary['engine'] or 'no engine yet'})\n")

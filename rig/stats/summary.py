@@ -4,6 +4,7 @@ import math
 from itertools import combinations
 
 from rig.core.errors import BadInput, unknown
+from rig.core.grammar import singular
 from rig.record.prices import Prices
 from rig.record.profile import Profile
 from rig.record.reader import Record
@@ -102,7 +103,8 @@ def summarize(
         **found,
     }
     summary["recommendation"] = recommend(summary, record)
-    summary["notes"] += cheapest_settings(summary)
+    summary["notes"] = list(map(singular, [*summary["notes"], *cheapest_settings(summary)]))
+    summary["warnings"] = list(map(singular, summary["warnings"]))
     return summary
 
 
