@@ -295,6 +295,8 @@ def test_forty_three_arms_on_a_phone(many, visit):
         expect(page.locator(f"#{view.lower()} h2, #{view.lower()} h3").first).to_be_visible()
         assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
 
+    page.locator("#trade_off canvas").hover()
+    expect(page.locator("#trade_off .readout strong").first).to_have_text("33.33")
     legend = page.locator("[id='calls.uncached'] .legend li")
     expect(legend).to_have_count(5)
     expect(legend.first).to_contain_text("eager")

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from rig.core.errors import BadInput
-from rig.core.messages import Message
+from rig.core.messages import MAIN, Message
 from rig.record.reader import Record
-from rig.record.schema import MAIN, Attempt, Call
+from rig.record.schema import Attempt, Call
 from rig.record.trajectories import Trajectories
 from rig.report.marks import Marker, previous_calls
 from rig.stats.rows import Row

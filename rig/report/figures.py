@@ -154,10 +154,8 @@ class _Painter:
         x, y = np.array([series.x, series.y], float)
         style, picked = self._style(series.name), series.name in self._colours
         form = {"line": "-", "dots": "o", "joined dots": "o-"}[series.style]
-        size = (
-            {"linewidth": 1.5, "markersize": 6} if picked else {"linewidth": 0.6, "markersize": 4}
-        )
-        axes.plot(x, y, form, clip_on=False, **size | style)
+        width, size = (1.5, 6) if picked else (0.6, 4)
+        axes.plot(x, y, form, linewidth=width, markersize=size, clip_on=False, **style)
         if picked and any(series.bounds):
             low, high = np.array([ends or [math.nan] * 2 for ends in series.bounds]).T
             if series.style == "line":

@@ -96,11 +96,14 @@ def _difference(contrast: Figures, column: Column) -> Cell:
 def break_evens(summary: Summary) -> Table:
     contrasts = {each["name"]: each for each in summary["contrasts"]}
     columns = [column_of(key, summary) for key in ("prompt_tokens", "uncached_tokens")]
-    lines = []
-    for each in (contrasts[a["name"]] for a in in_order(summary) if a["name"] in contrasts):
-        cells = [Cell(SAVES[each["verdict"]]), _rho_star(each)]
+    # What an arm forgets stands beside its saving, so that neither is quoted without the other.
+    kept, lines = _filled(summary, summary["arms"], ["facts_kept"]), []
+    for arm in (arm for arm in in_order(summary) if arm["name"] in contrasts):
+        each = contrasts[arm["name"]]
+        cells = [Cell(SAVES[each["verdict"]]), _rho_star(each), *(Cell(k.cell(arm)) for k in kept)]
         lines.append(Line(each["name"], cells + [_difference(each, one) for one in columns]))
-    headings = [f"{column.label} against {summary['baseline']}" for column in columns]
+    headings = [column.heading for column in kept]
+    headings += [f"{column.label} against {summary['baseline']}" for column in columns]
     return Table(["Saves prefill", "ρ*", *headings], lines, _terms(columns))
 
 

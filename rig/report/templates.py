@@ -1,9 +1,11 @@
 """Fills a template from assets/, to give a page that has everything inside it."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup
 
 ASSETS = Path(__file__).with_name("assets")
 
@@ -16,8 +18,14 @@ def render(template: str, **values: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    jinja.filters["folding"] = _folding
     jinja.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     return jinja.get_template(template).render(asset=_asset, **values)
+
+
+def _folding(text: str) -> Markup:
+    """Lets a policy's long name fold between its settings, and so not within a number."""
+    return Markup("<wbr>").join(re.split(r"(?<=[,:+])(?=[a-z])", text))
 
 
 def _asset(name: str) -> str:

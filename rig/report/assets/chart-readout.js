@@ -13,7 +13,7 @@ function showReadout(spec, { chart, tooltip }) {
     const { name, label } = dataset.series;
     const line = add(box, "div");
     add(line, "span", "", "swatch").style.background = dataset.borderColor;
-    line.append(` ${name}${label && ` (${label})`}: `);
+    addName(line, "span", ` ${name}${label && ` (${label})`}: `);
     add(line, "strong", number(raw.y));
     if (raw.bounds) line.append(` (${raw.bounds.map((end) => number(end)).join(" to ")})`);
     if (raw.attempts) line.append(`, from ${number(raw.attempts)} attempt${raw.attempts > 1 ? "s" : ""}`);

@@ -139,7 +139,7 @@ function showLegend(figure, names, drawn, shown) {
   const entry = (text, { colour, round }) => {
     const item = add(legend, "li");
     add(item, "span", `${DOTS[round][1]}${["──", "╌╌", "┈┈", "─·"][round]}`, "key").style.color = colour;
-    add(item, "span", text);
+    addName(item, "span", text);
   };
   for (const name of shown.filter((each) => names.includes(each))) {
     const note = drawn.find((series) => series.name === name)?.note;

@@ -6,6 +6,13 @@ function add(parent, tag, text = "", className = "") {
   return parent.appendChild(Object.assign(document.createElement(tag), { textContent: text, className }));
 }
 
+// A policy's long name may fold between its settings, and so not within a number.
+function addName(parent, tag, name) {
+  const element = add(parent, tag);
+  for (const part of name.split(/(?<=[,:+])(?=[a-z])/)) element.append(part, document.createElement("wbr"));
+  return element;
+}
+
 const formats = {}; // making one takes far longer than using it
 function formatted(value, options) {
   return (formats[JSON.stringify(options)] ??= new Intl.NumberFormat("en", options)).format(value);

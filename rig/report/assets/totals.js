@@ -36,7 +36,7 @@ function showTotals(place, attempts, costHeading) {
   const body = add(table, "tbody");
   const addRow = (name, cells) => {
     const row = add(body, "tr");
-    add(row, "th", name).scope = "row";
+    addName(row, "th", name).scope = "row";
     for (const cell of cells) add(row, "td", cell);
   };
   attempts.forEach((attempt, side) => addRow(attempt.arm, [...labels.map((label) => number(totals[side][label])), endingOf(attempt)]));

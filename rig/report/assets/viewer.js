@@ -59,7 +59,7 @@ function showSides(names, found, messages, choice) {
   place.className = names.length > 1 ? "two" : "";
   found.forEach((attempt, index) => {
     const side = add(place, "div", "", "side");
-    add(side, "h2", names[index]);
+    addName(side, "h2", names[index]);
     if (!attempt?.calls.length) return add(side, "p", "This page has no calls for this task, policy and run.", "warning");
     const call = attempt.calls.find((each) => each.number === choice.call) ?? attempt.calls.at(-1);
     if (attempt.invalid) add(side, "p", `Invalid, and counted in no figure: ${attempt.invalid}`, "warning");
