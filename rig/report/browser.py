@@ -115,6 +115,7 @@ class _Task:
             "run": self._run(attempt),
             "status": attempt.status,
             "invalid": None if attempt.valid else attempt.invalid_reason or "no reason was given",
+            "slowed": row.get("timed") is False,
             "file": attempt.trajectory,
             "totals": {key: row[key] for key in shown if _known(row.get(key))},
             "calls": list(self._calls(attempt)),

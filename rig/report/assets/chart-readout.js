@@ -9,6 +9,7 @@ function showReadout(spec, { chart, tooltip }) {
   if (!items.length) return;
   box.classList.toggle("left", tooltip.caretX > chart.chartArea.left + chart.chartArea.width / 2);
   add(box, "div", `${spec.x_label}: ${number(items[0].raw.x)}`, "quiet");
+  add(box, "div", `${spec.y_label}:`, "quiet");
   for (const { dataset, raw } of items.slice(0, MOST_READOUT_LINES)) {
     const { name, label } = dataset.series;
     const line = add(box, "div");

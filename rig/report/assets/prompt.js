@@ -18,6 +18,7 @@ function showCall(place, attempt, call, messages) {
   showCallFigures(add(place, "dl", "", "call-figures"), call);
   const previous = attempt.calls[call.base];
   const text = messages && call.rest;
+  if (attempt.slowed) add(place, "p", "The machine was slowed on this task, so these times count in no figure.", "quiet");
   if (call.by_policy) add(place, "p", "The policy made this call itself, and is charged for it.", "quiet");
   if (call.error) add(place, "p", `This call failed: ${call.error}.`, "warning");
   for (const mark of call.marks ?? []) showBreak(add(place, "div", "", `break ${mark}`), mark, call, previous, messages);
@@ -63,7 +64,7 @@ function showMessages(place, prompt, call, messages) {
     return box;
   };
   prompt.forEach((item, index) => {
-    if (index === call.kept && index) add(place, "p", "Above: as in the previous call. Below: new or changed.", "divide quiet");
+    if (index === call.kept && index) add(place, "p", "The prefix shared with the previous call ends here.", "divide quiet");
     show(`${index + 1}. ${messages[item][0]}`, messages[item][1], index < call.kept ? "" : "changed");
   });
   for (const item of call.reply) show("Reply", messages[item][1], "reply").open = true;

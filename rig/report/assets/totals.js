@@ -13,6 +13,7 @@ function totalsOf({ calls, totals }, costHeading) {
     Calls: calls.length,
     Edits: withText ? marked("edit") : NaN,
     Evictions: withText && withHits ? marked("eviction") : NaN,
+    Misses: withHits ? marked("miss") : NaN,
     "Wall time, s": totals.wall_s,
     "Energy above idle, J": totals.net_energy_j,
     [costHeading]: totals.cost,

@@ -15,11 +15,11 @@ function packOf(task) {
 
 async function showViewer(at) {
   if (byId("calls").hidden) return;
-  const { tasks, arms, baseline, cost } = viewerData;
+  const { tasks, arms, baseline, recommended, cost } = viewerData;
   const task = at.get("task") ?? tasks[0];
   const { attempts, messages } = await packOf(task);
   if (`${at}` !== `${address()}`) return; // the reader has gone on
-  const arm = at.get("arm") ?? arms.find((name) => name !== baseline) ?? baseline;
+  const arm = at.get("arm") ?? [recommended ?? baseline, ...arms].find((name) => name !== baseline) ?? baseline;
   const beside = at.get("beside");
   const runs = [...new Set([...attempts.filter((each) => !each.invalid), ...attempts].map((each) => each.run))];
   const run = at.get("run") ?? runs[0] ?? "";
