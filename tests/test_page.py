@@ -10,11 +10,14 @@ import sys
 from pathlib import Path
 from urllib.parse import urlencode
 
+import httpx
 import pytest
 from fakes import FakeCard, install_cards
-from helpers import conversation, lines
+from helpers import conversation, eventually, lines
 from made_up_run import write_made_up_run
 from playwright.sync_api import expect, sync_playwright
+from proxying import proxy, upstream
+from starlette.responses import Response
 from test_capacity import profile  # noqa: F401
 
 from rig.api.results import load
@@ -250,6 +253,9 @@ def test_an_edit_is_told_from_an_eviction(tmp_path, visit):
     visit(write_calls(tmp_path / "bare", [(None, *call[1:]) for call in calls]), view="calls")
     assert marks(page) == ["", "", "", "miss", "", "miss", "", "miss", ""]
     expect(page.locator(".call")).to_contain_text("not in the record")
+    partly_stored = [("a", 3000, 0, {"written_tokens": 2000}), ("ab", 4000, 2000)]
+    visit(write_calls(tmp_path / "stored", partly_stored), view="calls")
+    assert marks(page) == ["", ""]
     # The model of the cache expected no more hits, so the template or the cache's rules are why.
     visit(write_calls(tmp_path / "checked", calls[:4], missed_hits=0), view="calls")
     assert marks(page)[-1] == "miss"
@@ -275,6 +281,25 @@ def test_sub_agents_and_forks_are_a_tree(tmp_path, visit):
     )
     expect(page.locator(".branch-name").nth(1)).to_have_text("search 2 calls, 4,500 uncached")
     expect(page.locator(".branch-name").last).to_contain_text("<b>fork")
+
+
+def test_a_proxys_recording_opens(tmp_path, visit):
+    folder = tmp_path / "recording"
+    with upstream() as server, proxy(server.url, folder, "--policy", "mask-1") as running:
+        for turns in (1, 2, 3, 4):
+            server.instead = Response(b"slow down", 429) if turns == 3 else None
+            messages, _ = conversation([("cat a.html", 0, HOSTILE * 9)] * turns)
+            body = {"model": "m", "messages": messages}
+            httpx.post(f"{running.url}/v1/chat/completions", json=body, trust_env=False)
+        eventually(lambda: len(lines(folder / Call.file)) == 4)
+    load(folder).write_html(tmp_path / "page.html")
+    page = visit(tmp_path / "page.html", view="calls", call=4)
+    figures = [f"{count:,}" for count in counts(lines(folder / Call.file)[-1:])]
+    expect(page.locator(".call-figures dd")).to_contain_text(figures)
+    assert marks(page) == ["", "edit", "edit"]
+    expect(page.locator(".messages")).to_contain_text(HOSTILE)
+    page.select_option("#run", index=1)
+    expect(page.locator(".call")).to_contain_text("This call failed: HTTP 429")
 
 
 def test_forty_three_arms_on_a_phone(many, visit):
@@ -335,6 +360,9 @@ def test_what_was_not_measured_is_not_shown(tmp_path, visit):
     page = visit(report, view="checks")
     expect(page.locator(".check .tag")).to_have_text(["not checked"] * 3)
     expect(page.locator("#power, #latency, #break-evens")).to_have_count(0)
+    (tmp_path / "run" / Attempt.file).unlink()  # as in a run that has only begun
+    load(tmp_path / "run").write_html(tmp_path / "begun.html")
+    expect(visit(tmp_path / "begun.html").locator("nav a")).to_have_count(3)
 
 
 def test_an_arm_without_caching_has_no_evictions(cli, recordings, visit):

@@ -41,14 +41,22 @@ def previous_calls(calls: Sequence[Call]) -> list[int | None]:
     return found
 
 
+def _stored(call: Call) -> int:
+    """How much of its prompt the cache took. Some providers take only a part, and say so."""
+    if call.written_tokens is None or call.cached_tokens is None:
+        return call.prompt_tokens or 0
+    return call.cached_tokens + call.written_tokens
+
+
 class Marker:
     """Marks the calls of one attempt."""
 
     def __init__(self, manifest: Manifest, attempt: Attempt, calls: Sequence[Call]) -> None:
         setup = manifest.setup
-        self._block_size: int | None = setup.conditions.get("block_size") if setup else None
-        self._slack = (self._block_size or PROVIDER_STEP_TOKENS) + TEMPLATE_TOKENS
         layout = (setup.details.get("layout") if setup else None) or {}
+        # A proxy's recording has no layout, and its block size is a guess.
+        self._block_size = setup.conditions.get("block_size") if setup and layout else None
+        self._slack = (self._block_size or PROVIDER_STEP_TOKENS) + TEMPLATE_TOKENS
         uncached = any(arm.uncached for arm in manifest.arms if arm.name == attempt.arm)
         # The stored layout is the first start's, which may have been that of an uncached arm.
         mixed = any(arm.uncached for arm in manifest.arms)
@@ -68,7 +76,7 @@ class Marker:
         found: list[Mark] = ["edit"] if edited else []
         if call.cached_tokens is None or not self._caching:
             return found
-        before = (previous.prompt_tokens or 0) if previous else 0
+        before = _stored(previous) if previous else 0
         large = self._block_size is not None or before >= PROVIDER_LEAST_TOKENS
         short = large and call.cached_tokens < before - self._slack
         if (expected := self._hits_alone.get(call.call)) is None:

@@ -56,9 +56,11 @@ def ranking(summary: Summary) -> Table:
     cost = column_of(summary["ranked_by"], summary)
     live = OF_A_LIVE_MODEL if summary["source"] == "measured" else ()
     keys = [key for key in (*QUALITY, *live, "retriever_recall", *COSTS) if key != cost.key]
+    several = len(summary["arms"]) > 1
+    keys += [] if several else ["prompt_tokens", "cached_tokens", "coverage"]
     columns = _filled(summary, summary["arms"], [*keys, "attempts"])
     largest = max((arm[cost.key] or 0 for arm in summary["arms"]), default=0)
-    lines, several = [], len(summary["arms"]) > 1
+    lines = []
     for arm in in_order(summary):
         bar = arm[cost.key] / largest if arm[cost.key] and several else None
         cells = [Cell(cost.cell(arm), bar=bar)]
@@ -115,7 +117,9 @@ def _rho_star(contrast: Figures) -> Cell:
 
 
 def latency(summary: Summary) -> Table:
-    columns = _filled(summary, summary["arms"], LATENCY)
+    # With one agent, attempts an hour only repeat the wall time, and say nothing of the server.
+    keys = LATENCY if summary["concurrency"] > 1 else LATENCY[:2]
+    columns = _filled(summary, summary["arms"], keys)
     arms = in_order(summary) if columns else []
     lines = [Line(arm["name"], [Cell(column.cell(arm)) for column in columns]) for arm in arms]
     return Table([column.heading for column in columns], lines, _terms(columns))

@@ -21,7 +21,7 @@ class Check:
 
 def self_checks(summary: Summary, record: Record, rows: Sequence[Row]) -> list[Check]:
     provider = _provider(summary, record, rows)
-    return [_hits(record, rows), _energy(rows), _twins(summary), *provider]
+    return [_hits(record, rows), _energy(record, rows), _twins(summary), *provider]
 
 
 def _hits(record: Record, rows: Sequence[Row]) -> Check:
@@ -49,12 +49,13 @@ def _hits(record: Record, rows: Sequence[Row]) -> Check:
     return Check(name, "agrees", details)
 
 
-def _energy(rows: Sequence[Row]) -> Check:
+def _energy(record: Record, rows: Sequence[Row]) -> Check:
     name = "The GPU's energy counter against its power samples"
     both = [row for row in rows if row["counter_j"] and row["sampled_j"]]
     if not both:
-        one = any(row["counter_j"] or row["sampled_j"] for row in rows)
-        why = "The card gave only one of the two." if one else "Energy was not measured."
+        metered = any(attempt.energy_j for attempt in record.attempts)
+        metered = metered and record.manifest.source != "predicted"
+        why = "No attempt has both figures." if metered else "Energy was not measured."
         return Check(name, "not checked", [why])
     found = counter_against_samples(both)
     detail = f"The counter gives {found.detail}. Attempts checked: {len(both):,} of {len(rows):,}."
