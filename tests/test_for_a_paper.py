@@ -14,6 +14,7 @@ import rig
 from rig.core.grammar import singular
 from rig.record.bundles import folder_of
 from rig.record.reader import read_record
+from rig.record.scrub import Scrubber
 from rig.report.export import table_files
 
 KEY = "sk-proj-0123456789abcdefghij"
@@ -195,3 +196,20 @@ def test_one_of_a_thing_is_in_the_singular(cli, tiny, tmp_path):
         singular("21 attempts are, 0.1 calls, mask-1 calls")
         == "21 attempts are, 0.1 calls, mask-1 calls"
     )
+
+
+@pytest.mark.parametrize(
+    "private",
+    [
+        KEY,
+        "/home/hush",
+        "redis://:hush@db",
+        "-----BEGIN RSA PRIVATE KEY-----\nProc-Type: 4\n\nhush",
+    ],
+)
+def test_what_is_private_goes_from_text_inside_json_too(private):
+    once = json.dumps({"content": f"seen:\n{private}"})
+    for text in (once, json.dumps([once]), once[:-1]):
+        scrubbed = Scrubber({}, []).value(text)
+        assert "hush" not in scrubbed and KEY not in scrubbed and "seen" in scrubbed
+    assert json.loads(Scrubber({}, []).value(once)).keys() == {"content"}

@@ -312,3 +312,39 @@ def test_each_reference_case(check, smol):
     env = os.environ | {"RIG": str(Path(sys.executable).with_name("rig"))}
     done = subprocess.run([check], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_odd_lines_do_not_change_what_kind_of_file_it_is(tmp_path):
+    bare = [{"messages": r["messages"], "instance_id": "x"} for r in requests_of(talk("a"))]
+    prefilled = {"messages": [*talk("b")[:2], {"role": "assistant", "content": "{"}]}
+    refused = bare[0] | {"response": {"status_code": 429, "body": "[1] slow down"}}
+    embedding = {"model": "m", "input": ["a", "b"]}
+    for more in ([prefilled], [prefilled, refused, embedding]):
+        assert len(read(saved(tmp_path / "log.jsonl", bare + more)).traces[0].requests) == 7
+    rows = saved(tmp_path / "rows.jsonl", [{"messages": talk(task)[:-1]} for task in "ab"])
+    assert [len(trace.turns) for trace in read(rows).traces] == [5, 5]
+    bare[2]["messages"][-1] = {
+        "role": "user",
+        "content": "a... (litellm_truncated skipped 9 chars) ...b",
+    }
+    with pytest.raises(rig.RigError, match="MAX_STRING_LENGTH_PROMPT_IN_DB"):
+        read(saved(tmp_path / "log.jsonl", bare))
+
+
+def test_users_with_one_canned_opening_stay_apart_and_so_do_models(tmp_path, predict):
+    canned = [{"role": "user", "content": "Context."}, {"role": "assistant", "content": "Got it."}]
+    asked = [r for task in "abc" for r in requests_of(canned + talk(task)[1:])[1:]]
+    assert predict(saved(tmp_path / "log.jsonl", asked), "mask-2").arms.attempts.tolist() == [3, 3]
+    for number, model in enumerate("ab"):
+        saved(tmp_path / f"calls/{number}.json", [asked[3] | {"model": model}])
+    assert predict(tmp_path / "calls").calls.cached_tokens.tolist() == [0, 0]
+
+
+def test_claude_codes_copied_calls_count_once_and_a_new_first_prompt_starts_afresh(tmp_path):
+    for turns in (3, 4):
+        saved(tmp_path / f"logs/{turns}.jsonl", claude(turns, tag="_0123456789abcdef"))
+    assert [len(trace.turns) for trace in read(tmp_path / "logs").traces] == [3, 1]
+    again = claude(1, tag="new")
+    again[0]["parentUuid"] = None
+    (trace,) = read(saved(tmp_path / "s.jsonl", claude(2) + again)).traces
+    assert [message["content"] for message in trace.messages] == ["Do new."]

@@ -116,7 +116,7 @@ def test_signed_thinking_stays_whole_or_goes_and_an_image_stays_with_its_placeho
     halved = edited(ANTHROPIC, anthropic_body(1), "forget:scope=reasoning")["messages"][1]
     assert halved["content"][0] == anthropic_body()["messages"][1]["content"][0]
     assert halved["content"][1] == {"type": "text", "text": "I lo"}
-    gone = edited(ANTHROPIC, anthropic_body(1), "forget:scope=reasoning,amount=100")["messages"][1]
+    gone = edited(ANTHROPIC, anthropic_body(2), "forget:scope=reasoning,amount=100")["messages"][1]
     assert [block["type"] for block in gone["content"]] == ["tool_use", "tool_use"]
 
     def louder(history):
@@ -177,3 +177,66 @@ def test_the_manuals_litellm_hook_masks(monkeypatch):
     exec(code[1].replace("thrifty", "mask-2"), names := {})
     data = asyncio.run(names["hook"].async_pre_call_hook(None, None, chat_body(), "completion"))
     assert data["messages"][3]["content"] == MARKER
+
+
+def test_claude_codes_billing_header_is_no_part_of_the_conversation():
+    def request(hashed):
+        body = anthropic_body()
+        body["system"].insert(
+            0, {"type": "text", "text": f"x-anthropic-billing-header: cch={hashed};"}
+        )
+        return body
+
+    assert Parsed(ANTHROPIC, request(1)).messages == Parsed(ANTHROPIC, anthropic_body()).messages
+    assert edited(ANTHROPIC, request(1), "mask-1")["system"] == request(1)["system"]
+
+
+def test_a_persons_words_are_no_observation_and_a_task_behind_its_context_stays():
+    chat = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": "Hello."}]
+    chat += [
+        {"role": "user", "content": "How?"},
+        {"role": "assistant", "content": "```\nls\n```"},
+    ] * 4
+    assert rig.apply("mask-1", chat) == chat
+    messages = conversation([("ls", 0, "a"), ("cat a.py", 0, "x = 1")])[0]
+    messages.insert(1, {"role": "user", "content": "<environment_context>"})
+    messages.insert(-1, {"role": "user", "content": "A warning, before the result."})
+    assert rig.apply("trim+compact", messages) == messages[:3] + messages[5:]
+
+
+def test_edits_keep_the_shapes_that_providers_insist_on():
+    body = responses_body(2)
+    ran = {"stdout": "one\ntwo", "stderr": "", "outcome": {"type": "exit", "exit_code": 0}}
+    body["input"][4] = {"type": "shell_call_output", "call_id": "c0", "output": [ran]}
+    assert edited(RESPONSES, body, "mask-1")["input"][4]["output"] == [ran | {"stdout": MARKER}]
+    plain = {"type": "function", "name": "f", "description": "Long.", "parameters": {}}
+    body["tools"] = [{"type": "web_search"}, {"type": "custom", "name": "x"}, plain]
+    *theirs, folded = edited(RESPONSES, body, "fold-tools")["tools"]
+    assert (theirs, folded["description"]) == (body["tools"][:2], "")
+    body = anthropic_body(2)
+    body["messages"][1:3] = [
+        {
+            "role": "assistant",
+            "content": [{"type": "redacted_thinking"}, {"type": "text", "text": "Hi."}],
+        },
+        {"role": "user", "content": "On."},
+    ]
+    emptied = edited(ANTHROPIC, body, "forget:scope=reasoning,amount=100")["messages"]
+    assert emptied[1]["content"][-1]["text"] == "(deleted)"
+    assert emptied[3]["content"][0] == body["messages"][3]["content"][0]
+
+
+def test_rebuilt_messages_keep_their_own_fields_and_an_sdks_objects_are_taken():
+    from openai.types.chat import ChatCompletionMessage
+
+    messages = [
+        {"role": role, "content": "Same.", "name": f"n{i}"}
+        for i, role in enumerate(["user", "assistant"] * 2)
+    ]
+    assert (
+        rig.apply(lambda h: [{"role": m["role"], "content": "Same."} for m in h], messages)
+        == messages
+    )
+    messages = conversation([("ls", 0, "one\ntwo")] * 3)[0]
+    objects = [ChatCompletionMessage(**m) if m["role"] == "assistant" else m for m in messages]
+    assert rig.apply("mask-1", objects) == rig.apply("mask-1", messages) != messages

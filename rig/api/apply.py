@@ -2,7 +2,9 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
+
+from pydantic import BaseModel
 
 from rig.core.errors import WRONG_SHAPE, BadInput, RigError
 from rig.core.messages import Message
@@ -28,7 +30,7 @@ def apply(
     if not messages:
         return []
     try:
-        body = body_of(list(messages))
+        body = body_of(list(map(_as_dict, messages)))
         parsed = Parsed(wire_of(body), body)
     except WRONG_SHAPE as error:
         raise BadInput(f"rig.apply cannot read these messages: {error!r}") from None
@@ -41,3 +43,13 @@ def apply(
     # Anthropic's form has no place among its messages for a system prompt.
     system = [{"role": "system", "content": edited["system"]}] if edited.get("system") else []
     return [*system, *edited[parsed.wire.key]]
+
+
+def _as_dict(message: Any) -> Message:
+    """Programs often keep an SDK's own objects in their history, as a message or as its blocks."""
+    if isinstance(message, BaseModel):
+        return message.model_dump(exclude_none=True)
+    content = message.get("content")
+    if isinstance(content, list) and any(isinstance(block, BaseModel) for block in content):
+        return {**message, "content": list(map(_as_dict, content))}
+    return cast(Message, message)

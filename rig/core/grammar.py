@@ -10,10 +10,8 @@ IRREGULAR = {"trajectories": "trajectory", "copies": "copy", "replies": "reply",
 IRREGULAR |= {"entries": "entry"}
 VERBS = {" are": " is", " were": " was", " have": " has", " lack": " lacks", " their": " its"}
 ONE = re.compile(
-    r(
-"(?<![\w.,/=:-])(1 (?:(?:more|lost|source|format|tool|invalid) "
-    f")?)(?:({NOUNS})s|({'|'.join(IRREGULAR)}))\b"
-)
+    r"(?<![\w.,/=:-])(1 (?:(?:more|lost|source|format|tool|invalid) )?)"
+    rf"(?:({NOUNS})s|({'|'.join(IRREGULAR)}))\b"
     rf"((?: that| without)?)((?:{'|'.join(VERBS)})\b)?"
 )
 

@@ -82,6 +82,7 @@ class Request:
     salt: str | None = None
     hashed: dict[str, Any] | None = field(default=None, repr=False)
     """Its `blocks`, their `size`, and the `prompt_tokens` and `output_tokens`."""
+    model: str | None = field(default=None, repr=False)
     reply: Message | None = field(default=None, repr=False)
     usage: Usage | None = field(default=None, repr=False)
     sent_s: float | None = field(default=None, repr=False)

@@ -50,7 +50,8 @@ def find_problem(messages: object) -> str | None:
         calls = message.get("tool_calls") or []
         if not isinstance(calls, list) or not all(map(_is_call, calls)):
             return f"a message ({i}) whose tool_calls lack an id, a name or a string of arguments"
-        open_calls = [call["id"] for call in calls]
+        if message["role"] == "assistant":  # an agent may put a warning before a result
+            open_calls = [call["id"] for call in calls]
     return None
 
 

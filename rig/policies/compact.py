@@ -1,4 +1,5 @@
 import re
+from itertools import takewhile
 
 from rig.core.messages import Action, Message
 from rig.core.shell import pipelines, prints
@@ -7,6 +8,12 @@ from rig.policies.history import History
 
 SOURCE_FILE = re.compile(
     r"\.(py[ix]?|[ch](pp|xx)?|cc|cs|cu|go|java|[cm]?[jt]sx?|kt|lua|php|pl|rb|rs|scala|sh|swift)$"
+)
+COMPLAINTS = (
+    "Tool call error",
+    "Format error",
+    "Please always provide EXACTLY",
+    "Your previous response",
 )
 
 
@@ -17,9 +24,19 @@ def compact(history: History, chars: int = 600) -> list[Message]:
     if read is None or min(history.turns, default=read) >= read:
         return history
     turn = max(i for i in range(read) if history[i]["role"] == "assistant")
-    task = next(i for i, message in enumerate(history) if message["role"] == "user")
-    bare = {**history[task], "content": history[task]["content"].removesuffix(history.preload)}
-    return [*history[:task], bare, _shortened(history[turn], chars), *history[turn + 1 :]]
+    # Some agents send their context as a user's message, before that of the task.
+    opening = [
+        {**message, "content": message["content"].removesuffix(history.preload)}
+        for message in takewhile(
+            lambda message: not _is_format_error(message), history[: history.turns[0]]
+        )
+    ]
+    return [*opening, _shortened(history[turn], chars), *history[turn + 1 :]]
+
+
+def _is_format_error(message: Message) -> bool:
+    """mini-swe-agent leaves out a reply that it cannot parse, and keeps only its complaint."""
+    return message["role"] == "user" and str(message["content"]).startswith(COMPLAINTS)
 
 
 def _first_read(history: History) -> int | None:

@@ -19,6 +19,8 @@ def split(history: History, every: int = 10, length: int = 500) -> list[Message]
         state["due"] = made + every
         return now
     notes = [{"role": "user", "content": f"Notes on the work so far:\n{text}"}]
+    if history[-1]["role"] == "user" and len(history) - 1 not in history.actions:
+        notes.append(history[-1])  # a person's request, which is still to be answered
     state.update(notes=notes, upto=history.origin(len(history) - 1), due=every)
     history.new_conversation()
     return [*history[:first], *notes]

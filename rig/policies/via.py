@@ -4,6 +4,7 @@ import json
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import BufferedIOBase
 from typing import Any
 
 from rig.core.errors import BadInput
@@ -81,7 +82,7 @@ def _upstream(port: int, answer: _Answers) -> Iterator[list[dict[str, Any]]]:
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self) -> None:
-            bodies.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            bodies.append(json.loads(_body(self.rfile, self.headers["Content-Length"])))
             data = json.dumps(answer(bodies[-1])).encode()
             self.send_response(200)
             self.send_header("Content-Type", "application/json")
@@ -102,6 +103,13 @@ def _upstream(port: int, answer: _Answers) -> Iterator[list[dict[str, Any]]]:
             yield bodies
         finally:
             server.shutdown()
+
+
+def _body(stream: BufferedIOBase, length: str | None) -> bytes:
+    if length:
+        return stream.read(int(length))
+    sizes = iter(lambda: int(stream.readline().split(b";")[0], 16), 0)  # it comes in chunks
+    return b"".join(stream.read(size + 2)[:-2] for size in sizes)
 
 
 def _post(port: int, body: dict[str, Any]) -> None:

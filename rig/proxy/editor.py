@@ -109,7 +109,7 @@ class Editor:
         state.guard.renew()
         state.view.forget_copies()
         log = Builder()
-        log.add_all(parsed.pieces, text_actions=True)
+        log.add_request(parsed.pieces, bool(parsed.tools))
         for before, length in zip([0, *lengths], lengths, strict=False):
             if length > done:
                 actions = {i: action for i, action in log.trace.actions.items() if i < length}

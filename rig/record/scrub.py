@@ -1,21 +1,26 @@
 """Takes keys, host names and home paths out of what is to be published."""
 
+import json
 import os
 import platform
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 KEY, HOST, HOME = "KEY-REMOVED", "host.invalid", "~"
 SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
+START = r"(?:(?<![\w.~-])|(?<=\\[nrt]))"  # of a word, perhaps behind an escaped line break
 KEYS = re.compile(
-    r"\b(?:sk-[\w-]{16,}|hf_[A-Za-z0-9]{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}|AKIA[0-9A-Z]{16}"
-    r"|AIza[\w-]{30,}|xox[abprs]-[\w-]{10,})|(?<=Bearer )[\w.~+/=-]{16,}|(?<=://)[^/\s:@]+:[^/\s@]+(?=@)"
-    r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*"
+    START + r"(?:sk-[\w-]{16,}|hf_[A-Za-z0-9]{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}"
+    r"|AKIA[0-9A-Z]{16}|AIza[\w-]{30,}|xox[abprs]-[\w-]{10,})"
+    r"|(?<=Bearer )[\w.~+/=-]{16,}"
+    r"|(?<=://)(?:[^/\s:@]*:[^/\s@]+|[\w-]{16,})(?=@)"
+    r"|-----BEGIN [A-Z ]*PRIVATE KEY-----(?s:.{0,9999}?PRIVATE KEY-----|[\w\s+/=:,\\-]*)"
 )
-HOMES = r"(?<![\w.~-])(?:/home|/Users)/[\w.-]+|\b[A-Z]:\\+Users\\+[\w.-]+"
+HOMES = START + r"(?:(?:/home|/Users)/[\w.-]+|[A-Z]:\\+Users\\+[\w.-]+)"
 
 
 class Scrubber:
@@ -32,7 +37,7 @@ class Scrubber:
         # A name as short as "ai" or as plain as "server" is also a word, and stays in running text.
         self._hosts = [name for name in names if len(name) > 7 or re.search(r"[\d.-]", name)]
         home = str(Path.home()).rstrip("/")
-        self._homes = re.compile(HOMES + rf"|(?<![\w.~-]){re.escape(home)}(?![\w-])" * bool(home))
+        self._homes = re.compile(HOMES + rf"|{START}{re.escape(home)}(?![\w-])" * bool(home))
 
     def text(self, text: str) -> str:
         for path, name in self._paths:
@@ -52,4 +57,8 @@ class Scrubber:
             return {self.text(key): self.value(item) for key, item in value.items()}
         if isinstance(value, list):
             return list(map(self.value, value))
+        if isinstance(value, str) and value[:1] in ("{", "["):  # such as a tool call's arguments
+            with suppress(ValueError, RecursionError):
+                scrubbed = self.value(inner := json.loads(value))
+                return value if scrubbed == inner else json.dumps(scrubbed)
         return self.text(value) if isinstance(value, str) else value

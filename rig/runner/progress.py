@@ -10,6 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, TextColumn
 from rich.progress import Progress as Bar
 
 from rig.core.clock import now_s
+from rig.core.grammar import singular
 from rig.core.terminal import plain, plain_console
 from rig.record.schema import ALONE, Attempt
 
@@ -46,7 +47,7 @@ class Progress:
         self._bar.stop()
 
     def say(self, text: str) -> None:
-        self._console.print(plain(text), soft_wrap=True)
+        self._console.print(singular(plain(text)), soft_wrap=True)
 
     def doing(self, text: str) -> None:
         self._bar.update(self._row, description=plain(f"[{self._source}] {text}"))

@@ -8,6 +8,7 @@ from typing import Any
 from rig.core.messages import Message, Usage
 from rig.wire.base import Piece, Wire
 from rig.wire.parts import (
+    DELETED,
     Gaps,
     Json,
     assistant_message,
@@ -86,14 +87,15 @@ class Anthropic(Wire):
         kept = after.get("reasoning") or not before.get("reasoning")
         thoughts = [block for block in blocks if block["type"] in THOUGHTS and kept]
         spoken = _spoken(blocks)
-        if after["content"] != before["content"]:
+        # The call and the result of a tool that the provider ran cannot be cut or parted.
+        if after["content"] != before["content"] and all(b["type"] == "text" for b in spoken):
             spoken = with_text(spoken, after["content"]) if after["content"].strip() else []
         uses = [block for block in blocks if block["type"] == "tool_use"]
         calls = [
             ([use for use in uses if _call(use) == call] or [_tool_use(call)])[0]
             for call in after.get("tool_calls") or ()
         ]
-        return thoughts + spoken + calls or blocks_of("(deleted)")  # none may be empty
+        return thoughts + (spoken + calls or blocks_of(DELETED))
 
     def written(self, message: Message) -> Piece:
         role, text = message["role"], message["content"]

@@ -1,7 +1,7 @@
 """What a form must provide, and how a policy's edits find their way back into a body."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +28,7 @@ class Piece:
 class Wire(ABC):
     key = "messages"
     """The body's field that holds the conversation."""
+    signs_thinking = True
 
     @abstractmethod
     def pieces(self, body: Json, gaps: Gaps) -> list[Piece]: ...
@@ -83,27 +84,41 @@ class Parsed:
         """The body that says `shown`. It is the very same object if nothing has changed."""
         body = self.body
         if shown != self.messages:
-            body = self.wire.joined(body, list(map(self._piece, shown)))
+            body = self.wire.joined(body, list(self._pieces(shown)))
         if tools != self.tools:
-            known = list(zip(self.tools or (), body.get("tools") or (), strict=True))
-            body = body | {
-                "tools": [
-                    next((raw for old, raw in known if old == tool), self.wire.write_tool(tool))
-                    for tool in tools or ()
-                ]
-            }
+            body = body | {"tools": list(map(self._tool, tools or ()))}
         return body
 
-    def _piece(self, message: Message) -> Piece:
-        place = message.get(SOURCE, None)
-        message = {key: value for key, value in message.items() if key != SOURCE}
-        if place is None:  # built anew, but perhaps from one of the body's
-            place = next((i for i, old in enumerate(self.messages) if _alike(old, message)), None)
-        if place is None or message["role"] != self.messages[place]["role"]:
-            return self.wire.written(message)
-        piece = self.pieces[place]
-        unchanged = message in (piece.others | piece.message, piece.message)
-        return piece if unchanged else self.wire.edited(piece, message)
+    def _tool(self, tool: Json) -> Json:
+        for old, raw in zip(self.tools or (), self.body.get("tools") or (), strict=True):
+            if old == tool:
+                return dict(raw)
+            if "function" in old and old["function"]["name"] == tool["function"]["name"]:
+                if raw.get("type", "function") != "function" and "input_schema" not in raw:
+                    return dict(raw)  # the provider's own, which no plain function can stand for
+                return self.wire.write_tool(tool) | {
+                    k: raw[k] for k in raw.keys() & {"cache_control"}
+                }
+        return self.wire.write_tool(tool)
+
+    def _pieces(self, shown: list[Message]) -> Iterator[Piece]:
+        replies = (i for i, message in enumerate(self.messages) if message["role"] == "assistant")
+        last_reply, reached = max(replies, default=None), 0
+        for each in shown:
+            message = {key: value for key, value in each.items() if key != SOURCE}
+            if (
+                place := each.get(SOURCE)
+            ) is None:  # built anew, but perhaps from one of the body's
+                later = range(reached, len(self.messages))
+                place = next((i for i in later if _alike(self.messages[i], message)), None)
+            if place is None or message["role"] != self.messages[place]["role"]:
+                yield self.wire.written(message)
+                continue
+            piece, reached = self.pieces[place], place + 1
+            if place == last_reply and self.wire.signs_thinking and "reasoning" in piece.message:
+                message["reasoning"] = piece.message["reasoning"]  # a provider needs it back
+            unchanged = message in (piece.others | piece.message, piece.message)
+            yield piece if unchanged else self.wire.edited(piece, message)
 
 
 def _alike(old: Message, new: Message) -> bool:

@@ -45,6 +45,8 @@ def openai_usage(usage: Any) -> Usage | None:
 
 
 class Chat(Wire):
+    signs_thinking = False
+
     def pieces(self, body: Json, gaps: Gaps) -> list[Piece]:
         pieces = []
         for raw in body["messages"]:

@@ -10,6 +10,9 @@ from rig.core.messages import Message
 Json = dict[str, Any]
 Gaps = Counter[str] | None
 """Counts what is left out of a log. Without it, a part that is no text gets a placeholder."""
+# Claude Code begins its system prompt with this and a new hash each time. Servers leave it out.
+BILLING = "x-anthropic-billing-header"
+DELETED = "(deleted)"  # for a reply that a policy has emptied, which a provider would refuse
 
 
 def text_of(content: Any, gaps: Gaps) -> str:
@@ -18,7 +21,7 @@ def text_of(content: Any, gaps: Gaps) -> str:
     texts = []
     for part in content if isinstance(content, list) else [content]:
         if (text := _text(part)) is not None:
-            texts.append(text)
+            texts += [text] * (not text.startswith(BILLING))
         elif gaps is None:
             texts.append(_placeholder(part))
         else:
@@ -30,7 +33,9 @@ def with_text(content: Any, text: str, kind: str = "text") -> Any:
     """A content after a policy's edit. An image stays wherever its placeholder has stayed."""
     if not isinstance(content, list):
         return text
-    parts: list[Json] = []
+    if content and isinstance(content[0], dict) and "stdout" in content[0]:
+        return [content[0] | {"stdout": text, "stderr": ""}]
+    parts: list[Json] = [part for part in content if (_text(part) or "").startswith(BILLING)]
     for part in (part for part in content if _text(part) is None):
         before, found, after = text.partition(_placeholder(part))
         if found:
@@ -45,6 +50,8 @@ def with_text(content: Any, text: str, kind: str = "text") -> Any:
 
 
 def _text(part: Any) -> str | None:
+    if isinstance(part, dict) and "stdout" in part:  # from the shell tool of Responses
+        return f"{part['stdout']}{part.get('stderr') or ''}"
     text = part if isinstance(part, str) else part.get("text")
     return text if isinstance(text, str) else None
 

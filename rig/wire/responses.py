@@ -7,6 +7,7 @@ from itertools import groupby
 from rig.core.messages import Message, Usage
 from rig.wire.base import Piece, Wire
 from rig.wire.parts import (
+    DELETED,
     Gaps,
     Json,
     assistant_message,
@@ -137,7 +138,13 @@ class Responses(Wire):
         if not any(item.get("type") == "reasoning" for item in edited):
             # With its id, an item is refused unless its reasoning comes before it.
             edited = [{key: value for key, value in item.items() if key != "id"} for item in edited]
-        return edited + list(map(_function_call, calls))
+        edited += map(_function_call, calls)
+        if all(item.get("type") == "reasoning" for item in edited):
+            said = next((item for item in items if "role" in item), {"role": "assistant"})
+            edited.append(
+                said | {"content": with_text(said.get("content"), DELETED, "output_text")}
+            )
+        return edited
 
     def written(self, message: Message) -> Piece:
         role, text, calls = message["role"], message["content"], message.get("tool_calls") or ()
@@ -156,7 +163,9 @@ class Responses(Wire):
         return body
 
     def read_tool(self, tool: Json) -> Json:
-        return tool if "function" in tool else tool_definition(tool, tool.get("parameters"))
+        # A namespace has tools, and a custom tool a format, in the place of parameters.
+        others = {key: tool[key] for key in ("tools", "format") if key in tool}
+        return tool if "function" in tool else tool_definition(tool, tool.get("parameters", others))
 
     def write_tool(self, tool: Json) -> Json:
         return {"type": "function", **tool["function"]}

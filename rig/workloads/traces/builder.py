@@ -57,7 +57,7 @@ class Builder:
         return messages[-1] if messages and messages[-1]["role"] == "assistant" else None
 
     def say(self, role: str, text: str) -> None:
-        self._open_calls, self.asked_s = [], self.now_s
+        self.asked_s = self.now_s
         self.trace.messages.append({"role": role, "content": text})
 
     def reply(self, message: Message, usage: Usage | None = None, is_call: bool = True) -> None:
@@ -128,12 +128,23 @@ class Builder:
         else:
             self.say(role, text)
 
-    def add_all(self, pieces: list[Piece], text_actions: bool) -> None:
-        """The messages of a request's body. Each stays at its index."""
+    def add_all(self, pieces: list[Piece]) -> None:
+        """The messages of an agent's history. Each stays at its index."""
         # Where tools are called, a user message is a person's, even after a block of code.
-        text_actions &= not any("tool_calls" in piece.message for piece in pieces)
+        text_actions = not any("tool_calls" in piece.message for piece in pieces)
         for piece in pieces:
             self.add(piece.message, None, text_actions, 1 if piece.failed else None)
+
+    def add_request(self, pieces: list[Piece], has_tools: bool) -> None:
+        """As `add_all`, where a user may be a person. A reply with a block of code is then a
+        command only if all replies so far have had one, or if an exit status answers it."""
+        always_acts = not has_tools
+        for piece in pieces:
+            message = piece.message
+            if always_acts and message["role"] == "assistant":
+                always_acts = bool(TEXT_ACTION.search(message["content"]))
+            acts = always_acts or message["content"].startswith("<returncode>")
+            self.add(message, None, acts, 1 if piece.failed else None)
 
     def add_child(self, child: Trace) -> None:
         """A sub-agent's finished trace, whose calls come before this one's next."""

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -172,6 +173,7 @@ def _joined(read: list[tuple[_Entry, Trace]], gaps: Counter[str]) -> list[tuple[
             singles[entry.file.resolve().parent].append((entry, trace))
     superseded = _snapshots([trace for _, trace in read if trace.may_be_snapshot])
     gaps["copies of a conversation as it was a call earlier, left out"] += len(superseded)
+    _count_copies_once([trace for _, trace in read], gaps)
     logs = []
     for folder, files in singles.items():
         if files[1:]:
@@ -181,6 +183,18 @@ def _joined(read: list[tuple[_Entry, Trace]], gaps: Counter[str]) -> list[tuple[
             logs.append((_Entry(folder, folder.name), log))
             superseded |= {id(trace) for _, trace in files}
     return [(entry, trace) for entry, trace in read if id(trace) not in superseded] + logs
+
+
+def _count_copies_once(traces: list[Trace], gaps: Counter[str]) -> None:
+    """A conversation that was forked or resumed begins with the calls of the one before it."""
+    seen: set[str | None] = set()
+    for trace in sorted(traces, key=lambda trace: len(trace.turns)):
+        ids = [turn.unique_id for turn in trace.turns]
+        copied = len(list(takewhile(seen.__contains__, ids)))
+        seen.update(filter(None, ids))
+        if copied < len(ids):
+            gaps["calls that were copied from an earlier log, counted once"] += copied
+            trace.drop_first(copied)
 
 
 def _in_counting_order(name: str) -> str:

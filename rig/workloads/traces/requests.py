@@ -19,6 +19,8 @@ def log_of(requests: Iterable[Request], gaps: Counter[str]) -> Trace:
     ordered = list(requests)
     if None not in (request.sent_s for request in ordered):
         ordered.sort(key=lambda request: request.sent_s or 0)
+    if len({request.model for request in ordered}) > 1:  # each model has a cache of its own
+        ordered = [replace(r, salt=f"{r.model} {r.salt or ''}") for r in ordered]
     trace = Trace(gaps=Counter(gaps))
     trace.gaps[NO_REPLY] = sum(not (r.reply or r.output_ids or r.hashed) for r in ordered)
     for before, request in zip([None, *ordered], ordered, strict=False):
@@ -71,7 +73,9 @@ def _attempt(calls: list[tuple[Thread, Request]]) -> Trace:
 
 def _messages_of(thread: Thread, request: Request) -> Trace:
     log = Builder()
-    log.add_all([Piece(message, None) for message in request.messages or ()], text_actions=True)
+    log.add_request(
+        [Piece(message, None) for message in request.messages or ()], bool(request.tools)
+    )
     parent = None if thread.name == MAIN else thread.parent
     return replace(
         log.trace, turns=[], gaps=Counter(), tools=request.tools, name=thread.name, parent=parent

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 from rig.core.ids import new_id
@@ -42,6 +43,8 @@ class Thread:
     reply: Message | None = None
     """To its latest request, if that is known."""
     failed: bool = False
+    canned: int = 0
+    """How many replies its first request began with. They may be examples that all users get."""
 
 
 class Untangler:
@@ -57,7 +60,10 @@ class Untangler:
             None,
         )
         marks = [(request.salt, task, request.each[i]) for i in request.replies]
-        thread = self._continued(request) or self._branched(marks) or Thread()
+        if not (thread := self._continued(request) or self._branched(marks)):
+            prose = ("tool_calls" not in request.messages[i] for i in request.replies)
+            thread = Thread(canned=sum(takewhile(bool, prose)))
+        marks = marks[thread.canned :]
         waiting = self._tips.pop(request.first[-1], [])
         self._tips[request.first[-1]] = [*waiting, thread][-self._most :]
         for mark in marks[:1] + marks[-1:]:
@@ -96,7 +102,7 @@ class Untangler:
             return None
         parent.counts["branches"] += 1
         name = f"branch-{parent.counts['branches']}"
-        return Thread(parent.attempt, name, parent.name, parent.counts)
+        return Thread(parent.attempt, name, parent.name, parent.counts, canned=parent.canned)
 
 
 def _same(reply: Message | None, message: Message) -> bool:

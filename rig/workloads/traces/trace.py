@@ -17,6 +17,8 @@ class Turn:
     usage: Usage | None = None
     pause_s: float | None = field(default=None, repr=False)  # the repr is in stored fingerprints
     """From the end of the reply before it, where the log has times."""
+    unique_id: str | None = field(default=None, repr=False, compare=False)
+    """The provider's, by which a copy of this call in another log is known."""
 
 
 @dataclass
@@ -75,6 +77,12 @@ class Trace:
             each.name, each.parent = names[each.name], names[each.parent] if each.parent else MAIN
         self.others, self.order = self.others + child.conversations, order
         child.others, child.order = [], []
+
+    def drop_first(self, calls: int) -> None:
+        """Its first replies stay in the history, but were no calls of its own."""
+        del self.turns[:calls]
+        for _ in range(calls) if self.order else ():
+            self.order.remove(MAIN)
 
     def keep_first(self, calls: int) -> None:
         del self.requests[calls:], self.order[calls:]

@@ -74,6 +74,8 @@ def _conversation(events: list[Event], agents: Agents) -> Trace:
                 log.say("user", "")
             reply_id = message.get("id")
             log.reply(read_reply(event["parts"], log.gaps), ANTHROPIC.usage(message))
+            if len(reply_id or "") > 16:  # a gateway's may be a mere counter
+                log.trace.turns[-1].unique_id = reply_id
     for theirs in waiting:
         log.add_child(_conversation(theirs, {}))
     return log.finish()
@@ -87,6 +89,8 @@ def _main_line(events: list[Event], gaps: Counter[str]) -> list[Event]:
     ancestors = set()
     while i >= 0:
         ancestors.add(i)
+        if events[i].get("parentUuid", "") is None:
+            break
         i = min(i - 1, place.get(events[i].get("parentUuid"), i - 1))
     # Parallel calls branch the chain, so their lines are found by reply and by call.
     replies = {

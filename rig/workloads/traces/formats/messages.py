@@ -1,6 +1,7 @@
 """A list of messages in OpenAI's or Anthropic's form, or an object or a data set's row with one."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 from rig.wire import body_of, wire_of
@@ -14,18 +15,23 @@ ROLES = {"ai": "assistant", "gpt": "assistant", "observation": "tool"}
 
 def unpacked(value: Any) -> Any:
     """A table often holds a nested value as JSON text."""
-    return json.loads(value) if isinstance(value, str) and value[:1] in ("[", "{") else value
+    if isinstance(value, str) and value[:1] in ("[", "{"):
+        with suppress(ValueError):
+            return json.loads(value)
+    return value
 
 
 def read_messages(data: Any) -> Trace:
     log, row = Builder(), data if isinstance(data, dict) else {"messages": data}
-    items = [_in_usual_keys(unpacked(raw)) for raw in unpacked(row[_column(row) or "messages"])]
+    if not isinstance(listed := unpacked(row[_column(row) or "messages"]), list):
+        raise ValueError("its messages are not a list, or JSON text of one")
+    items = [_in_usual_keys(unpacked(raw)) for raw in listed]
     tools = [_without_nulls(unpacked(tool)) for tool in unpacked(row.get("tools")) or ()]
     body = body_of(items) | {"tools": tools}
     wire = wire_of(body | {"system": row.get("system")})
     log.trace.id, log.trace.tools = str(row.get("instance_id") or ""), wire.tools(body)
     pieces = wire.pieces(body | {key: row.get(key) for key in ("system", "instructions")}, log.gaps)
-    log.add_all(pieces, text_actions=True)
+    log.add_all(pieces)
     log.trace.may_be_snapshot = True
     return log.finish()
 

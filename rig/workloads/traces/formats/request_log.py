@@ -41,67 +41,77 @@ def _body(line: Line) -> Line | None:
     return body if body.get("input") and body.keys() & {"model", "instructions"} else None
 
 
-def is_request(line: Any) -> bool:
-    """A request ends with something to answer, where a conversation ends with the answer."""
-    if not isinstance(line, dict) or not (body := _body(line)):
-        return False
-    return "input" in body or body["messages"][-1].get("role") != "assistant"
-
-
 def is_request_log(lines: list[Any]) -> bool:
-    """Conversations may end in a tool's result too, but name no model and repeat no other's."""
-    if any_object_has("info")(lines) or any_object_has("instance_id")(lines):  # a trajectory
+    """A request ends with something to answer, where a conversation ends with the answer. One that
+    ends in a tool's result is told from a request in that it names no model, and repeats no other.
+    """
+    if any_object_has("info")(lines):  # an agent's trajectory
         return False
     if any_object_has("prompt_token_ids")(lines) or any_object_has("call_type", "startTime")(lines):
         return True
-    bodies = [_body(line) if isinstance(line, dict) else None for line in lines]
-    if not all(bodies):
+    bodies = [body for line in lines if isinstance(line, dict) and (body := _body(line))]
+    if 2 * len(bodies) <= len(lines) or not all(isinstance(line, dict) for line in lines):
         return False
     if any(_inner(line, AROUND_RESPONSE) for line in lines):
         return True
-    if not all(map(is_request, lines)):
+    asking = sum(
+        "input" in body or body["messages"][-1].get("role") != "assistant" for body in bodies
+    )
+    if 2 * asking <= len(bodies):
         return False
-    said = [
-        [m for m in body.get("messages", ()) if m["role"] == "assistant"] for body in bodies if body
-    ]
-    first_replies = {str(replies[0]) for replies in said if replies}
-    return any("model" in body for body in bodies if body) or len(first_replies) < len(lines)
+    openings = set(filter(None, map(_opening, bodies)))
+    names_model = any("model" in body and "instance_id" not in body for body in bodies)
+    return names_model or len(openings) < len(bodies)
+
+
+def _opening(body: Line) -> str | None:
+    """Its task and its first reply, if it has one."""
+    said = [message for message in body.get("messages", ()) if message.get("role") != "system"]
+    first = next((i for i, message in enumerate(said) if message.get("role") == "assistant"), None)
+    return None if first is None else str(said[: first + 1])
+
+
+def _failed(line: Line, response: Line) -> bool:
+    around = unpacked(line.get("response"))
+    places = [line, around if isinstance(around, dict) else {}]
+    statuses = [place.get(key) for place in places for key in ("status", "status_code")]
+    refused = any(isinstance(status, int) and status >= 400 for status in statuses)
+    return refused or "failure" in statuses or bool(response.get("error"))
 
 
 class RequestLog:
     def __init__(self) -> None:
         self._requests: list[Request] = []
-        self._models: list[str] = []
         self._gaps = Counter[str]()
         self._stored: dict[str, list[Message]] = {}
         """What a server keeps under the id of a response, for a later request to go on from."""
 
     def feed(self, line: Line) -> None:
-        response = _inner(line, AROUND_RESPONSE)
-        if line.get("status") == "failure" or response.get("error"):
+        response, body = _inner(line, AROUND_RESPONSE), _body(line)
+        if _failed(line, response):
             self._gaps["requests that failed, left out"] += 1
         elif str(line.get("cache_hit")).lower() == "true":
             self._gaps["requests that the gateway answered itself, left out"] += 1
         elif "prompt_token_ids" in line:
             self._add(line, line, _of_ids(line))
-        elif (body := _body(line)) and "embedding" not in str(line.get("call_type")):
-            self._add(line, body, self._of_messages(line, body, response))
-        elif "call_type" in line:
+        elif not body or _is_embedding(line, body, response):
             self._gaps["entries without a conversation's text, left out"] += 1
+        elif (earlier := body.get("previous_response_id")) and earlier not in self._stored:
+            self._gaps["requests that go on from a response that the log lacks, left out"] += 1
         else:
-            raise KeyError("messages")
+            self._add(line, body, self._of_messages(line, body, response))
 
     def _of_messages(self, line: Line, body: Line, response: Line) -> Request:
         wire, answer = wire_of(body), wire_of_response(response)
         if earlier := body.get("previous_response_id"):
-            if earlier not in self._stored:
-                raise ValueError("it goes on from a response that the log lacks")
             body = body | {"input": self._stored[earlier] + RESPONSES.items(body)}
         if wire is RESPONSES and "output" in response and "id" in response:
             self._stored[response["id"]] = RESPONSES.items(body) + response["output"]
         messages = [piece.message for piece in wire.pieces(body, self._gaps)]
         if messages[-1]["content"] == "redacted-by-litellm":
             raise ValueError("LiteLLM has left out the text (turn_off_message_logging)")
+        if any("... (litellm_truncated" in message["content"] for message in messages):
+            raise ValueError("LiteLLM has cut its text. Raise MAX_STRING_LENGTH_PROMPT_IN_DB")
         usage = answer.usage(response) or openai_usage(line.get("usage") or line)
         return Request(
             messages, wire.tools(body), reply=answer.reply(response, self._gaps), usage=usage
@@ -110,16 +120,23 @@ class RequestLog:
     def _add(self, line: Line, body: Line, request: Request) -> None:
         salt = None if body.get("cache_salt") is None else str(body["cache_salt"])
         sent_s = time_of(line.get("startTime", line.get("timestamp")))
-        end_s = time_of(line.get("endTime"))
-        self._requests.append(replace(request, salt=salt, sent_s=sent_s, end_s=end_s))
-        self._models.append(str(body.get("model")))
+        model, end_s = str(body.get("model")), time_of(line.get("endTime"))
+        self._requests.append(replace(request, salt=salt, model=model, sent_s=sent_s, end_s=end_s))
 
     def traces(self) -> Iterator[Trace]:
-        requests = self._requests
-        if len(set(self._models)) > 1:  # each model has a cache of its own
-            both = zip(requests, self._models, strict=True)
-            requests = [replace(r, salt=f"{model} {r.salt or ''}") for r, model in both]
-        yield log_of(requests, self._gaps)
+        yield log_of(self._requests, self._gaps)
+
+
+def _is_embedding(line: Line, body: Line, response: Line) -> bool:
+    given = body.get("input")
+    texts = isinstance(given, list) and not all(isinstance(item, dict) for item in given)
+    named = "embed" in f"{line.get('call_type')} {line.get('url')} {body.get('model')}".lower()
+    return (
+        texts
+        or "data" in response
+        or (named and "messages" not in body)
+        or "embed" in str(line.get("call_type"))
+    )
 
 
 def _of_ids(line: Line) -> Request:
