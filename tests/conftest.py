@@ -59,13 +59,6 @@ def own_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def quick_figures(request, monkeypatch):
-    """Drawing takes longer than most tests' whole run, so it is left to the tests of the page."""
-    if request.module.__name__ != "test_page":
-        monkeypatch.setattr("rig.report.page.draw", lambda *_: [])
-
-
-@pytest.fixture(autouse=True)
 def quick_waits(monkeypatch):
     monkeypatch.setattr("rig.runner.loop.FIRST_WAIT_S", 0.01)
 

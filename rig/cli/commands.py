@@ -89,7 +89,7 @@ def capacity(args: Namespace) -> None:
         print(_json(document))
     else:
         print_capacity(document)
-    say(f"The figure is {Path(args.out, 'capacity.png')}.")
+    say(f"The page is {Path(args.out, 'capacity.html')}, and the figure is beside it.")
 
 
 def explain(args: Namespace) -> None:

@@ -10,8 +10,7 @@ from rig.record.reader import Record
 from rig.report import page_tables
 from rig.report.browser import pack_attempts
 from rig.report.chart import as_json
-from rig.report.charts import best_few
-from rig.report.charts import charts as draw
+from rig.report.charts import best_few, charts
 from rig.report.columns import column_of
 from rig.report.findings import about_sweep
 from rig.report.glossary import TERMS, describe_policy, title
@@ -55,7 +54,7 @@ def page(summary: Summary, record: Record, folders: Sequence[Path]) -> str:
         about=list(about_the_run(summary)),
         every_figure=table_rows(summary),
         checks=self_checks(summary, record, rows),
-        charts=list(map(as_json, draw(summary, record, rows, folders))),
+        charts=list(map(as_json, charts(summary, record, rows, folders))),
         names=names,
         leading=names if len(names) <= MOST_UNFOLDED else {*names[:FIRST_ROWS], *best_few(summary)},
         first_shown=best_few(summary),
