@@ -8,7 +8,7 @@ SCOPES = ("reasoning", "output", "both")
 def forget(
     history: History, scope: str = "both", unit: str = "tokens", amount: int = 50, delay: int = 0
 ) -> list[Message]:
-    """Delete `amount` percent of each turn's tokens, or of the turns, but for the last `delay`."""
+    """Delete `amount` percent of the `unit` (scope: `scope`), sparing the last `delay` turns."""
     if scope not in SCOPES:
         raise ValueError(f"scope is {' or '.join(SCOPES)}")
     if unit not in ("tokens", "turns"):

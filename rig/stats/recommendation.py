@@ -6,7 +6,6 @@ from typing import Any
 
 from rig.record.reader import Record
 from rig.stats.document import Figures, Recommendation, Summary
-from rig.stats.intervals import MIN_CLUSTERS
 from rig.stats.quality import GATE_POINTS
 from rig.stats.words import FIGURE_NAMES, amount, counted
 
@@ -71,7 +70,8 @@ def recommend(summary: Summary, record: Record) -> Recommendation:
 
 def _best_known_figure(summary: Summary) -> str:
     """The bill if prices were given, and else joules, seconds or prefill, whichever is known."""
-    for figure in ("cost", "net_energy_j", "wall_s"):
+    # In a proxy's recording, wall time is mostly the user's.
+    for figure in ("cost", "net_energy_j", *["wall_s"] * (summary["study"] != "proxy")):
         known = [arm[figure] for arm in summary["arms"] if arm["attempts"]]
         if known and all(value is not None and value > 0 for value in known):
             return figure
@@ -86,11 +86,11 @@ def _objection(change: Figures, arm: Figures, by: str, base: float, exact: bool)
     if quality and quality[1] < 0:
         return f"does worse on the tasks, by {-change['delta_quality_points']:.1f} points"
     if arm["facts_kept"] is not None and arm["facts_kept"] < LEAST_FACTS_KEPT:
-        return f"keeps only {arm['facts_kept']:.0%} of the facts that the agent later used"
+        return f"keeps just {arm['facts_kept']:.0%} of the facts that the agent later used"
     if bounds and bounds[1] >= 0:
         return "that may be chance"
     if not bounds and not exact:
-        return f"fewer than {MIN_CLUSTERS} tasks cannot tell that from chance"
+        return "there are too few tasks or blocks to tell that from chance"
     return "that is too little to matter" if -change[f"delta_{by}"] < LEAST_SAVING * base else None
 
 
@@ -98,7 +98,7 @@ def _about_winner(
     change: Figures, arm: Figures, base: Figures, by: str, summary: Summary
 ) -> Iterator[str]:
     saved, bounds = -change[f"delta_{by}"], change[f"delta_{by}_ci"]
-    doubt = "on too few tasks for an interval"
+    doubt = "with too little data for an interval"
     if bounds:
         doubt = f"95% interval {-bounds[1] / base[by]:.1%} to {-bounds[0] / base[by]:.1%}"
     yield (

@@ -51,6 +51,8 @@ class _Entry(NamedTuple):
     read: Callable[[], Iterable[Trace]] | None = None
     """For what is not a plain file, such as a run's attempt."""
     attempt_id: str | None = None
+    named: bool = False
+    """Whether the user gave this very file, and not its folder."""
 
 
 def load_recordings(
@@ -94,7 +96,7 @@ def _entries(path: Path, found: Recordings, named: bool = True) -> Iterator[_Ent
             if not child.name.startswith(".") and child.exists():
                 yield from _entries(child, found, named=False)
     elif named or path.suffix.lower() in SUFFIXES:
-        yield _Entry(path, path.name)
+        yield _Entry(path, path.name, named=named)
     else:
         found.gaps[f"files not ending in {', '.join(SUFFIXES)}, left out"] += 1
 
@@ -169,7 +171,8 @@ def _joined(read: list[tuple[_Entry, Trace]], gaps: Counter[str]) -> list[tuple[
     """Where each call has a file of its own, a folder's files are one log."""
     singles: dict[Path, list[tuple[_Entry, Trace]]] = defaultdict(list)
     for entry, trace in read:
-        if len(trace.requests) == 1 and not entry.read:
+        one_call = len(trace.requests) == 1 and not entry.read
+        if one_call and (trace.requests[0].messages or not entry.named):
             singles[entry.file.resolve().parent].append((entry, trace))
     superseded = _snapshots([trace for _, trace in read if trace.may_be_snapshot])
     gaps["copies of a conversation as it was a call earlier, left out"] += len(superseded)
