@@ -31,6 +31,7 @@ def contrast(
     for figure in COMPARED:
         result[f"delta_{figure}"] = mean(pairs_for(figure).delta(figure))
         result[f"delta_{figure}_ci"] = pairs_for(figure).interval(figure)
+        result[f"baseline_{figure}"] = mean(column(pairs_for(figure).base, figure))
     # The verdict turns on exact signs, which sums of whole numbers have and their means may not.
     here, alone = (
         token_contrast(_token_sums(pairs.base, hits), _token_sums(pairs.arm, hits))

@@ -24,32 +24,29 @@ def recommend(summary: Summary, record: Record) -> Recommendation:
     arms = {arm["name"]: arm for arm in summary["arms"]}
     base, by = arms[summary["baseline"]], _best_known_figure(summary)
     scope = f"This is {SOURCES[summary['source']]}, {_load(summary, record)}."
-    changes = [each for each in summary["contrasts"] if each[f"delta_{by}"] is not None]
-    if not changes or not base[by]:
+    changes = [each for each in summary["contrasts"] if _saving(each, by) is not None]
+    if not changes:
         lack = "no two arms have finished the same task with known counts"
-        lack = (
-            lack if len(arms) > 1 else "there is one arm. To try others on it: rig predict --policy"
-        )
+        if len(arms) == 1:
+            lack = "there is one arm. To try others on its turns, use rig predict --policy"
         return {"arm": None, "by": by, "sentence": f"There is nothing to recommend: {lack}."}
-    savers = sorted(
-        (
-            each
-            for each in changes
-            if each[f"delta_{by}"] < 0 and not arms[each["name"]]["policy"].startswith("hindsight")
-        ),
-        key=lambda each: each[f"delta_{by}"],
-    )
+    # The baseline under another name can win only by chance, and hindsight cannot be adopted.
+    no_choice = {t["name"] for t in summary["noise_floor"] if t["baseline"] == base["name"]}
+    no_choice |= {name for name, arm in arms.items() if arm["policy"].startswith("hindsight")}
+    savings = {each["name"]: _saving(each, by) or 0 for each in changes}
+    savers = [
+        each for each in changes if savings[each["name"]] > 0 and each["name"] not in no_choice
+    ]
+    savers.sort(key=lambda each: -savings[each["name"]])
     exact = summary["source"] == "predicted" or (
         summary["source"] != "measured" and by in ("cost", "uncached_tokens")
     )
     passed_over, winner = [], None
     for each in savers:
-        if not (objection := _objection(each, arms[each["name"]], by, base[by], exact)):
+        if not (objection := _objection(each, arms[each["name"]], by, exact)):
             winner = each
             break
-        passed_over.append(
-            f"{each['name']} saves {-each[f'delta_{by}'] / base[by]:.1%}, but {objection}."
-        )
+        passed_over.append(f"{each['name']} saves {savings[each['name']]:.1%}, but {objection}.")
     if winner:
         sentences = list(_about_winner(winner, arms[winner["name"]], base, by, summary))
     else:
@@ -68,6 +65,12 @@ def recommend(summary: Summary, record: Record) -> Recommendation:
     return {"arm": (winner or base)["name"], "by": by, "sentence": " ".join(sentences)}
 
 
+def _saving(change: Figures, by: str) -> float | None:
+    """As a share of what the baseline took on the same tasks."""
+    delta, base = change[f"delta_{by}"], change[f"baseline_{by}"]
+    return None if delta is None or not base else float(-delta / base)
+
+
 def _best_known_figure(summary: Summary) -> str:
     """The bill if prices were given, and else joules, seconds or prefill, whichever is known."""
     # In a proxy's recording, wall time is mostly the user's.
@@ -78,7 +81,7 @@ def _best_known_figure(summary: Summary) -> str:
     return "uncached_tokens"
 
 
-def _objection(change: Figures, arm: Figures, by: str, base: float, exact: bool) -> str | None:
+def _objection(change: Figures, arm: Figures, by: str, exact: bool) -> str | None:
     """Why an arm that saves is no clear winner. An `exact` figure is the same in every run."""
     bounds, quality = change[f"delta_{by}_ci"], change["delta_quality_points_ci"]
     if arm["rank"] is None:
@@ -91,18 +94,19 @@ def _objection(change: Figures, arm: Figures, by: str, base: float, exact: bool)
         return "that may be chance"
     if not bounds and not exact:
         return "there are too few tasks or blocks to tell that from chance"
-    return "that is too little to matter" if -change[f"delta_{by}"] < LEAST_SAVING * base else None
+    return "that is too little to matter" if (_saving(change, by) or 0) < LEAST_SAVING else None
 
 
 def _about_winner(
     change: Figures, arm: Figures, base: Figures, by: str, summary: Summary
 ) -> Iterator[str]:
     saved, bounds = -change[f"delta_{by}"], change[f"delta_{by}_ci"]
+    whole = change[f"baseline_{by}"]
     doubt = "with too little data for an interval"
     if bounds:
-        doubt = f"95% interval {-bounds[1] / base[by]:.1%} to {-bounds[0] / base[by]:.1%}"
+        doubt = f"95% interval {-bounds[1] / whole:.1%} to {-bounds[0] / whole:.1%}"
     yield (
-        f"Use {arm['name']}: it saves {saved / base[by]:.1%} of {FIGURE_NAMES[by]} against "
+        f"Use {arm['name']}: it saves {saved / whole:.1%} of {FIGURE_NAMES[by]} against "
         f"{base['name']} ({doubt}), which is {amount(saved, by, summary['prices'])} an attempt."
     )
     if len(summary["arms"]) > MANY_ARMS:
