@@ -8,6 +8,7 @@ from random import Random
 import psutil
 
 from rig.core.messages import Action
+from rig.policies.elsewhere import Elsewhere
 from rig.policies.history import History
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -19,6 +20,7 @@ EVERY_POLICY = [
     *("clear:trigger=300,keep=1", "truncate:budget=400", "trim:head=40,tail=40"),
     *("summary:trigger=400,length=20", "reset:trigger=400,length=20", "offload:over=99,preview=9"),
     *("frugal:keep=1", "superseded:ratio=1"),
+    *("subagent:over=99,length=20", "split:every=3,length=20", "fold-tools:at=end"),
     *("forget:delay=2", "forget:unit=turns", "trim:head=40+summary:trigger=400,length=20+mask-1"),
 ]
 
@@ -52,7 +54,7 @@ def conversation(turns):
     return messages, actions
 
 
-class Words:
+class Words(Elsewhere):
     """A policy's services, in which a token is a word."""
 
     def __init__(self):

@@ -142,7 +142,7 @@ def test_a_request_that_is_always_refused_is_tried_a_bounded_number_of_times(on_
     fake.before = lambda body: ("no", 400) if len(body["prompt"]) > 1800 else None
     ran = on_fake()
     assert ran.status == 1
-    assert "left 1 attempts unmeasured" in ran.err
+    assert "left 1 attempt unmeasured" in ran.err
     assert ran.out.count("Invalid, kept but not counted") == 3
     assert lines("run/attempts.jsonl")[-1]["status"] == "Submitted"
 

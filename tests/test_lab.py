@@ -55,7 +55,8 @@ def histories(draw):
 
 def test_the_shared_tests_cover_every_built_in_policy():
     covered = {link.function for spec in EVERY_POLICY for link in load_policy(spec).links}
-    assert covered == set(BUILT_IN.values())
+    need_an_agent_or_a_proxy = {BUILT_IN[name] for name in ("self-forget", "fork", "via")}
+    assert covered == set(BUILT_IN.values()) - need_an_agent_or_a_proxy
 
 
 @pytest.mark.parametrize("spec", EVERY_POLICY)

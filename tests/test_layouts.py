@@ -96,7 +96,7 @@ def test_a_study_gives_its_engine_and_explain_uses_the_same_rules(cli, recording
 def test_a_running_server_gives_its_layout_and_gets_no_prompt(cli, recordings, fake):
     fake.config = {"scheduler_config": {"max_num_batched_tokens": 512, "max_num_seqs": 3}}
     summary = cli("predict", recordings[0], "--url", fake.url, "--concurrency", 2, "--json").json
-    assert "blocks of 1 tokens, steps of at most 512 tokens and 3 requests" in str(summary["notes"])
+    assert "blocks of 1 token, steps of at most 512 tokens and 3 requests" in str(summary["notes"])
     assert (summary["model"], fake.requests) == (fake.model, [])
 
 

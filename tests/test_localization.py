@@ -160,7 +160,7 @@ def test_a_live_answer_is_scored_later_and_a_malformed_one_is_named(cli, on_fake
     assert "You have 16 turns" in fake.requests[-1]["messages"][1]["content"]
     graded = cli("grade", "run", "--json")
     assert [arm["score"] for arm in graded.json["arms"]] == [1, 0]
-    assert "In 1 of 1 attempts of mask-2, the answer was malformed" in graded.err
+    assert "In 1 of 1 attempt of mask-2, the answer was malformed" in graded.err
     table = cli("report", "run").out
     assert "Recall@5" in table and "Resolved" not in table
 

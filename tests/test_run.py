@@ -110,7 +110,7 @@ def test_a_torn_last_line_costs_only_its_own_attempt(cli, study):
     ("name", "damage", "message"),
     [
         ("calls.jsonl", lambda text: text.replace("{", "[", 1), "calls.jsonl, line 1 is damaged"),
-        ("calls.jsonl", lambda text: text[:-30], "has 1 calls of attempt"),
+        ("calls.jsonl", lambda text: text[:-30], "has 1 call of attempt"),
         ("attempts.jsonl", lambda text: text * 2, "twice"),
         ("manifest.json", lambda text: text.replace('"format": 1', '"format": 9'), "upgrade"),
     ],

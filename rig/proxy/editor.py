@@ -8,7 +8,7 @@ The states that are remembered only save the time of doing so.
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -90,6 +90,8 @@ class _State:
     services: _Services
     shown: list[Message]
     chars: int = 0
+    log: Builder = field(default_factory=Builder)
+    """It finds the action behind each result."""
 
 
 class Editor:
@@ -108,11 +110,10 @@ class Editor:
         state.services.parsed, state.services.send = parsed, ask
         state.guard.renew()
         state.view.forget_copies()
-        log = Builder()
-        log.add_request(parsed.pieces, bool(parsed.tools))
         for before, length in zip([0, *lengths], lengths, strict=False):
             if length > done:
-                actions = {i: action for i, action in log.trace.actions.items() if i < length}
+                state.log.add_request(parsed.pieces[before:length], bool(parsed.tools))
+                actions = state.log.trace.actions
                 told = self._told(keys[before], keys[length])
                 state.shown = state.view.of(messages[:length], actions, told, parsed.tools)
         tools: Tools = state.view.extras.tools

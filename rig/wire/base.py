@@ -105,10 +105,12 @@ class Parsed:
         replies = (i for i, message in enumerate(self.messages) if message["role"] == "assistant")
         last_reply, reached = max(replies, default=None), 0
         for each in shown:
+            if (place := each.get(SOURCE)) is not None and each == self.messages[place]:
+                reached = place + 1
+                yield self.pieces[place]
+                continue
             message = {key: value for key, value in each.items() if key != SOURCE}
-            if (
-                place := each.get(SOURCE)
-            ) is None:  # built anew, but perhaps from one of the body's
+            if place is None:  # built anew, but perhaps from one of the body's
                 later = range(reached, len(self.messages))
                 place = next((i for i in later if _alike(self.messages[i], message)), None)
             if place is None or message["role"] != self.messages[place]["role"]:

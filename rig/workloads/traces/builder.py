@@ -45,6 +45,7 @@ class Builder:
         self.gaps = self.trace.gaps
         self._open_calls: list[dict[str, Any]] = []
         self._children: list[tuple[Trace, int]] = []
+        self._always_acts = True
         self.now_s: float | None = None
         """The time of what is added next, where the log has one."""
         self.asked_s: float | None = None
@@ -138,12 +139,12 @@ class Builder:
     def add_request(self, pieces: list[Piece], has_tools: bool) -> None:
         """As `add_all`, where a user may be a person. A reply with a block of code is then a
         command only if all replies so far have had one, or if an exit status answers it."""
-        always_acts = not has_tools
+        self._always_acts &= not has_tools
         for piece in pieces:
             message = piece.message
-            if always_acts and message["role"] == "assistant":
-                always_acts = bool(TEXT_ACTION.search(message["content"]))
-            acts = always_acts or message["content"].startswith("<returncode>")
+            if self._always_acts and message["role"] == "assistant":
+                self._always_acts = bool(TEXT_ACTION.search(message["content"]))
+            acts = self._always_acts or message["content"].startswith("<returncode>")
             self.add(message, None, acts, 1 if piece.failed else None)
 
     def add_child(self, child: Trace) -> None:
