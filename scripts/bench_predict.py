@@ -36,11 +36,11 @@ for file in pathlib.Path(sys.argv[1]).rglob("*.json"):
     ids = [encoding.ids for encoding in encodings]"""
 # What is divided by what, and the most that it may be.
 TARGETS = [
-    ("one policy", "floor", 2),
+    ("one policy", "floor", 1.5),
     ("ten masks", "one policy", 2),
     ("42 deletions", "one policy", 10),
     ("ten times the input", "one policy", 11),
-    ("one policy", "kvlint", 1 / 20),
+    ("one policy", "kvlint", 1 / 30),
 ]
 MEMORY_MB = {"one policy": 300, "ten masks": 300, "ten times the input": 1000}
 

@@ -7,6 +7,7 @@ import pytest
 from helpers import bash, conversation, lines, write_recordings
 
 import rig
+from rig.policies.spec import BUILT_IN
 
 LIVE = ("--set", "agent={replies: live, prompt: short, max_calls: 12}")
 SUBMIT = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT && git add -A && git diff --cached"
@@ -192,10 +193,16 @@ def test_fidelity_of_a_correction_and_of_a_reason(tmp_path, tiny):
 
 
 @pytest.mark.exhaustive
-def test_every_policy_resolves_the_ticket(cli, smol):
-    from rig.policies.spec import BUILT_IN
-
-    arms = cli("run", "fidelity", "--set", "protocol.idle_s=0.05", "--json").arms
+def test_every_policy_resolves_the_ticket(cli, tiny):
+    quick = (
+        "--model",
+        tiny,
+        "--set",
+        "engine.random_weights=true",
+        "--set",
+        "protocol.idle_s=0.05",
+    )
+    arms = cli("run", "fidelity", *quick, "--json").arms
     assert {name.partition(":")[0] for name in arms} ^ {*BUILT_IN} == {
         "mask",
         "mask-5",

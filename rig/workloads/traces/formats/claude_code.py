@@ -26,6 +26,8 @@ class ClaudeCode:
         if event.get("type") in ("user", "assistant"):
             blocks = blocks_of(event["message"]["content"])
             event["parts"] = [{**block, "type": block["type"]} for block in blocks]
+        elif isinstance(event.get("message"), dict) and "role" in event["message"]:
+            raise ValueError(f"a message's line has the unknown type {event.get('type')!r}")
         if event.get("subtype") == "compact_boundary":
             if owner is None:
                 self._parts.append({None: []})
