@@ -202,7 +202,9 @@ def test_every_policy_resolves_the_ticket(cli, tiny):
         "--set",
         "protocol.idle_s=0.05",
     )
-    arms = cli("run", "fidelity", *quick, "--json").arms
+    ran = cli("run", "fidelity", *quick, "--json")
+    assert "fewer tokens than the model of its cache" not in ran.err
+    arms = ran.arms
     assert {name.partition(":")[0] for name in arms} ^ {*BUILT_IN} == {
         "mask",
         "mask-5",

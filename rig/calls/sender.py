@@ -49,7 +49,7 @@ class Sender:
         return self._send(lambda: self.engine.extend(prompt, reply, salt), kind, known)
 
     def _send(self, request: Callable[[], Reply], kind: Kind, output_known: bool = True) -> Reply:
-        start_s = self.engine.clock.stamp()
+        start_s, self.engine.conversation = self.engine.clock.stamp(), self.conversation
         reply, error, tokens = None, None, None
         try:
             reply = request()

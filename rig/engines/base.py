@@ -9,7 +9,7 @@ from rig.cache.layout import Layout
 from rig.core.arrays import Ids
 from rig.core.clock import Clock
 from rig.core.errors import BadInput, RigError
-from rig.core.messages import Message, Tools
+from rig.core.messages import MAIN, Message, Tools
 from rig.study.settings import Study
 from rig.tokens.tokenizer import Tokenizer
 
@@ -85,6 +85,8 @@ class Engine(ABC):
     """Whether `extend` leaves the given reply in the cache, and not tokens of its own."""
     takes: ClassVar[set[str]] = set()
     """The settings that it accepts, of those that only some engines do."""
+    conversation = MAIN
+    """Whose request comes next. Only an engine that keeps one cache for each needs it."""
     uncached = False
     """Set while an arm without prefix caching runs. It takes effect at the next reset."""
     restarts_to_switch = False

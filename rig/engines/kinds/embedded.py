@@ -1,4 +1,4 @@
-"""A model in this process, which keeps the KV cache of the last request's common prefix."""
+"""A model in this process, which keeps the KV cache of each conversation's last request."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from copy import deepcopy
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,7 +20,7 @@ from rig.cache.shape import Shape
 from rig.core.arrays import Ids, common_prefix
 from rig.core.clock import now_s
 from rig.core.errors import BadInput, missing_extra
-from rig.core.messages import Message, Tools
+from rig.core.messages import MAIN, Message, Tools
 from rig.core.registry import LazyModule
 from rig.engines.base import ContextOverflow, Engine, EngineFacts, EngineFault, Reply
 from rig.study.settings import Study
@@ -32,6 +33,7 @@ else:  # they take seconds to import, and a plan or a refusal needs neither
     torch, transformers = LazyModule("torch"), LazyModule("transformers")
 
 CHUNK_TOKENS = 2048  # bounds the attention mask's memory
+MOST_PARKED = 8
 TOOL_CALL = re.compile(r"\s*<tool_call>(.*?)</tool_call>", re.DOTALL)
 
 
@@ -46,6 +48,9 @@ class EmbeddedEngine(Engine):
         self._cache: Any = None
         self._cache_argument = "past_key_values"
         self._held: list[int] = []
+        self._holder = MAIN
+        self._parked: dict[str, tuple[Any, list[int]]] = {}
+        """The caches of the attempt's other conversations, with their tokens."""
         self._salt: str | None = None
         self._max_context = 0
 
@@ -89,6 +94,7 @@ class EmbeddedEngine(Engine):
 
     def stop(self) -> None:
         self._model = self._cache = self._salt = None
+        self._parked = {}
         torch.cuda.empty_cache()
 
     def reset(self) -> bool:
@@ -142,6 +148,9 @@ class EmbeddedEngine(Engine):
         start_s = now_s()
         if salt != self._salt or self.uncached or not self._study.engine.prefix_caching:
             self._cache, self._held, self._salt = transformers.DynamicCache(), [], salt
+            self._holder, self._parked = self.conversation, {}
+        elif self.conversation != self._holder:
+            self._switch(prompt)
         # The last token is always computed, because its logits are not kept.
         cached = common_prefix(prompt[:-1], np.array(self._held, np.int32))
         if cached < len(self._held):
@@ -153,6 +162,17 @@ class EmbeddedEngine(Engine):
         except RuntimeError as error:  # out of memory, most often
             self._salt = None
             raise EngineFault(f"the embedded engine failed: {error}") from None
+
+    def _switch(self, prompt: Ids) -> None:
+        """Put the cache aside, and go on from a copy of the one that shares most with `prompt`."""
+        self._parked[self._holder] = self._cache, self._held
+        kept = self._parked.values()
+        best = max(kept, key=lambda each: common_prefix(prompt, np.array(each[1], np.int32)))
+        with torch.inference_mode():
+            self._cache, self._held = deepcopy(best)
+        self._holder = self.conversation
+        for name in [self._holder, *list(self._parked)[:-MOST_PARKED]]:
+            self._parked.pop(name, None)
 
     def _feed(self, ids: list[int]) -> torch.Tensor:
         """Add tokens to the cache, and give the next token's logits once the device is done."""
