@@ -240,3 +240,17 @@ def test_rebuilt_messages_keep_their_own_fields_and_an_sdks_objects_are_taken():
     messages = conversation([("ls", 0, "one\ntwo")] * 3)[0]
     objects = [ChatCompletionMessage(**m) if m["role"] == "assistant" else m for m in messages]
     assert rig.apply("mask-1", objects) == rig.apply("mask-1", messages) != messages
+
+
+def test_wrap_masks_mini_swe_agents_history_of_responses():
+    class Model:
+        def query(self, messages):
+            self.seen = messages
+            return {"object": "response", "output": []}
+
+    history, items = [{"role": "user", "content": "Fix it."}], responses_body(2)["input"]
+    for start in (1, 5):
+        history.append({"object": "response", "output": items[start : start + 3], "extra": {}})
+        history.append(items[start + 3] | {"extra": {"returncode": 0}})
+    rig.wrap(model := Model(), "mask-1").query(history)
+    assert model.seen[1:] == [*items[1:4], items[4] | {"output": MARKER}, *items[5:]]
