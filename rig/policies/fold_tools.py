@@ -5,7 +5,7 @@ from rig.policies.history import History
 
 
 def fold_tools(history: History, at: str = "head") -> list[Message]:
-    """Send each tool as its name until it is first used, and then its definition `at` head or end.
+    """Send a tool as its name until it is first used, and then define it at the prompt's `at`.
 
     At the head it takes its usual place, before all messages. At the end it follows its result.
     """

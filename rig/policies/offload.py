@@ -4,7 +4,7 @@ from rig.policies.history import History
 
 
 def offload(history: History, over: int = 2000, preview: int = 500) -> list[Message]:
-    """Move an observation of `over` characters to a file, and show its path and a `preview`."""
+    """Move an observation of more than `over` characters to a file, and show its path and start."""
     at_least(0, preview=preview)
     at_least(preview, over=over)
     messages, paths = list(history), history.state

@@ -132,7 +132,7 @@ def _statements(summary: Summary, record: Record) -> Iterator[str]:
             if prices[key] is not None
         )
         yield f"Prices for {counted(prices['per_tokens'], 'token')} were: {', '.join(rates)}."
-    if first := next(iter(summary["contrasts"]), None):
+    if first := next((c for c in summary["contrasts"] if c["delta_prompt_tokens_ci"]), None):
         yield (
             f"Arms were compared on complete pairs, with 95% {summary['intervals']} intervals over "
             f"{counted(first['clusters'], 'cluster')}, by {first['clustered_by']}."
