@@ -213,3 +213,11 @@ def test_every_policy_resolves_the_ticket(cli, tiny):
     }
     assert {arm["resolved"] for arm in arms.values()} == {1}
     assert (arms["mask-5"]["corrections_kept"], arms["self-forget"]["reasons_kept"]) == (0, 0)
+
+
+@pytest.mark.parametrize("policy", ["split:every=3,length=200", "reset:trigger=600,length=200"])
+def test_a_later_handover_does_not_hit_on_an_earlier_ones_filler(tmp_path, tiny, policy):
+    folder = write_recordings(tmp_path / "one", 1, turns=12)
+    calls = rig.predict(folder, policies=[policy], settings={"model": tiny}).calls
+    after = calls[calls.kind.shift() == "policy"]
+    assert len(after) > 2 and (after.uncached_tokens > 190).all()
