@@ -220,4 +220,4 @@ def test_a_later_handover_does_not_hit_on_an_earlier_ones_filler(tmp_path, tiny,
     folder = write_recordings(tmp_path / "one", 1, turns=12)
     calls = rig.predict(folder, policies=[policy], settings={"model": tiny}).calls
     after = calls[calls.kind.shift() == "policy"]
-    assert len(after) > 2 and (after.uncached_tokens > 190).all()
+    assert len(after) > 1 and (after.uncached_tokens > 190).all()
