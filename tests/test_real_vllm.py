@@ -304,7 +304,8 @@ def test_predict_matches_a_replay_of_real_tool_calls(cli, smol_vllm, shared):
 
 
 def test_every_policy_runs_and_is_predicted(cli, tiny, tiny_vllm, everything):
-    arms = [part for spec in EVERY_POLICY for part in ("--policy", spec)]
+    specs = [spec for spec in EVERY_POLICY if "fold-tools" not in spec]  # these logs have no tools
+    arms = [part for spec in specs for part in ("--policy", spec)]
     both = (
         write_recordings("one", 1, turns=10 if everything else 5, words=90),
         "--model",

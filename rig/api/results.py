@@ -92,6 +92,8 @@ class Results:
 
     def _table(self, rows: list[Figures]) -> "DataFrame":
         frame = _frame([row | {"source": self.summary["source"]} for row in rows])
+        # Programs drop the released columns that are no numbers by name, and convert the rest.
+        frame = frame.drop(columns=["policy", "marks"], errors="ignore")
         return frame.set_index("name") if len(frame) else frame
 
 
