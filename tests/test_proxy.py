@@ -166,6 +166,7 @@ def test_a_hundred_streams_at_once_lose_no_call(server, masking):
 
 def with_openai_chat(url, stream):
     import openai
+    from openai.lib.streaming.chat import ChatCompletionStreamState
 
     client = openai.OpenAI(base_url=url + "/v1", api_key=KEY, max_retries=0)
     messages = [{"role": "user", "content": "Count."}]
@@ -173,7 +174,7 @@ def with_openai_chat(url, stream):
     while True:
         given = {"model": "m", "messages": messages, "tools": tools}
         if stream:
-            state = openai.lib.streaming.chat.ChatCompletionStreamState()
+            state = ChatCompletionStreamState()
             for chunk in client.chat.completions.create(**given, stream=True):
                 state.handle_chunk(chunk)
             reply = state.get_final_completion().choices[0].message
