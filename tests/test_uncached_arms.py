@@ -73,6 +73,15 @@ def test_a_prediction(cli, recordings):
     check_comparisons(cli("predict", *recordings, *ARMS, "--json"), "kept nothing")
 
 
+@pytest.mark.parametrize("sweep", [("--rho", "0.5/1"), ("--concurrency", "1/2")])
+def test_a_sweep_changes_one_thing_at_a_time(cli, recordings, sweep):
+    found = cli("predict", *recordings, *ARMS, *sweep, "--out", "run", "--json").json["sweep"]
+    assert [each["name"] for each in found["findings"]] == ["mask-2"]
+    assert [len(point["arms"]) for point in found["points"]] == [4, 4]
+    turned = cli("report", "run", "--baseline", "eager-off", "--json").json["sweep"]
+    assert [each["name"] for each in turned["findings"]] == ["mask-off"]
+
+
 def test_an_arm_cannot_change_its_caching_in_a_folder(on_fake):
     assert on_fake("--set", "arms=[eager]", "--max-calls", 1).status == 0
     ran = on_fake("--set", "arms=[{policy: eager, prefix_caching: false}]", "--max-calls", 1)

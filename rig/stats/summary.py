@@ -81,7 +81,7 @@ def summarize(
         "rho": manifest.loads[0].rho,
         "concurrency": manifest.loads[0].concurrency,
         "blocks": manifest.loads[0].blocks,
-        "sweep": describe_sweep(loads, baseline, live, intervals, ranked_by),
+        "sweep": describe_sweep(loads, baseline, compared, live, intervals, ranked_by),
         "intervals": intervals,
         "noise_floor": [
             contrast(second, arms[first], arms[second], live, intervals) | {"baseline": first}

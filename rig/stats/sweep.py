@@ -17,14 +17,18 @@ Arms = dict[str, list[Row]]
 
 
 def describe_sweep(
-    loads: dict[Load, Arms], baseline: str, live: bool, intervals: str, figure: str
+    loads: dict[Load, Arms],
+    baseline: str,
+    others: list[str],
+    live: bool,
+    intervals: str,
+    figure: str,
 ) -> Sweep | None:
-    """`figure` is the one by which a policy pays, or does not."""
+    """`others` are compared with the baseline, and `figure` is the one by which they pay or not."""
     if len(loads) < 2:
         return None
     loads = dict(sorted(loads.items()))
     over: Any = next(key for key in Load._fields if len({getattr(x, key) for x in loads}) > 1)
-    others = [name for name in next(iter(loads.values())) if name != baseline]
     points: list[Point] = [
         {
             "rho": rho,
