@@ -26,8 +26,9 @@ from rig.record.reader import read_record
 from rig.record.schema import MANIFEST, ArmEntry, Attempt, Call, Manifest, Start, TaskEntry
 from rig.record.views import Exchange
 from rig.report.browser import pack_attempts
-from rig.report.figures import draw
+from rig.report.figures import _Painter, draw
 from rig.report.glossary import TERMS, describe_policy, title
+from rig.stats.summary import ranked_as_recommended
 
 HOSTILE = "</script></pre><script>window.ran = 1</script><img src=a onerror=window.ran=1>"
 ARM = "=1+1 <b>$a_$</b> | 字&#"
@@ -451,8 +452,17 @@ def test_the_page_loads_neither_matplotlib_nor_a_tokenizer():
 def test_exported_figures_name_forty_three_arms(many):
     drawings = draw(load(many).summary, read_record(many), [many], ["svg"])
     texts = {drawing.name: drawing.files["svg"].decode() for drawing in drawings}
-    assert all(name in texts["ranking"] for name in MANY)
+    assert all(name in texts["ranking"] and name in texts["differences"] for name in MANY)
     assert texts["calls"].count("mask:") == 42 and "attempts that reached" in texts["calls"]
+
+
+def test_the_exported_differences_have_their_intervals(tmp_path):
+    summary = load(write_made_up_run(tmp_path / "run", 24, ["eager", "mask-5"])).summary
+    (contrast,), painter = summary["contrasts"], _Painter(ranked_as_recommended(summary))
+    ((_, title, _, figure),) = painter._differences()
+    ((interval,),) = (drawn.get_segments() for drawn in figure.axes[0].collections)
+    assert interval[:, 0].tolist() == contrast[f"delta_{summary['recommendation']['by']}_ci"]
+    assert title == "Each arm against eager"
 
 
 def test_figures_and_tables_export(cli, hostile):

@@ -88,6 +88,7 @@ class _Painter:
         for chart in found:
             groups[chart.name.partition(".")[0]].append(chart)
         yield from self._ranking()
+        yield from self._differences()
         for name, group in groups.items():
             yield self._calls(group) if name == "calls" else self._panels(name, group)
 
@@ -112,6 +113,35 @@ class _Painter:
         )
         _short_numbers(axes)
         yield "ranking", "The arms, from the cheapest", "Unranked arms are left out.", figure
+
+    def _differences(self) -> Iterator[Painted]:
+        """The intervals are those of paired differences, so the ranking's bars cannot have them."""
+        cost = column_of(self._summary["ranked_by"], self._summary)
+        key = f"delta_{cost.key}"
+        known = [each for each in self._summary["contrasts"] if each[key] is not None]
+        if not known:
+            return
+        known.sort(key=lambda each: each[key])
+        figure = Figure((9, 1.3 + 0.22 * len(known)), layout="constrained")
+        axes = figure.subplots()
+        for row, each in enumerate(known):
+            axes.plot(each[key], row, "o", **self._style(each["name"]))
+            if bounds := each[f"{key}_ci"]:
+                axes.hlines(row, *bounds, **self._style(each["name"]))
+        axes.axvline(0, color="black", linewidth=0.8)
+        axes.set_yticks(range(len(known)), [_label(each["name"]) for each in known])
+        axes.set(
+            xlabel=f"{cost.heading} (mean difference for an attempt, with its 95% interval)",
+            ylim=(len(known) - 0.4, -0.6),
+        )
+        _short_numbers(axes)
+        title = f"Each arm against {_label(self._summary['baseline'], 40)}"
+        yield (
+            "differences",
+            title,
+            "A dot with no line has too little data for an interval.",
+            figure,
+        )
 
     def _panels(self, name: str, group: list[Chart]) -> Painted:
         across = min(len(group), 2 if len(group) == 4 else 3)
