@@ -203,16 +203,9 @@ def test_until_cuts_off_an_attempt_that_would_run_over(cli, study, monkeypatch):
 
 @pytest.mark.slow
 def test_kills_change_no_count(cli, study, minutes, everything):
-    kills, repeats = (20, 4) if everything else (1, 1)
-    run = [
-        "run",
-        str(study),
-        "--set",
-        "tasks.ids=[]",
-        "--set",
-        f"protocol.repeats={repeats}",
-        "--json",
-    ]
+    kills, tasks, repeats = (20, 6, 4) if everything else (1, 2, 1)
+    run = ["run", str(study), "--set", "tasks.ids=[]", "--limit", str(tasks), "--json"]
+    run += ["--set", f"protocol.repeats={repeats}"]
     calm = cli(*run, "--out", "calm").json
     moments, calls, finished = random.Random(0), Path("run/calls.jsonl"), []
     for _ in range(kills):
@@ -231,7 +224,7 @@ def test_kills_change_no_count(cli, study, minutes, everything):
     resumed = cli(*run, "--out", "run").json
     assert counts(resumed) == counts(calm)
     assert [(arm["attempts"], arm["resolved"]) for arm in resumed["arms"]] == [
-        (6 * repeats,) * 2
+        (tasks * repeats,) * 2
     ] * 2
     assert not list(Path(tempfile.gettempdir()).glob(f"rig-{digest(str(Path('run').resolve()))}-*"))
 
