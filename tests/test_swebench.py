@@ -197,7 +197,8 @@ def test_a_containers_shell(tmp_path, podman):
         assert "printed more than" in workspace.run("yes", 5).problem
         saved = workspace.save()
         workspace.run("echo 0 > answer; echo 0 > /tmp/new; sleep 88 &>/dev/null &", 30)
-        workspace.restore(saved)
+        for _ in range(8):  # a container that removes itself is lost in only some restarts
+            workspace.restore(saved)
         assert workspace.run("cat answer /tmp/new 2>/dev/null", 30).output == "41\n"
         assert "sleep\x0088" not in workspace.run("cat /proc/[0-9]*/cmdline", 30).output
         assert (workspace.files() / "answer").read_text() == "41\n"

@@ -110,7 +110,8 @@ def container_workspace(
         def cleanup(self) -> None:
             """Its own is left running in the background, into the next attempt's time."""
 
-    arguments = ["--rm", "--pull=never", f"--label={LABEL}={owner}"]
+    # No --rm, under which Podman may remove the container in the middle of a restart.
+    arguments = ["--pull=never", f"--label={LABEL}={owner}"]
     # Threads count as processes here.
     memory, threads = int((limits.memory_gib or 0) * 1024), 8 * (limits.processes or 0)
     arguments += [f"--memory={memory}m", f"--pids-limit={threads}"] * images.can_limit
@@ -136,4 +137,4 @@ def remove_containers(images: Images, owner: str) -> None:
     listed = images.run("ps", "--all", "--quiet", f"--filter=label={LABEL}={owner}")
     if ids := re.findall(r"^[0-9a-f]{12,}$", listed.output, re.MULTILINE):
         images.run("kill", *ids)  # Podman's rm would first wait ten seconds for each
-        images.run("rm", "--force", *ids)
+        images.run("rm", "--force", "--volumes", *ids)
