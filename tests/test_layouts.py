@@ -93,6 +93,19 @@ def test_a_study_gives_its_engine_and_explain_uses_the_same_rules(cli, recording
     )
 
 
+@pytest.mark.parametrize(
+    ("config", "kind"),
+    [
+        ({}, "full-attention"),
+        (SLIDING, "hybrid"),
+        (SLIDING | {"layer_types": ["sliding_attention"] * 4}, "sliding-window"),
+    ],
+)
+def test_the_answer_names_the_kind_of_cache(cli, recordings, shaped, config, kind):
+    ran = cli("predict", recordings[0], "--model", shaped(config), "--policy", "mask-2", "--json")
+    assert f"a {kind} cache" in ran.json["recommendation"]["sentence"]
+
+
 def test_a_running_server_gives_its_layout_and_gets_no_prompt(cli, recordings, fake):
     fake.config = {"scheduler_config": {"max_num_batched_tokens": 512, "max_num_seqs": 3}}
     summary = cli("predict", recordings[0], "--url", fake.url, "--concurrency", 2, "--json").json

@@ -18,6 +18,11 @@ SOURCES = {
     "replayed": "measured on recorded turns",
     "predicted": "predicted from recorded turns",
 }
+CACHE_KINDS = {
+    frozenset[str](): "a",  # the first release did not store it
+    frozenset({"full"}): "a full-attention",
+    frozenset({"window"}): "a sliding-window",
+}
 
 
 def recommend(summary: Summary, record: Record) -> Recommendation:
@@ -144,7 +149,7 @@ def _load(summary: Summary, record: Record) -> str:
     setup = record.manifest.setup
     layout: dict[str, Any] = setup.details.get("layout", {}) if setup else {}
     agents = summary["concurrency"]
-    kind = "a full-attention" if set(layout.get("groups", ["full"])) == {"full"} else "a hybrid"
+    kind = CACHE_KINDS.get(frozenset(layout.get("groups", ())), "a hybrid")
     if hosted := layout.get("hosted"):
         cache = f"a provider's cache that expires after {hosted['expiry_s']:g} s"
     elif layout.get("caching") is False:
