@@ -22,7 +22,8 @@ LIMIT_MB, LIMIT_S, TRIES = 10, 1, 5
 VIEWS = {"answer": "#ranking", "charts": ".legend li", "calls": ".call-figures"}
 # The page's own clock starts with the navigation. It is read after the first frame in which the
 # whole file has been read, its scripts have run, and the view is there.
-WATCH = """window.shown = new Promise((resolve) => {
+WATCH = """window.shown = new Promise((resolve, reject) => {
+  setTimeout(() => reject(new Error("The page shows no VIEW after 30 s.")), 30000);
   const look = () => document.querySelector("nav [aria-current]") && document.querySelector("VIEW")
     ? setTimeout(() => resolve(performance.now() / 1000)) : requestAnimationFrame(look);
   requestAnimationFrame(look);
