@@ -2,7 +2,8 @@
 
 Usage: python scripts/calm_runs.py URL MODEL TRAJECTORY TRAJECTORY
 
-The server's cache must hold both trajectories' first four calls several times over.
+The server's cache must hold both trajectories' first four calls several times over. Their first
+three observations must have over 400 tokens in all, or some policies rightly warn of doing nothing.
 """
 
 import sys

@@ -50,7 +50,7 @@ def test_a_sub_agent_shares_the_sandbox_and_returns_a_bounded_report(play, fake,
             bash(SUBMIT),
         ],
     )
-    places = [(call["conversation"], call["parent"]) for call in calls]
+    places = [(call.get("conversation", "main"), call.get("parent")) for call in calls]
     assert places == [("main", None), *[("subagent-1", "main")] * 2, *[("main", None)] * 2]
     helper, last = fake.requests[-3], json.dumps(fake.requests[-1]["messages"])
     assert [tool["function"]["name"] for tool in helper["tools"]] == ["bash"]
@@ -83,7 +83,11 @@ def test_a_forks_losers_leave_nothing_and_its_score_sees_no_hidden_test(play, fa
         "+++ b/before",
         "+++ b/won",
     ]
-    assert [call["conversation"] for call in calls[2:8:2]] == ["fork-1", "fork-2", "fork-3"]
+    assert [call.get("conversation", "main") for call in calls[2:8:2]] == [
+        "fork-1",
+        "fork-2",
+        "fork-3",
+    ]
     if not winner_submits:
         last = json.dumps(fake.requests[-1]["messages"])
         assert "my notes" in last and "echo won" in last
@@ -114,7 +118,7 @@ def test_a_users_policy_offers_a_tool_that_starts_a_conversation(play, tmp_path)
     )
     replies = [calling("second_opinion", question="Why?"), words("Because."), bash(SUBMIT)]
     attempt, calls = play(f"{tmp_path}/mine.py:mine", replies)
-    assert ([call["conversation"] for call in calls], attempt["flags"]) == (
+    assert ([call.get("conversation", "main") for call in calls], attempt["flags"]) == (
         ["main", "advisor-1", "main"],
         [],
     )
@@ -146,7 +150,9 @@ def test_predict_sweeps_split_and_names_the_cheapest(cli, tiny, tmp_path):
     cheapest = min(swept, key=lambda name: swept[name]["cost"])
     assert f"the cheapest is {cheapest}" in str(ran.json["notes"])
     calls = [call for call in lines("run/calls.jsonl") if call["arm"] == "split:every=10"][:27]
-    assert [c["conversation"] for c in calls] == ["main"] * 11 + ["part-1"] * 11 + ["part-2"] * 5
+    assert [c.get("conversation", "main") for c in calls] == ["main"] * 11 + ["part-1"] * 11 + [
+        "part-2"
+    ] * 5
     assert calls[-1]["parent"] == "part-1"
 
 

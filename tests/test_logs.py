@@ -204,7 +204,9 @@ def test_a_sub_agent_is_a_conversation_of_its_own_and_is_charged(tmp_path, predi
     path = saved(tmp_path / "logs/s.jsonl", [*main[:2], *sub, *main[2:]])
     results = predict(path.parent if "folder" in where else path, "eager", out=tmp_path / "run")
     expected = ["main", "subagent-1", "subagent-1", "main", "main"]
-    assert [call["conversation"] for call in lines(tmp_path / "run/calls.jsonl")] == expected
+    assert [
+        call.get("conversation", "main") for call in lines(tmp_path / "run/calls.jsonl")
+    ] == expected
     alone = predict(saved(tmp_path / "alone.jsonl", claude(3)), "eager").calls.prompt_tokens
     assert results.calls.query("conversation == 'main'").prompt_tokens.tolist() == alone.tolist()
     assert counts(predict(tmp_path / "run", "eager").summary) == counts(results.summary)

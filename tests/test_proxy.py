@@ -232,7 +232,7 @@ def assert_one_masked_conversation(server, folder, before):
         for call in calls
         if call["attempt_id"] == max(calls, key=lambda c: c["call"])["attempt_id"]
     ]
-    assert [(call["call"], call["conversation"]) for call in longest] == [
+    assert [(call["call"], call.get("conversation", "main")) for call in longest] == [
         (n + 1, "main") for n in range(STEPS + 1)
     ]
     counts = {

@@ -403,7 +403,7 @@ def test_policies_that_branch_are_counted_whole_and_survive_kills(cli, study, ti
         calls = Path("killed/calls.jsonl")
         done = calls.read_text().split("\n")[:-1] if calls.exists() else []
         ours = (call for call in map(json.loads, done) if call["arm"] == arm and call["call"] > 3)
-        return any(call["conversation"].startswith(kind) for call in ours)
+        return any(call.get("conversation", "main").startswith(kind) for call in ours)
 
     for block in lines("calm/blocks.jsonl"):
         command = [sys.executable, "-m", "rig", *map(str, run), "--out", "killed"]
@@ -429,7 +429,9 @@ def test_a_live_model_runs_under_the_policies_that_branch(cli, smol_vllm, live):
     ran = cli("run", *live[:-2], *attached(smol_vllm), *options, "--json")
     assert (ran.json["source"], ran.json["invalid"]) == ("measured", [])
     assert counters(smol_vllm) - before == recorded("run")
-    kinds = {call["conversation"].partition("-")[0] for call in lines("run/calls.jsonl")}
+    kinds = {
+        call.get("conversation", "main").partition("-")[0] for call in lines("run/calls.jsonl")
+    }
     assert kinds == {"main", "subagent", "fork", "part"}
 
 

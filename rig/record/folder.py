@@ -63,7 +63,8 @@ class RunFolder:
         self._open.close()
 
     def append(self, line: Line) -> None:
-        absent = {name for name in line.rare if getattr(line, name) is None}
+        fields = type(line).model_fields
+        absent = {name for name in line.rare if getattr(line, name) == fields[name].default}
         data = line.model_dump_json(exclude=absent).encode() + b"\n"
         with self._turn:
             if line.file not in self._files:

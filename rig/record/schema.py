@@ -35,12 +35,12 @@ class Line(BaseModel):
 
     file: ClassVar[str]
     rare: ClassVar[tuple[str, ...]] = ()
-    """The fields that a line has only if they are not null."""
+    """The fields that a line has only if they differ from their defaults."""
 
 
 class Call(Line):
     file = "calls.jsonl"
-    rare = ("written_tokens", "mark")
+    rare = ("written_tokens", "conversation", "parent", "mark")
     attempt_id: str | None
     block: str | None
     arm: str | None
