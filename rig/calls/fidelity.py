@@ -68,6 +68,8 @@ def _stale_value(
     if not re.search(r"\d", fact) or (at := text.find(fact)) < 0:
         return None
     line = text[text.rfind("\n", 0, at) + 1 :].partition("\n")[0]
+    if not line.rstrip("\"',;. ").endswith(fact):  # spares compiling a pattern for most facts
+        return None
     if not (setting := re.match(SETTING.format(value=re.escape(fact)), line)):
         return None
     for i in sorted((i for i in actions if i < source), reverse=True):
