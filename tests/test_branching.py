@@ -181,11 +181,12 @@ def test_an_unfolding_breaks_the_cache_at_the_head_and_not_at_the_end(tmp_path, 
     assert max(head["prompt_tokens"], end["prompt_tokens"]) < eager["prompt_tokens"]
 
 
-def test_fidelity_of_a_correction_and_of_a_reason(tmp_path, tiny):
+@pytest.mark.parametrize("line", ["port: {}", "port: {}\r\n", "port: {}\t\n", "port\t=\t{}\n"])
+def test_fidelity_of_a_correction_and_of_a_reason(tmp_path, tiny, line):
     turns = [
-        ("cat notes", 0, "port: 8011"),
+        ("cat notes", 0, line.format(8011)),
         ("sed -i s/a/b/ x.py", 0, ""),
-        ("cat news", 0, "port: 8022"),
+        ("cat news", 0, line.format(8022)),
     ]
     turns += [("ls", 0, "word " * 50)] * 3 + [("sed -i s/8000/8022/ x.py", 0, ""), ("ls", 0, "")]
     messages, _ = conversation(turns)

@@ -8,7 +8,7 @@ from rig.policies.edits import prose_and_command
 from rig.record.views import Exchange
 
 # A whole line such as "port: 8080" or "retry limit = 500", perhaps in a list or a comment.
-SETTING = r"(?m)^[\s#*-]*([A-Za-z][\w .-]{{2,60}}?) *[:=] *[\"']?({value})[\"']?[,;.]? *$"
+SETTING = r"(?m)^[\s#*-]*([A-Za-z][\w .-]{{2,60}}?)[ \t]*[:=][ \t]*[\"']?({value})[\"']?[,;.]?\s*$"
 VALUE = r"[\w./:-]*\d[\w./:-]*?"
 MAY_WRITE = re.compile(r"(?<!2)>|-[Er]*i|tee |open\(|\+\+\+ |\*\*\* |[Pp]ath|create |\b(rm|mv|cp) ")
 
@@ -68,7 +68,7 @@ def _stale_value(
     if not re.search(r"\d", fact) or (at := text.find(fact)) < 0:
         return None
     line = text[text.rfind("\n", 0, at) + 1 :].partition("\n")[0]
-    if not line.rstrip("\"',;. ").endswith(fact):  # spares compiling a pattern for most facts
+    if not line.rstrip().rstrip("\"',;.").endswith(fact):  # spares most facts a pattern
         return None
     if not (setting := re.match(SETTING.format(value=re.escape(fact)), line)):
         return None
