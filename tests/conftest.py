@@ -4,6 +4,7 @@ import shutil
 import signal
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import pytest
 import yaml
@@ -123,12 +124,21 @@ def vllm_program():
     return program
 
 
+@pytest.fixture(scope="session", params=["0.35.0", "0.36.0"])
+def release(request):
+    """Each release of vLLM whose rules the rig follows."""
+    return request.param
+
+
 @pytest.fixture(scope="session")
-def oracle(shared):
-    """Gives lines to the scheduler of the vLLM that users install, and returns its answers."""
-    program, source = os.environ.get("RIG_TEST_VLLM"), os.environ.get("RIG_TEST_VLLM_SOURCE")
-    if not (program and source):
-        pytest.skip("set RIG_TEST_VLLM, and RIG_TEST_VLLM_SOURCE to vLLM 0.35.0's unzipped wheel")
+def oracle(shared, release):
+    """Gives lines to that release's own scheduler, and returns its answers."""
+    program = os.environ.get("RIG_TEST_VLLM")
+    source = Path(os.environ.get("RIG_TEST_VLLM_SOURCES", ""), f"vllm-{release}")
+    if not (program and source.is_dir()):
+        pytest.skip(
+            f"set RIG_TEST_VLLM, and unzip vLLM's wheel to $RIG_TEST_VLLM_SOURCES/{source.name}"
+        )
     return partial(ask_oracle, shutil.which(program), source)
 
 

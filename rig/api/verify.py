@@ -140,5 +140,6 @@ def _same_cache(study: Study, record: Record) -> dict[str, Any]:
     return {
         "engine.args": [RETENTION, str(layout.retention), BATCHED, str(layout.batched_tokens)],
         "engine.block_size": layout.block_size,
+        "engine.version": "0.36.0" if layout.loose_checkpoints else "0.35.0",
         "engine.prefix_caching": study.engine.prefix_caching,
     }

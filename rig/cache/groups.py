@@ -1,11 +1,11 @@
-"""The rules for each kind of layer, as vLLM 0.35.0 has them. Positions count blocks, not tokens,
-unless they are called `start`, `end` or `computed`."""
+"""The rules for each kind of layer, as vLLM 0.35 and 0.36 have them. Positions count blocks, not
+tokens, unless they are called `start`, `end` or `computed`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import takewhile
 
-from rig.cache.layout import Layout
+from rig.cache.layout import Kind, Layout
 from rig.cache.pool import Block, Index, Pool
 from rig.cache.request import Request
 
@@ -24,6 +24,8 @@ class Table:
     resumed_from: int | None = None
     newest: int | None = None
     """The keys of the state that the request hit, and of the last that it left."""
+    pinned: int | None = None
+    """The position of a state that is held although it lies before `released`."""
 
 
 class FullGroup:
@@ -42,8 +44,19 @@ class FullGroup:
     def first_to_hold(self, request: Request) -> int:
         return self.first_needed(request.computed)
 
+    def release_passed(self, request: Request, table: Table) -> None:
+        """The blocks that a window has left behind, or the states before the newest."""
+        if (first := self.first_to_hold(request)) > table.released:
+            passed = slice(table.released, first)
+            self._pool.release(reversed(table.blocks[passed]))
+            table.blocks[passed], table.released = [False] * (first - table.released), first
+
     def new_blocks(self, request: Request, held: int, start: int, end: int) -> int:
         return -(-end // self._size) - held
+
+    def extend(self, request: Request, table: Table, end: int, new: int) -> None:
+        """Put the `new` blocks, which were taken from the pool, at the end of the table."""
+        table.blocks += [False] * (-(-end // self._size) - len(table.blocks) - new) + [True] * new
 
     def blocks_to_admit(self, request: Request, hit: int) -> int:
         """A request starts only if all of its prompt would fit."""
@@ -103,9 +116,20 @@ class StateGroup(WindowGroup):
     def __init__(self, layout: Layout, pool: Pool) -> None:
         super().__init__(layout, pool)
         self._reach = self._needed = 1
-        self.written_this_step: set[int] = set()
+        self._written_this_step: set[Block] = set()
         # For each conversation's newest state, the state that it went on from.
         self._parents: dict[int, int | None] = {}
+
+    def end_step(self) -> None:
+        self._written_this_step.clear()
+
+    def is_being_written(self, key: int) -> bool:
+        """Such a state cannot be read before the next step."""
+        return any(block.key == key for block in self._written_this_step)
+
+    def checkpoints_last_chunk(self, request: Request, start: int) -> bool:
+        """Whether the rest of the prefill can save its state without stopping for that."""
+        return not start % self._size and request.prefill_end - start > self._size
 
     def first_to_hold(self, request: Request) -> int:
         decoded = self._last_decoded(request)
@@ -124,7 +148,7 @@ class StateGroup(WindowGroup):
         super().give_keys(request, table, full)
         for block in table.blocks[table.full : full]:
             if isinstance(block, Block):
-                self.written_this_step.add(block.key)
+                self._written_this_step.add(block)
                 table.newest = block.key
 
     def before_release(self, request: Request, table: Table) -> None:
@@ -162,4 +186,56 @@ class StateGroup(WindowGroup):
             self._parents = {key: old for key, old in parents.items() if key in self.index}
 
 
-GROUPS = {"full": FullGroup, "window": WindowGroup, "state": StateGroup}
+class LooseStateGroup(StateGroup):
+    """vLLM 0.36 saves a chunk's checkpoint in a block that is given up as the step ends."""
+
+    def __init__(self, layout: Layout, pool: Pool) -> None:
+        super().__init__(layout, pool)
+        self._checkpoints: list[Block] = []
+
+    def end_step(self) -> None:
+        super().end_step()
+        self._pool.release(self._checkpoints)
+        self._checkpoints = []
+
+    def is_being_written(self, key: int) -> bool:
+        return self.index.get(key) in self._written_this_step
+
+    def checkpoints_last_chunk(self, request: Request, start: int) -> bool:
+        return not start % self._size and request.known - 1 - start >= self._size
+
+    def new_blocks(self, request: Request, held: int, start: int, end: int) -> int:
+        return min(-(-end // self._size) - held, 1) + bool(self._checkpoint(request, start, end))
+
+    def extend(self, request: Request, table: Table, end: int, new: int) -> None:
+        if blocks := self._checkpoint(request, request.computed, end):
+            table.newest = request.keys[blocks - 1]
+            self._checkpoints += self.index.add([table.newest])
+            self._written_this_step.add(self._checkpoints[-1])
+        super().extend(request, table, end, new - bool(blocks))
+
+    def release_passed(self, request: Request, table: Table) -> None:
+        """The last state that decoding left is held until there is a later one."""
+        decoded = self._last_decoded(request)
+        if decoded is not None and table.blocks[decoded : decoded + 1] not in ([], [False]):
+            table.pinned = decoded
+        first = self.first_needed(request.computed)
+        passed = [at for at in range(table.released, first) if at != table.pinned]
+        self._pool.release(table.blocks[at] for at in reversed(passed))
+        for at in passed:
+            table.blocks[at] = False
+        table.released = first if table.pinned is None else min(first, table.pinned)
+
+    def _checkpoint(self, request: Request, start: int, end: int) -> int:
+        """After how many blocks this chunk saves a state on its way, or 0."""
+        size = self._size
+        if start % size or start >= request.prefill_end or not self._layout.caching:
+            return 0
+        ends = [request.prompt, end] if self._layout.retention is None else [request.prompt]
+        places = ((each - 1) // size for each in ends)
+        return max((at for at in places if start < at * size < end), default=0)
+
+
+def make_group(kind: Kind, layout: Layout, pool: Pool) -> FullGroup:
+    state = LooseStateGroup if layout.loose_checkpoints else StateGroup
+    return {"full": FullGroup, "window": WindowGroup, "state": state}[kind](layout, pool)

@@ -1,7 +1,7 @@
 """What decides which prompts a server's cache can hit."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 Kind = Literal["full", "window", "state"]
@@ -44,11 +44,19 @@ class Layout:
     block_bytes: int = 0
     caching: bool = True
     hosted: Hosted | None = None
+    loose_checkpoints: bool = False
+    """From vLLM 0.36 on, the state that a chunk of prefill saves on its way is not the request's
+    to hold, and can be evicted from the next step on."""
 
     @classmethod
     def from_stored(cls, data: dict[str, Any]) -> "Layout":
         hosted = Hosted(**data["hosted"]) if data.get("hosted") else None
         return replace(cls(**data), groups=tuple(data["groups"]), hosted=hosted)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What a folder's predictions must share. A later vLLM's rule counts where it applies."""
+        return {k: v for k, v in asdict(self).items() if v or k != "loose_checkpoints"}
 
     @property
     def plain(self) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
-from rig.cache.groups import GROUPS, FullGroup, StateGroup, Table
+from rig.cache.groups import FullGroup, StateGroup, Table, make_group
 from rig.cache.layout import Layout
 from rig.cache.pool import Pool
 from rig.cache.request import Request
@@ -15,7 +15,7 @@ class PagedCache:
     def __init__(self, layout: Layout) -> None:
         self._layout, self._size = layout, layout.block_size
         self._pool = Pool(layout.blocks)
-        self._groups = [GROUPS[kind](layout, self._pool) for kind in layout.groups]
+        self._groups = [make_group(kind, layout, self._pool) for kind in layout.groups]
         self._full = [group for group in self._groups if type(group) is FullGroup]
         self._others = [group for group in self._groups if group not in self._full]
         self._states = [group for group in self._groups if isinstance(group, StateGroup)]
@@ -27,9 +27,9 @@ class PagedCache:
         changes |= {1} if self._states else set()
         self._quiet = [min(c - at for c in changes if c >= at) for at in range(self._size)]
 
-    def begin_step(self) -> None:
+    def end_step(self) -> None:
         for group in self._states:
-            group.written_this_step.clear()
+            group.end_step()
 
     def look_up(self, request: Request) -> tuple[int, int]:
         """The tokens that it hits, and how many of those only with the offload tier's help."""
@@ -63,8 +63,8 @@ class PagedCache:
         stops = [request.junction]
         if start % size:
             stops.append(start // size * size + size)
-        if end < prefill_end or start % size or prefill_end - start <= size:
-            stops.append((request.known - 1) // size * size)  # else it leaves a checkpoint there
+        if end < prefill_end or not self._states[0].checkpoints_last_chunk(request, start):
+            stops.append((request.known - 1) // size * size)
         if end < prefill_end and (
             end // size * size > start or size <= self._layout.batched_tokens
         ):
@@ -75,7 +75,7 @@ class PagedCache:
         """Give a waiting request its hit and the room to compute up to `end`, if there is room."""
         blocks = hit // self._size
         last = request.keys[blocks - 1] if blocks else None
-        if any(last in group.written_this_step for group in self._states):
+        if last is not None and any(group.is_being_written(last) for group in self._states):
             return False
         firsts = [group.first_needed(hit) for group in self._groups]
         found = [
@@ -108,14 +108,14 @@ class PagedCache:
     def allocate(self, request: Request, end: int) -> bool:
         """Give a running request the room to compute up to `end`, if there is room."""
         size, start, tables = self._size, request.computed, request.tables
-        if self._others:
-            self._release_passed(request)
-        if (length := -(-end // size)) > len(tables[0].blocks):
+        for table in tables if self._others else ():
+            table.group.release_passed(request, table)
+        if -(-end // size) > len(tables[0].blocks):
             new = [t.group.new_blocks(request, len(t.blocks), start, end) for t in tables]
             if not self._pool.take(sum(new)):
                 return False
             for table, count in zip(tables, new, strict=True):
-                table.blocks += [False] * (length - len(table.blocks) - count) + [True] * count
+                table.group.extend(request, table, end, count)
         if (full := end // size) > tables[0].full and self._layout.caching:
             for table in tables:
                 table.group.give_keys(request, table, full)
@@ -123,14 +123,6 @@ class PagedCache:
         settled = end == request.known and (end - start == 1 or not self._others)
         request.quiet_until = end + self._quiet[end % size] if settled else end
         return True
-
-    def _release_passed(self, request: Request) -> None:
-        """The blocks that its windows have left behind, and the states before its newest."""
-        for table in request.tables:
-            if (first := table.group.first_to_hold(request)) > table.released:
-                passed = slice(table.released, first)
-                self._pool.release(reversed(table.blocks[passed]))
-                table.blocks[passed], table.released = [False] * (first - table.released), first
 
     def release(self, request: Request) -> None:
         """Tails go back before heads, and so are evicted first."""

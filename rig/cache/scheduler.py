@@ -33,7 +33,6 @@ class Scheduler:
     def schedule(self) -> Step:
         """Running requests go first, oldest first. Waiting ones get the tokens that are left."""
         step, budget = Step(), self._layout.batched_tokens
-        self._cache.begin_step()
         decoding = step.decoding
         for request in self.running:  # a preemption takes requests off its end
             if not budget:
@@ -52,6 +51,7 @@ class Scheduler:
             if len(self.running) >= self._layout.seqs or not (used := self._admit(budget, step)):
                 break
             budget -= used
+        self._cache.end_step()
         return step
 
     def complete(self) -> list[Request]:

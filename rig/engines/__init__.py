@@ -13,6 +13,7 @@ ONLY_FOR = {
     "engine.url": "the {} engine has no URL. Add --engine vllm.",
     "engine.block_size": "block_size is for rig predict. vLLM takes it in engine.args.",
     "engine.blocks": "blocks is for rig predict and for vLLM.",
+    "engine.version": "engine.version is for rig predict. A server tells its own.",
     "engine.hosted": "engine.hosted is for rig predict.",
     "protocol.blocks": "only rig predict sweeps blocks. Replay each size into a folder of its own.",
     "engine.random_weights": "random_weights is for the embedded engine.",

@@ -37,6 +37,7 @@ def layout_for(study: Study, config: dict[str, Any], known: Layout | None = None
     """What the study does not say comes from the `known` layout of a server, or is assumed."""
     engine, args, shape = study.engine, study.engine.args, shape_for(study, config)
     size = _block_size(study, shape, known)
+    loose = "state" in shape.groups and _from_0_36(engine.version, known)
     known = known or Layout(size)
     known_blocks = known.blocks and known.blocks * known.block_size // size
     offload_gib = _number(args, "--kv-offloading-size", unit=GIB)
@@ -55,6 +56,11 @@ def layout_for(study: Study, config: dict[str, Any], known: Layout | None = None
         retention = None if given == "None" else _number(args, RETENTION)
     if retention and retention % size:
         raise BadInput(f"engine.args: {RETENTION} must be a multiple of the block size, {size}.")
+    if retention and loose:
+        raise BadInput(
+            f"engine.args: for a hybrid model, vLLM takes only 0 or None as {RETENTION} from 0.36 "
+            "on. For an older one, add --set engine.version=0.35.0."
+        )
     memory = _number(args, "--kv-cache-memory-bytes")
     return Layout(
         block_size=size,
@@ -67,7 +73,16 @@ def layout_for(study: Study, config: dict[str, Any], known: Layout | None = None
         offload_blocks=known.offload_blocks if offload_gib is None else blocks_in(offload_gib) or 0,
         block_bytes=block_bytes,
         caching=engine.prefix_caching and flag(args, "--no-enable-prefix-caching") is None,
+        loose_checkpoints=loose,
     )
+
+
+def _from_0_36(version: str | None, known: Layout | None) -> bool:
+    """A build from source may call itself 0.1.dev, and is taken for a new one."""
+    if version is None and known:
+        return known.loose_checkpoints
+    release = re.match(r"0\.(\d\d)\b", version or "")
+    return not release or int(release[1]) >= 36
 
 
 def describe_layout(layout: Layout, scheduled: bool) -> str:
@@ -89,7 +104,10 @@ def describe_layout(layout: Layout, scheduled: bool) -> str:
         parts.append(f"steps of at most {layout.batched_tokens} tokens and {layout.seqs} requests")
     if layout.offload_blocks:
         parts.append(f"an offload tier of {layout.offload_blocks:,} blocks that is read at 20 GB/s")
-    return f"Assumed, as in vLLM 0.35.0: {', '.join(parts)}."
+    if layout.block_size == 1:  # the embedded engine's, which no vLLM has
+        return f"Assumed: {', '.join(parts)}."
+    older = "state" in layout.groups and not layout.loose_checkpoints
+    return f"Assumed, as in vLLM {'0.35.0' if older else '0.36.0'}: {', '.join(parts)}."
 
 
 def check_modelled(study: Study, config: dict[str, Any]) -> str | None:
@@ -99,6 +117,8 @@ def check_modelled(study: Study, config: dict[str, Any]) -> str | None:
         name for name in NOT_MODELLED if any(arg.replace("_", "-").startswith(name) for arg in args)
     ]:
         found.append(f"The prediction does not model {', '.join(given)}, so its hits may be wrong.")
+    if "fp4" in (flag(args, "--kv-cache-dtype") or ""):
+        found.append("A 4-bit cache is sized as a 16-bit one. Give its true size with --blocks.")
     cards = ("--tensor-parallel-size", "-tp", "--pipeline-parallel-size", "-pp")
     if flag(args, *cards) not in (None, "1") and flag(args, "--kv-cache-memory-bytes"):
         found.append("The cache's bytes are taken as those of all cards together, and not of each.")

@@ -89,6 +89,7 @@ class EngineSettings(Section):
     block_size: Count = 16
     blocks: Annotated[int, Field(ge=2, le=10_000_000)] | None = None
     hosted: HostedSettings | None = None
+    version: str | None = None
 
     @field_validator("hosted", mode="before")
     @classmethod

@@ -1,6 +1,6 @@
 """The engine of `rig predict`: a cache and a scheduler without a model."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 from rig.cache.hosted import HostedCache
@@ -52,7 +52,7 @@ class SimulatedEngine(Engine):
         conditions = {
             "engine": "a model of a hosted cache" if hosted else name,
             "block_size": size,
-            "layout": digest(asdict(layout)),
+            "layout": digest(layout.identity),
             "steps": self._steps and digest(self._steps.model_dump()),
         }
         notes = [describe_layout(layout, self.scheduled)]

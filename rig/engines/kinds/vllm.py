@@ -54,7 +54,7 @@ class VllmEngine(ServedEngine):
         self._refuse_ranks(
             len({s.labels.get("engine") for s in [*(info or ()), *(counters or ())]} - {None})
         )
-        steps = self._step_settings()
+        steps, version = self._step_settings(), self._client.json("GET", "/version")["version"]
         block_size = int(cache["block_size"]) if cache.get("block_size", "").isdigit() else None
         if (wanted := self._study.engine.blocks) and str(wanted) != cache.get("num_gpu_blocks"):
             raise BadInput(
@@ -66,13 +66,13 @@ class VllmEngine(ServedEngine):
             max_context=self._max_context,
             block_size=block_size,
             conditions={
-                "engine": f"vLLM {self._client.json('GET', '/version')['version']}",
+                "engine": f"vLLM {version}",
                 "max_context": self._max_context,
                 # Without caching, vLLM may choose others, and no hit depends on them.
                 **({} if self.uncached and self._server else rules),
                 **steps,
             },
-            layout=self._layout(block_size, cache | steps)
+            layout=self._layout(block_size, version, cache | steps)
             if block_size
             else self._plain_layout(None),
             details={"command": self._server.command if self._server else None, "cache": cache},
@@ -100,9 +100,11 @@ class VllmEngine(ServedEngine):
             "kv_connector": (config.get("kv_transfer_config") or {}).get("kv_connector"),
         }
 
-    def _layout(self, block_size: int, told: dict[str, Any]) -> Layout:
+    def _layout(self, block_size: int, version: str, told: dict[str, Any]) -> Layout:
         """What the server tells goes before what the study says."""
-        layout = layout_for(self._study, self._tokenizer.model_config)
+        engine = self._study.engine.model_copy(update={"version": version})
+        study = self._study.model_copy(update={"engine": engine})
+        layout = layout_for(study, self._tokenizer.model_config)
         blocks, retention = (
             str(told.get(key)) for key in ("num_gpu_blocks", "prefix_cache_retention_interval")
         )
