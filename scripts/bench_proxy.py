@@ -28,12 +28,12 @@ WORDS = ["def", "return", "self", "value", "if", "not", "in", "line", "\n"]
 KEY = "sk-benchmark"
 
 
-def history(number: int, turns: int) -> list[Message]:
+def history(number: int, turns: int, chars: int = TURN_CHARS) -> list[Message]:
     random = Random(number)
     messages: list[Message] = [{"role": "user", "content": f"Fix bug {number}."}]
     for turn in range(turns):
         call = tool_call(f"c{turn}", "bash", {"command": f"cat {turn}.py"})
-        output = " ".join(random.choices(WORDS, k=TURN_CHARS // 3))[:TURN_CHARS]
+        output = " ".join(random.choices(WORDS, k=chars // 3))[:chars]
         result = {"role": "tool", "tool_call_id": call["id"], "content": output}
         messages += [assistant_message("I look.", calls=[call]), result]
     return messages

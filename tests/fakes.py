@@ -23,7 +23,7 @@ class FakeVllm(ThreadingHTTPServer):
     def __init__(self, model, port=0):
         super().__init__(("127.0.0.1", port), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.model = model
+        self.model, self.version = model, "fake"
         self.max_context = 100_000
         self.caching = self.reports_cached = self.honours_salt = True
         self.replies, self.finish_reason, self.config = [], "stop", {}
@@ -75,7 +75,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(counters + 'vllm:cache_config_info{block_size="1"} 1\n')
         model = {"id": server.model, "max_model_len": server.max_context}
         return self.answer(
-            json.dumps({"version": "fake", "data": [model], "vllm_config": server.config})
+            json.dumps({"version": server.version, "data": [model], "vllm_config": server.config})
         )
 
     def do_POST(self):

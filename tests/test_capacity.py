@@ -138,3 +138,36 @@ def test_a_cache_that_holds_no_conversation_serves_no_agent(cli, recordings, pro
     assert "Up to 100% of the attempts do not fit" in str(document["warnings"])
     odd = cli(*ask, "--blocks", 900, "--set", "protocol={repeats: 3, arrival_s: 60}").json
     assert odd["capacities"] == document["capacities"][2:]
+
+
+def pausing_logs(count, pause_s):
+    folder = Path(write_recordings(f"logs-{count}", count, turns=5, words=300))
+    for file in folder.iterdir():
+        messages = json.loads(file.read_text())
+        for i, message in enumerate(messages):
+            message["timestamp"] = 1e9 + (i - 1) // 2 * pause_s
+        file.write_text(
+            json.dumps({"trajectory_format": "mini-swe-agent-1.1", "messages": messages})
+        )
+    return folder
+
+
+@pytest.mark.parametrize("logs", [1, 4, 12])
+def test_agents_that_mostly_pause_do_not_queue_in_lockstep(cli, profile, logs):
+    """Each keeps the server busy for a second in half an hour, so 32 hardly ever meet."""
+    folder, options = pausing_logs(logs, 1800), (*profile, "--policy", "eager", "--json")
+    ran = cli("capacity", folder, *options, "--first-token-p95", 1.5, "--max-agents", 32)
+    assert ran.json["capacities"][0]["most_agents"] == 32
+    model = ("--model", json.loads(Path("profile.json").read_text())["model"])
+    crowd = cli("predict", folder, *options, *model, "--concurrency", 32).arms["eager"]
+    assert crowd["first_token_p95_s"] < 1.5
+
+
+def test_a_cache_in_bytes_needs_the_model(cli, recordings):
+    for command in (
+        ("capacity", "--cache-gib", 8),
+        ("capacity",),
+        ("predict", "--set", "engine.args=--kv-cache-memory-bytes 8G"),
+    ):
+        ran = cli(*command, recordings[0])
+        assert (ran.status, "with --model" in ran.err) == (2, True)

@@ -8,6 +8,10 @@ import pytest
 from fakes import FakeCard, install_cards
 
 from rig.core import hub
+from rig.core.errors import RigError
+from rig.engines.base import EngineFacts
+from rig.runner.probes import CacheProbe
+from rig.study.settings import Study
 
 GIB = 2**30
 CONFIG = {"num_hidden_layers": 48, "num_attention_heads": 32, "num_key_value_heads": 4}
@@ -55,13 +59,55 @@ def test_an_old_driver_and_missing_kernels_are_found(cli, card, monkeypatch):
     card.cuda = 12040
     del card.files[18:]
     found = failures(cli, "paper-24gb")
-    assert list(found) == ["driver", "kernels"]
+    assert list(found) == ["driver", "compiler", "kernels"]
+    assert "build-essential" in found["compiler"]
+    monkeypatch.setattr("rig.runner.machine.check_compiler", lambda _: "It is there.")
     assert ("580" in found["driver"], "download-kernels" in found["kernels"]) == (True, True)
     card.capability = (9, 0)
     assert list(failures(cli, "paper-24gb")) == ["driver"]
     card.capability = (8, 6)
     (card.packages / "flashinfer_cubin").mkdir()
     assert list(failures(cli, "paper-24gb")) == ["driver"]
+
+
+def test_missing_python_headers_are_found(cli, card):
+    python = Path("env/bin/python")
+    python.write_text("#!/bin/sh\necho /no/headers\n")
+    python.chmod(0o755)
+    assert "python3-dev" in failures(cli, "paper")["compiler"]
+    python.unlink()
+    assert "compiler" not in failures(cli, "paper")
+
+
+def test_without_a_card_the_doctor_says_so_and_asks_no_hub(cli, card, monkeypatch):
+    install_cards(monkeypatch)
+    assert "none was found" in failures(cli, "paper-24gb")["GPU"]
+
+
+def test_tasks_that_cannot_be_fetched_are_one_failed_check(cli, monkeypatch):
+    def no_hub(_):
+        raise RigError("the hub gives no answer")
+
+    monkeypatch.setattr("rig.api.runs.load_tasks", no_hub)
+    ran = cli("doctor", "paper-24gb", "--url", "http://127.0.0.1:1")
+    first, second = ran.out.splitlines()
+    assert (ran.status, "GPU: " in first, second) == (
+        1,
+        True,
+        "failed   study: the hub gives no answer",
+    )
+
+
+@pytest.mark.parametrize("apart", [256, 1024])
+def test_the_probe_reaches_a_hybrids_first_state(apart):
+    def extend(prompt, reply, salt):
+        return SimpleNamespace(cached_tokens=(len(prompt) - 1) // apart * apart)
+
+    config = CONFIG | {"full_attention_interval": 4}
+    tokenizer = SimpleNamespace(model_config=config, encode=lambda _: [1, 2, 3])
+    sender = SimpleNamespace(extend=extend, engine=SimpleNamespace(uncached=False))
+    probe = CacheProbe(Study(model="m"), sender, tokenizer, EngineFacts(32768, 1, {}))
+    assert probe.repeats() == "2048 of 2049 tokens hit"
 
 
 def test_weights_that_a_repository_holds_twice_count_once(tmp_path):

@@ -21,6 +21,7 @@ from starlette.responses import Response
 from test_capacity import profile  # noqa: F401
 
 from rig.api.results import load
+from rig.record.clean import Clean
 from rig.record.folder import RunFolder
 from rig.record.reader import read_record
 from rig.record.schema import MANIFEST, ArmEntry, Attempt, Call, Manifest, Start, TaskEntry
@@ -148,6 +149,7 @@ def test_the_page_answers_first_and_explains_its_terms(cli, recordings, visit):
     arms = ("--policy", "mask-2", "--policy", "trim:head=9,tail=9", "--prices", "cached")
     summary = cli("predict", *recordings, *arms, "--out", "run", "--json").json
     page = visit("run/report.html")
+    summary["model"] = Path(summary["model"]).name  # a page names no folder
     assert page.title() == title(summary) == page.locator("h1").inner_text()
     expect(page.locator("main p").first).to_have_text(summary["recommendation"]["sentence"])
     expect(page.locator("#answer h2")).to_contain_text(["Ranking", "break-even, ρ*"])
@@ -425,14 +427,14 @@ def test_latency_under_load_and_capacity(cli, recordings, profile, visit):  # no
 
 def test_a_large_run_degrades_with_a_note(tmp_path, visit, monkeypatch):
     run = write_made_up_run(tmp_path / "run", 4, ["eager", "mask-5"], with_text=True)
-    whole = pack_attempts(read_record(run), [run])
+    whole = pack_attempts(Clean(read_record(run), [run]))
     assert whole["notes"] == []
     monkeypatch.setattr(
         "rig.report.browser.BUDGET_BYTES", budget := sum(map(len, whole["packs"])) // 8
     )
     monkeypatch.setattr("rig.report.browser.MOST_WITH_TEXT", 4)
     monkeypatch.setattr("rig.report.browser.MOST_CALLS", 6 * 26)
-    assert sum(map(len, pack_attempts(read_record(run), [run])["packs"])) <= budget
+    assert sum(map(len, pack_attempts(Clean(read_record(run), [run]))["packs"])) <= budget
     load(run).write_html(tmp_path / "page.html")
     page = visit(tmp_path / "page.html", view="calls", task="t2", arm="eager", call=2)
     notes = ["messages of 4 of the 8", "not the figures, of 2 of the 8", "the calls of 2 of the 8"]

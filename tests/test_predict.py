@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from rig.cache.layout import Layout
 from rig.cache.scheduler import Scheduler
 from rig.cache.unbounded import UnboundedCache
+from rig.record.clean import Clean
 from rig.record.reader import read_record
 from rig.report.browser import pack_attempts
 from rig.report.sentences import costs
@@ -159,4 +160,4 @@ def test_a_large_prediction_packs_its_trajectories_and_loses_none(cli, recording
         assert cli(*command, "packed", "--json").arms == cli(*command, "plain", "--json").arms
     record = read_record(Path("packed"))
     assert record.manifest.format == 2
-    assert all(pack_attempts(record, [Path("packed")])["packs"])
+    assert all(pack_attempts(Clean(record, [Path("packed")]))["packs"])

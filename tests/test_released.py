@@ -56,6 +56,10 @@ def test_a_stored_folder_resumes(cli, smol, folder):
     with FakeVllm(smol) as server:
         command = EXPECTED[folder]["command"].replace("URL", server.url).split()
         ran = cli(*command, "--out", folder, "--json")
+    if "compact" in EXPECTED[folder]["finished"]:  # it behaves otherwise now
+        assert (ran.status, "attempts of 'compact' from before" in ran.err) == (2, True)
+        assert Path(folder, "attempts.jsonl").read_text() == before
+        return
     assert_holds(ran.arms, EXPECTED[folder]["finished"])
     after = Path(folder, "attempts.jsonl").read_text()
     assert after.startswith(before)
@@ -68,9 +72,10 @@ def test_an_edited_policy_is_still_refused(cli):
     assert (ran.status, "code or settings changed" in ran.err) == (2, True)
 
 
-def test_built_in_policies_keep_their_fingerprints():
-    known = SURFACE["fingerprints"]
-    assert {name: load_policy(name).fingerprint for name in known} == known
+def test_only_the_built_in_policies_that_changed_have_other_fingerprints():
+    known = SURFACE["fingerprints"].items()
+    changed = {name for name, then in known if load_policy(name).fingerprint != then}
+    assert changed == {"compact", "summary", "reset"}
 
 
 @pytest.mark.parametrize("command", SURFACE["flags"])

@@ -12,17 +12,23 @@ from rig.policies.spec import load_policy, policy_of
 from rig.proxy.editor import Editor
 from rig.wire import body_of, wire_of
 from rig.wire.base import Parsed
+from rig.wire.thinking import binds_thinking
 from rig.workloads.traces.threads import Prefixes
 
 
 def apply(
-    policy: str | Callable[..., Any], messages: list[Message], state: dict[Any, Any] | None = None
+    policy: str | Callable[..., Any],
+    messages: list[Message],
+    state: dict[Any, Any] | None = None,
+    *,
+    model: str | None = None,
 ) -> list[Message]:
     """The messages that the model should see, in the form that they came in: those of Chat
     Completions or of Anthropic, or the items of Responses. What the policy left is not copied.
 
     `state` is a dict to pass at each call, for any number of conversations. It only saves time.
-    A policy that fails gives a RuntimeWarning, and the messages as they were.
+    A policy that fails gives a RuntimeWarning, and the messages as they were. Signed thinking
+    that an edit has made invalid is left out, unless `model` names one that does not check it.
     """
     state = {} if state is None else state
     if (key := ("prefix-rig", policy)) not in state:
@@ -34,12 +40,15 @@ def apply(
         parsed = Parsed(wire_of(body), body)
     except WRONG_SHAPE as error:
         raise BadInput(f"rig.apply cannot read these messages: {error!r}") from None
+    prefixes = Prefixes([piece.message for piece in parsed.pieces], None, model)
+    bound = model is None or binds_thinking(model)
     try:
-        prefixes = Prefixes([piece.message for piece in parsed.pieces], None)
-        edited = state[key].edit(parsed, prefixes)
+        edited = state[key].edit(parsed, prefixes, bound=bound)
     except (RigError, *WRONG_SHAPE) as error:
         warnings.warn(f"the messages are unedited, since {error}", RuntimeWarning, stacklevel=2)
-        return list(messages)
+        if not bound or not state[key].may_have_edited(prefixes):
+            return list(messages)
+        edited = parsed.without_thinking()
     # Anthropic's form has no place among its messages for a system prompt.
     system = [{"role": "system", "content": edited["system"]}] if edited.get("system") else []
     return [*system, *edited[parsed.wire.key]]

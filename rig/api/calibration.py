@@ -9,7 +9,7 @@ from typing import Any
 from rig.api.finish import finish
 from rig.api.recorded import make_job, study_for
 from rig.core.errors import BadInput
-from rig.core.files import write_whole
+from rig.core.files import PRIVATE, write_whole
 from rig.engines import engine_for
 from rig.record.profile import FILE, USUAL_OUTPUT, Profile
 from rig.record.reader import read_lines, read_record
@@ -51,7 +51,7 @@ def calibrate(
         job.afterwards = lambda session, store: Bursts(session, store, 30 * minutes).measure()
     finish(job, out)
     profile = fit_profile(read_record(out))
-    write_whole(out / FILE, profile.model_dump_json(indent=2))
+    write_whole(out / FILE, profile.model_dump_json(indent=2), PRIVATE)
     return profile
 
 

@@ -7,7 +7,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from rig.api.recorded import make_job
+from rig.api.recorded import NEEDS_MODEL, NO_MODEL_GIVEN, make_job
 from rig.cache.layout import Layout
 from rig.core.errors import BadInput
 from rig.core.files import validate
@@ -15,6 +15,7 @@ from rig.core.terminal import say
 from rig.engines.readings import Served, between
 from rig.record.profile import load_profile
 from rig.runner.job import Job
+from rig.runner.session import Session
 from rig.stats.document import Figures
 from rig.stats.steady import steady_figures
 from rig.stats.summary import summarize
@@ -45,19 +46,28 @@ class _Server:
     study: Study
     workload: TraceWorkload
     points: dict[int, Figures] = field(default_factory=dict)
+    length_s: float = 0
+    """Of a mean conversation that has the server to itself, pauses included."""
 
     def at(self, agents: int) -> Figures:
         if agents not in self.points:
-            work = self.workload.with_agents(ATTEMPTS_PER_AGENT * agents)
+            if agents > 1:
+                self.at(1)
+            work = self.workload.with_agents(ATTEMPTS_PER_AGENT * agents).out_of_step(self.length_s)
             # With a second number of agents, one agent is scheduled and timed like the others.
             change: dict[str, Any] = {"concurrency": [agents, 2] if agents == 1 else [agents]}
             change |= {"shards": 1, "repeats": 1, "arrival_s": 0}
             protocol = self.study.protocol.model_copy(update=change)
             study = self.study.model_copy(update={"protocol": protocol})
             job = Job("capacity", study, work, [task.id for task in work.tasks])
+            if agents == 1:
+                job.afterwards = lambda session, _: self._note_length(session, len(work.tasks))
             self.record = job.in_memory(only=Load(protocol.rho[0], agents))
-            self.points[agents] = steady_figures(self.record)
+            self.points[agents] = steady_figures(self.record, work.spread_s)
         return self.points[agents]
+
+    def _note_length(self, session: Session, attempts: int) -> None:
+        self.length_s = session.engine.clock.now() / attempts
 
     def most_agents(self, target_s: float, limit: int) -> int | None:
         """Doubles them until the target is missed, and then halves the gap. None without times."""
@@ -80,6 +90,8 @@ def capacity(
     served = between(*map(Path, question.metrics)) if question.metrics else None
     base = make_job(paths, policies, _with_known(settings, served), predicting=True)
     study, workload = base.study, base.workload
+    if any(note.startswith(NO_MODEL_GIVEN) for note in workload.notes):
+        raise BadInput(NEEDS_MODEL)
     _check(study, question)
     assert isinstance(workload, TraceWorkload)
     rows: list[Figures] = []

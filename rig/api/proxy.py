@@ -1,6 +1,5 @@
 """Sets the proxy up, serves until it is stopped, and gives the results of its recording."""
 
-import os
 import socket
 import time
 from collections.abc import Sequence
@@ -19,10 +18,11 @@ from rig.core.terminal import say
 from rig.meters.placement import Placement
 from rig.meters.window import EnergyWindow
 from rig.policies.spec import Policy, load_policy
-from rig.proxy.editor import Editor, Memo
+from rig.proxy.editor import Editor
 from rig.proxy.power import INTERVAL_S, Power
-from rig.proxy.recorder import NO_MODEL_YET, Prompt, Recorder
+from rig.proxy.recorder import Prompt, Recorder
 from rig.proxy.server import Proxy
+from rig.proxy.services import Memo
 from rig.record.folder import RunFolder
 from rig.record.prices import load_prices
 from rig.record.reader import read_manifest
@@ -34,6 +34,8 @@ from rig.wire.base import Parsed
 
 IDLE_S = 3
 GRACE_S = 3
+PATIENCE_S = 30  # of a request, while the policy is run on its earlier turns
+NO_MODEL_YET = "no call yet"
 ENERGY = (
     "Energy is that of the named cards while a call was open, shared equally among the calls open "
     f"at once. Idle power was read for {IDLE_S} s as the proxy started. Any other use of the "
@@ -59,9 +61,7 @@ def proxy(
     policy = load_policy(name, table.ratio if table else None, expiry)
     _try_out(policy)
     cards, why_none = Placement(gpu).cards(None, set()) if gpu else ([], "no --gpu was named")
-    os.umask(0o077)
     with _listen(port) as listener, RunFolder(folder) as store:
-        folder.chmod(0o700)
         address = f"http://127.0.0.1:{listener.getsockname()[1]}"
         if url.replace("localhost", "127.0.0.1") == address:
             raise BadInput("--upstream is the proxy's own address. Give it another --port.")
@@ -70,6 +70,7 @@ def proxy(
             policy=name,
             settings=policy.settings,
             fingerprint=policy.fingerprint,
+            mislabelled=policy.mislabelled,
             edits=name != "eager",
         )
         manifest = _manifest(folder, arm, url, text)
@@ -78,7 +79,7 @@ def proxy(
         notes = [ENERGY if cards else f"Energy is unknown: {why_none}."]
         start = Start(start=new_id(), start_s=now_s(), conditions=conditions, notes=notes)
         store.save(MANIFEST, manifest.model_dump_json(indent=2))
-        store.save_sources(arm, [link.source for link in policy.links])
+        store.save_sources(arm, [link.files for link in policy.links])
         store.record_start(start)
         with EnergyWindow(cards, INTERVAL_S, lambda _: None) as idle:
             time.sleep(IDLE_S * bool(cards))
@@ -94,7 +95,7 @@ def proxy(
             idle_w=idle.energy.mean_w,
         )
         store.commit(block)
-        recorder = Recorder(store, read_manifest(folder), block, text)
+        recorder = Recorder(store, block, text)
         editor = _editor(policy, store, recorder, text) if arm.edits else None
         with Power(cards, recorder.keep) as power:
             say(f"Listening on {address}, and recording in {folder}. Stop with Ctrl-C.")
@@ -138,12 +139,16 @@ def _manifest(folder: Path, arm: ArmEntry, url: str, text: bool) -> Manifest:
             tasks=[],
         )
     stored = read_manifest(folder)
-    if stored.fingerprinted != kind or stored.arms != [arm]:
+    if (
+        stored.fingerprinted != kind
+        or stored.arms[0].name != arm.name
+        or not stored.same_arm(stored.arms[0], arm)
+    ):
         raise BadInput(
             f"{folder} holds a run, or a recording with another server, policy or --no-text. "
             "Choose another folder with --out."
         )
-    return stored
+    return stored.model_copy(update={"format": PROXY_FORMAT, "arms": [arm]})
 
 
 def _editor(policy: Policy, store: RunFolder, recorder: Recorder, text: bool) -> Editor:
@@ -152,7 +157,7 @@ def _editor(policy: Policy, store: RunFolder, recorder: Recorder, text: bool) ->
             recorder.keep(Remembered(key=key, value=value))
 
     memo = Memo(((line.key, line.value) for line in store.read(Remembered)), keep)
-    return Editor(policy, memo, store.folder.resolve() / "files" if text else None)
+    return Editor(policy, memo, store.folder.resolve() / "files" if text else None, PATIENCE_S)
 
 
 def _serve(application: Proxy, listener: socket.socket) -> None:

@@ -9,17 +9,24 @@ from rig.api.results import Results
 from rig.core.errors import BadInput
 from rig.core.files import validate
 from rig.core.hub import is_on_this_machine
-from rig.record.reader import read_manifest
-from rig.record.schema import MANIFEST, PROXY_FORMAT
+from rig.record.reader import read_manifest, read_record
+from rig.record.schema import MANIFEST
 from rig.runner.job import Job
 from rig.runner.plan import TASKS_PER_SEAT
 from rig.study.load import override
 from rig.study.settings import NO_MODEL, ArmSettings, EngineSettings, ProtocolSettings, Study
+from rig.study.vllm_flags import flag
 from rig.workloads.trace_workload import TraceWorkload
 from rig.workloads.traces.load import load_recordings
 from rig.workloads.traces.trace import Trace
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NO_MODEL_GIVEN = "No --model was given, so tokens are those of"
+NEEDS_MODEL = (
+    "how many tokens a cache holds depends on the model. Name the one that you serve with --model, "
+    "or give --profile, --study or --url."
+)
+BYTES_FLAGS = ("--kv-cache-memory-bytes", "--kv-offloading-size")
 EVERY_CALL = 10**6
 SPLIT_SWEEP = "split:every=5/10/20/40"
 FROM_A_RUN = ("model", "revision", "tokenizer", "chat_template", "chat_template_kwargs")
@@ -34,7 +41,7 @@ def study_for(
 ) -> tuple[Study, list[str]]:
     """The settings for fixed turns, and what a reader must be told of their defaults."""
     base: dict[str, Any] = {"model": DEFAULT_MODEL, "chat_template": "chatml.jinja"}
-    notes = [f"No --model was given, so tokens are those of {DEFAULT_MODEL}."]
+    notes = [f"{NO_MODEL_GIVEN} {DEFAULT_MODEL}."]
     if predicting and settings.get("engine.url") and "model" not in settings:
         settings = {**settings, "model": _served_model(str(settings["engine.url"]))}
     if "model" in settings:
@@ -51,6 +58,8 @@ def study_for(
     base["agent"] = {"replies": "scripted", "max_calls": EVERY_CALL}
     fixed = {"engine.kind": "simulated"} if predicting else {}
     study = override(base, {**settings, **fixed}, policies, "the settings")
+    if predicting and notes and flag(study.engine.args, *BYTES_FLAGS):
+        raise BadInput(NEEDS_MODEL)
     if study.engine.kind == "simulated" and not predicting:
         raise BadInput("a replay needs a real engine. For the simulated one, use rig predict.")
     return study, notes
@@ -59,10 +68,12 @@ def study_for(
 def study_of_run(folder: Path) -> tuple[dict[str, Any], list[str]]:
     """Its settings, and a note if the tokenizer of the model that a proxy saw is not to be had."""
     manifest = read_manifest(folder)
+    if manifest.proxied:  # its calls tell which model served most
+        manifest = read_record(folder).manifest
     model = manifest.study["model"]
-    if manifest.format != PROXY_FORMAT or is_on_this_machine(model):
+    if not manifest.proxied or is_on_this_machine(model):
         return manifest.study, []
-    note = f"No --model was given, so tokens are those of {DEFAULT_MODEL}, not of {model}."
+    note = f"{NO_MODEL_GIVEN} {DEFAULT_MODEL}, not of {model}."
     return manifest.study | {"model": DEFAULT_MODEL, "chat_template": "chatml.jinja"}, [note]
 
 
@@ -102,9 +113,21 @@ def make_job(
         study, notes = study.model_copy(update={"model": NO_MODEL, "chat_template": None}), []
     if predicting:
         study = study.model_copy(update={"protocol": _for_predicting(study)})
+    other_model = not predicting or (
+        {"model", "engine.url"} & settings.keys() and not study.engine.hosted
+    )
+    study = _with_bound_thinking(study, recordings.traces, own_model=not other_model)
     workload = TraceWorkload(recordings, "predicted" if predicting else "replayed", notes)
     if (agents := max(study.protocol.concurrency)) > len(workload.tasks):
         workload = workload.with_agents(TASKS_PER_SEAT * agents)
+    protocol = study.protocol
+    if predicting and agents > 1 and not protocol.arrival_s and not protocol.take_turns:
+        recorded = (
+            not protocol.tool_pause_s
+            if protocol.recorded_pauses is None
+            else protocol.recorded_pauses
+        )
+        workload.spread_s = workload.usual_pause_s if recorded else 0
     name = "predict" if predicting else "replay"
     return Job(name, study, workload, [task.id for task in workload.tasks])
 
@@ -119,6 +142,18 @@ def _for_predicting(study: Study) -> ProtocolSettings:
         fewer = [2**power for power in range((most - 1).bit_length())]
         return protocol.model_copy(update={"concurrency": [*fewer, most]})
     return protocol
+
+
+def _with_bound_thinking(study: Study, traces: list[Trace], own_model: bool) -> Study:
+    """Thinking is bound for the logs' own model, and not for another that is given their turns."""
+    every = [each for trace in traces for each in trace.conversations]
+    wanted = own_model if study.protocol.bound_thinking is None else study.protocol.bound_thinking
+    for trace in every:
+        trace.binds_thinking &= wanted and any("reasoning" in message for message in trace.messages)
+    if not any(trace.binds_thinking for trace in every):
+        return study
+    protocol = study.protocol.model_copy(update={"bound_thinking": True})
+    return study.model_copy(update={"protocol": protocol})
 
 
 def _as_it_stands(study: Study, traces: list[Trace]) -> Study:

@@ -1,20 +1,21 @@
 """Does again what a bundle records, and compares the two."""
 
 import json
+import shutil
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from rig.api import recorded, runs
-from rig.api.bundle import OWN_FILES
 from rig.api.finish import finish
 from rig.api.results import load
 from rig.core.errors import BadInput
 from rig.core.files import BUNDLED, write_whole
 from rig.record.bundles import folder_of
+from rig.record.clean import OWN_FILES
 from rig.record.reader import Record, read_record
-from rig.record.schema import MANIFEST, PROXY_FORMAT, TEMPLATE_FILE, Manifest, policy_file
+from rig.record.schema import MANIFEST, TEMPLATE_FILE, Manifest, policy_file
 from rig.record.trajectories import Trajectories
 from rig.runner.job import Job
 from rig.study.policy_text import links
@@ -42,7 +43,7 @@ def repeat(
     folder = folder_of(path)
     record = read_record(folder)
     manifest = record.manifest
-    if manifest.format == PROXY_FORMAT:
+    if manifest.proxied:
         raise BadInput("a proxy's recording cannot be made again. Unpack it, and use rig replay.")
     with tempfile.TemporaryDirectory() as scratch:
         study = _study(manifest, folder, Path(scratch))
@@ -98,6 +99,11 @@ def _study(manifest: Manifest, folder: Path, scratch: Path) -> dict[str, Any]:
             if ".py:" in link:
                 if not (file := folder / policy_file(arm.fingerprint, i)).is_file():
                     raise BadInput(f"the run did not store the code of '{arm.name}'.")
+                if file.with_suffix("").is_dir():  # it needs its own modules beside it
+                    beside = shutil.copytree(
+                        file.with_suffix(""), scratch / file.stem, dirs_exist_ok=True
+                    )
+                    file = Path(shutil.copy(file, beside))
                 parts[i] = f"{file}:{link.partition('.py:')[2]}"
         study["arms"].append(
             options.get(arm.name, {}) | {"name": arm.name, "policy": "+".join(parts)}

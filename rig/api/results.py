@@ -1,12 +1,14 @@
 """A run's figures, for programs."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rig.core.errors import BadInput
-from rig.core.files import write_whole
+from rig.core.files import PRIVATE, write_whole
 from rig.record.bundles import folder_of
+from rig.record.clean import Clean
 from rig.record.merge import read_merged
 from rig.record.prices import Prices, load_prices
 from rig.record.profile import Profile, load_profile
@@ -78,17 +80,29 @@ class Results:
         return Results(self._record, *choices, load_prices(prices), self._profile, self._folders)
 
     def write_html(self, file: str | Path) -> None:
-        """Write the report as one page that needs no network."""
+        """Write the report as one page that needs no network, and holds no key or home path."""
         from rig.report.page import page
 
-        write_whole(Path(file), page(self.summary, self._record, self._folders))
+        clean, shared = self._shared
+        Path(file).parent.mkdir(parents=True, exist_ok=True)
+        write_whole(Path(file), page(shared.summary, clean), PRIVATE)
 
     def export(self, folder: str | Path) -> None:
         """Write the figures as PNG, SVG and PDF, and the tables as CSV and Markdown."""
         from rig.report.export import export
 
-        rows = public(attempt_rows(self._record, self._prices, self._profile))
-        export(Path(folder), self.summary, rows, self._record, self._folders)
+        clean, shared = self._shared
+        rows = public(attempt_rows(clean.record, shared._prices, shared._profile))
+        export(Path(folder), shared.summary, rows, clean.record, self._folders)
+
+    @cached_property
+    def _shared(self) -> tuple[Clean, "Results"]:
+        """The record as it may be shared, and the same figures from that."""
+        clean, prices, profile = Clean(self._record, self._folders), self._prices, self._profile
+        prices = prices and Prices(**clean.scrubber.labels(prices.model_dump()))
+        profile = profile and Profile(**clean.scrubber.labels(profile.model_dump()))
+        choices = clean.name(self.summary["baseline"]), self.summary["intervals"]
+        return clean, Results(clean.record, *choices, prices, profile, self._folders)
 
     def _table(self, rows: list[Figures]) -> "DataFrame":
         frame = _frame([row | {"source": self.summary["source"]} for row in rows])

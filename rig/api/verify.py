@@ -14,6 +14,7 @@ from rig.core.checklist import Checklist
 from rig.core.errors import BadInput, RigError
 from rig.core.files import write_whole
 from rig.engines.layouts import BATCHED, RETENTION
+from rig.record.clean import scrubber_for
 from rig.record.reader import Record, read_record
 from rig.runner.host import describe_host
 from rig.runner.job import Job
@@ -91,7 +92,10 @@ def verify(name: str, settings: Mapping[str, Any], minutes: float, file: Path) -
     del document["host"]
     document = {"passed": all(each.status != "fail" for each in found)} | document
     document["checks"] = [vars(each) for each in found]
-    write_whole(file, json.dumps(document, indent=2).replace(f"{Path.home()}/", "~/") + "\n")
+    write_whole(
+        file,
+        json.dumps(scrubber_for(study.model, study.engine.url).labels(document), indent=2) + "\n",
+    )
     return document
 
 

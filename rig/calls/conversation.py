@@ -26,6 +26,7 @@ from rig.policies.view import Recording, View, without_origin
 from rig.record.views import Exchange
 from rig.study.settings import AgentSettings
 from rig.tokens.tokenizer import Tokenizer
+from rig.wire.thinking import BoundThinking, without_reasoning
 
 THINKING = re.compile(r"\A\s*<think>.*?(</think>|\Z)|\A.*?</think>", re.DOTALL)
 NO_ANSWER = "the model gave no text in answer to a call of the policy's own"
@@ -105,6 +106,8 @@ class Conversation:
         self.started: dict[str, int] = {}
         """The conversations that its policy started, each with the length of its opening."""
         self._own = {self.name: 0}  # for each that is part of its history, where its turns went
+        self.thinking = BoundThinking() if recording and recording.binds_thinking else None
+        self.lost_thinking: set[str] = set()
         self._resumed = False
         self._tools: Tools = None
         self._sender = sender
@@ -192,6 +195,8 @@ class Conversation:
         if type(max_tokens) is not int or max_tokens < 1:
             raise ValueError("history.ask needs max_tokens, a whole number of at least 1")
         prompt = list(map(without_origin, messages))
+        if self.thinking:
+            prompt = without_reasoning(prompt, self.thinking.lost_in(prompt, self._tools))
         answer = self._ask_model if self._sender.source == "measured" else self._ask_filler
         self.answers.append(answer(prompt, max_tokens))
         return self.answers[-1]
@@ -309,6 +314,9 @@ class Conversation:
             self._sender = self._sender_for(self._new_name(kind))
             self._own[self._sender.conversation] = 0
         self._tools, self._sender.mark = self.view.extras.tools, self.view.extras.mark
+        if self.thinking and (lost := self.thinking.send(prompt, self._tools)):
+            self.lost_thinking.update(prompt[i].get("reasoning") or "" for i in lost)
+            prompt = without_reasoning(prompt, lost)
         sent = self._note(prompt, self._tools)
         sent.new, sent.history = len(history) - before - answered, len(history)
         return sent

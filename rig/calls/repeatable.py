@@ -6,6 +6,7 @@ from rig.core.messages import Message
 from rig.policies.guard import Guard
 from rig.policies.history import Branch, Start
 from rig.policies.view import View
+from rig.wire.thinking import BoundThinking, without_reasoning
 
 UNREPEATABLE = (
     "the policy gave other prompts when it was run again on the same history. It is random, or "
@@ -40,15 +41,16 @@ def is_repeatable(conversation: Conversation, max_seconds: float) -> bool:
     guard = Guard(services, max_seconds, told=(StopIteration,))
     view = View(conversation.policy, services, conversation.view.preload, guard=guard)
     view.has_agent = conversation.view.has_agent
+    thinking = BoundThinking()
     try:
         turns = (sent for sent in conversation.own_exchanges if sent.history)
         for sent, told in zip(turns, conversation.told, strict=False):
             length = sent.history or 0
             actions = {i: action for i, action in conversation.actions.items() if i < length}
-            if (
-                view.of(conversation.history[:length], actions, told, conversation.tools)
-                != sent.prompt
-            ):
+            prompt = view.of(conversation.history[:length], actions, told, conversation.tools)
+            if conversation.thinking:
+                prompt = without_reasoning(prompt, thinking.send(prompt, view.extras.tools))
+            if prompt != sent.prompt:
                 return False
     except RigError:
         return False

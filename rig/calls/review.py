@@ -40,6 +40,9 @@ def review(conversation: Conversation, sender: Sender, memory: TaskMemory) -> di
             found["lost_facts"] += facts.lost(exchanges)
             fidelity.update(facts.fidelity.under(exchanges))
         found["fidelity"] = dict(fidelity)
+        if memory.tokenizer.keeps_thinking:
+            thoughts = (text for each in family for text in each.lost_thinking)
+            found["lost_thinking_tokens"] = sum(map(len, map(memory.tokenizer.encode, thoughts)))
     with suppress(BadInput):  # an attached server may have a template that the rig lacks
         if (
             len(conversation.family) == len(family) == 1

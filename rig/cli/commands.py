@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import sys
 from argparse import Namespace
 from contextlib import redirect_stdout
 from datetime import datetime
@@ -118,15 +119,21 @@ def prepare(args: Namespace) -> None:
 
 def doctor(args: Namespace) -> int:
     from rig.api.doctor import examine_machine, examine_study
+    from rig.core.checklist import Checklist, Finding
     from rig.study.load import load_study
 
+    def show(found: Finding) -> None:
+        print(_check_line(vars(found)), file=STDERR if args.json else out, flush=True)
+
+    checks, out = Checklist(stop_at_failure=False, show=show), sys.stdout
     if args.study:
         study = load_study(args.study, _settings(args), args.policy)
-        checks = examine_study(study, lambda: _job(args))
+        examine_study(study, lambda: _job(args), checks)
     else:
-        checks = examine_machine()
-    document = {"passed": checks.passed, "checks": [vars(finding) for finding in checks.findings]}
-    return _show_checks(args, document)
+        examine_machine(checks)
+    if args.json:
+        print(_json({"passed": checks.passed, "checks": list(map(vars, checks.findings))}))
+    return 0 if checks.passed else 1
 
 
 def verify(args: Namespace) -> int:
@@ -134,15 +141,13 @@ def verify(args: Namespace) -> int:
 
     with redirect_stdout(STDERR):
         document = verify(args.study, _settings(args), args.minutes, Path(args.out))
-    status = _show_checks(args, document)
-    say(f"{'Failed' if status else 'Passed'}. For a bug report, attach {args.out}.")
-    return status
-
-
-def _show_checks(args: Namespace, document: dict[str, Any]) -> int:
-    lines = ("{status:9}{check}: {detail}".format(**found) for found in document["checks"])
-    print(_json(document) if args.json else singular(plain("\n".join(lines))))
+    print(_json(document) if args.json else "\n".join(map(_check_line, document["checks"])))
+    say(f"{'Passed' if document['passed'] else 'Failed'}. For a bug report, attach {args.out}.")
     return 0 if document["passed"] else 1
+
+
+def _check_line(found: dict[str, Any]) -> str:
+    return singular(plain("{status:9}{check}: {detail}".format(**found)))
 
 
 def report(args: Namespace) -> None:

@@ -22,7 +22,11 @@ class Finding:
 class Checklist:
     """A run stops at the first failure; `rig doctor` goes on, to show them all."""
 
-    def __init__(self, stop_at_failure: bool) -> None:
+    def __init__(
+        self, stop_at_failure: bool, show: Callable[[Finding], None] = lambda _: None
+    ) -> None:
+        """`show` is given each finding at once, since the next check may take minutes."""
+        self._show = show
         self._stop_at_failure = stop_at_failure
         self.findings: list[Finding] = []
 
@@ -37,12 +41,16 @@ class Checklist:
         except RigError as error:
             if self._stop_at_failure:
                 raise
-            self.findings.append(Finding(name, "failed" if fatal else "warning", str(error)))
+            self._found(Finding(name, "failed" if fatal else "warning", str(error)))
             return False
         if isinstance(detail, Caution):
-            self.findings.append(Finding(name, "warning", detail))
+            self._found(Finding(name, "warning", detail))
             if self._stop_at_failure:
                 say(f"Warning: {detail}")
         elif detail:
-            self.findings.append(Finding(name, "ok", detail))
+            self._found(Finding(name, "ok", detail))
         return True
+
+    def _found(self, finding: Finding) -> None:
+        self.findings.append(finding)
+        self._show(finding)

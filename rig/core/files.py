@@ -3,7 +3,7 @@
 import json
 import os
 import threading
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -14,6 +14,7 @@ from pydantic import BaseModel, ValidationError
 from rig.core.errors import BadInput, unknown
 
 MAX_BYTES = 10_000_000
+PRIVATE, ANYONE = 0o700, 0o777  # who may use a new file or folder, before the umask
 PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds configs/ and tasks/ inside the package; a clone has them beside it.
 BUNDLED = PACKAGE / "_bundled" if (PACKAGE / "_bundled").is_dir() else PACKAGE.parent
@@ -116,13 +117,24 @@ def cache_folder() -> Path:
     return user_cache_path("prefix-rig")
 
 
-def write_whole(path: Path, text: str) -> None:
+def make_folder(folder: Path, access: int = ANYONE) -> None:
+    if not folder.is_dir():
+        make_folder(folder.parent, access)
+        folder.mkdir(access, exist_ok=True)
+
+
+def opener(access: int) -> Callable[[str, int], int]:
+    """For `open`, so that a new file is never readable by more than it should be."""
+    return lambda path, flags: os.open(path, flags, access & 0o666)
+
+
+def write_whole(path: Path, text: str, access: int = ANYONE) -> None:
     """Write a file in full, or leave the old one as it was."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent, access)
     partial = path.with_name(f".{path.name}.{threading.get_native_id()}")
     try:
-        with partial.open("w", encoding="utf-8", errors="replace", newline="") as file:
-            file.write(text)
+        with open(partial, "wb", opener=opener(access)) as file:
+            file.write(text.encode(errors="replace"))
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

@@ -67,6 +67,12 @@ class Usage:
     output_tokens: int | None
     written_tokens: int | None = field(default=None, repr=False, compare=False)
 
+    def __post_init__(self) -> None:
+        """More cached tokens than the prompt has are no count, whichever of the two is wrong."""
+        if (self.cached_tokens or 0) + (self.written_tokens or 0) > self.prompt_tokens:
+            object.__setattr__(self, "cached_tokens", None)
+            object.__setattr__(self, "written_tokens", None)
+
 
 @dataclass(frozen=True)
 class Request:

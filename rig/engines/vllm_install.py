@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from rig.core.errors import BadInput, missing_extra
+from rig.core.process import run_command
 
 CUDA_HOME = "/usr/local/cuda"
 USUAL_CUDA = 13  # of the release that scripts/install-vllm installs
@@ -44,6 +45,14 @@ class Installation:
             return USUAL_CUDA
         built_for = re.search(r"^cuda\b.*= *['\"](\d+)", file.read_text(), re.MULTILINE)
         return int(built_for[1]) if built_for else None
+
+    @property
+    def python_headers(self) -> str:
+        """The folder in which its Python has Python.h, if that was installed."""
+        own = self._prefix and self._prefix / "bin/python"
+        asked = "import sysconfig; print(sysconfig.get_path('include'))"
+        python = str(own) if own and own.is_file() else sys.executable
+        return run_command([python, "-I", "-c", asked], 60).output.strip()
 
     @property
     def has_flashinfer_kernels(self) -> bool:

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 from rig.core.errors import BadInput
+from rig.core.files import PRIVATE, opener
 from rig.core.process import ProcessGroup
 from rig.engines.base import EngineFault
 from rig.engines.vllm_install import find_program
@@ -45,7 +46,7 @@ class VllmProcess:
         env["PATH"] = f"{Path(self._program).resolve().parent}{os.pathsep}{env.get('PATH', '')}"
         if self._study.meters.gpus:
             env["CUDA_VISIBLE_DEVICES"] = ",".join(self._study.meters.gpus)
-        with self._log.open("ab") as log:
+        with open(self._log, "ab", opener=opener(PRIVATE)) as log:
             self._log_start = log.tell()
             self._group = ProcessGroup(self.command, log, env)
         return f"http://{HOST}:{port}"

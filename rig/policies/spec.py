@@ -7,7 +7,7 @@ import re
 import sys
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
@@ -26,6 +26,7 @@ from rig.policies.frugal import frugal
 from rig.policies.hindsight import hindsight
 from rig.policies.history import History, Services
 from rig.policies.mask import mask
+from rig.policies.modules import OwnModules
 from rig.policies.offload import offload
 from rig.policies.self_forget import self_forget
 from rig.policies.split import split
@@ -42,9 +43,10 @@ FUNCTIONS: list[Callable[..., Any]] = [eager, mask, compact, clear, truncate, tr
 FUNCTIONS += [summary, reset, forget, thrifty, frugal, superseded, hindsight, via]
 FUNCTIONS += [subagent, self_forget, fork, fold_tools, split]
 BUILT_IN = {function.__name__.replace("_", "-"): function for function in FUNCTIONS}
-# Give a built-in policy a number here when it is added, and raise it when its behaviour changes.
-VERSIONS = {"frugal": 1, "superseded": 1, "via": 1}
-VERSIONS |= {"subagent": 1, "self-forget": 1, "fork": 1, "fold-tools": 1, "split": 1}
+# Raise a policy's number when its output changes. A test holds each number against that output.
+VERSIONS = dict.fromkeys(BUILT_IN, 1) | {"compact": 2, "summary": 2, "reset": 2}
+MISLABELLED = ("compact", "summary", "reset")
+"""One release ran their version 2 under the fingerprint of version 1."""
 
 
 @dataclass(frozen=True)
@@ -53,10 +55,18 @@ class Link:
     settings: dict[str, Any]
     file: Path
     fingerprint: str
-    """Of the settings, and a built-in policy's version or the code of a user's whole file."""
+    """Of the settings, and a built-in policy's version or the code of a user's file and modules."""
     load: Callable[[], Callable[..., Any]] | None = None
     """For a user's policy: runs its file anew, as it was first read, and gives the function."""
     source: str = ""
+    modules: dict[str, str] = field(default_factory=dict)
+    """The text of each module of their own that a user's file imports, by its path."""
+    mislabelled: str | None = None
+
+    @property
+    def files(self) -> dict[str, str]:
+        """Its own text under "", and that of its modules."""
+        return {"": self.source} | self.modules
 
     @property
     def place(self) -> str:
@@ -72,6 +82,11 @@ class Policy:
     @property
     def fingerprint(self) -> str:
         return digest([link.fingerprint for link in self.links])
+
+    @property
+    def mislabelled(self) -> str:
+        """Its fingerprint in the folders of the release that `MISLABELLED` tells of."""
+        return digest([link.mislabelled or link.fingerprint for link in self.links])
 
     @property
     def built_in(self) -> bool:
@@ -115,10 +130,7 @@ def _link(spec: str, of_cache: dict[str, float | None]) -> Link:
     if ".py:" in spec or spec.endswith(".py"):
         stem, _, rest = (spec + ":").partition(".py:")
         name, _, text = rest.removesuffix(":").partition(":")
-        file = Path(stem + ".py").expanduser()
-        load = partial(_user_function, file, source := read_text(file), name)
-        settings = _settings(spec, function := load(), text)
-        return Link(function, settings, file, digest([name, settings, _code(source)]), load, source)
+        return _user_link(spec, Path(stem + ".py").expanduser(), name, text)
     name, _, text = spec.partition(":")
     if keep := re.fullmatch(r"mask-([0-9]+)", name):
         name, text = "mask", f"keep={keep[1]},{text}"
@@ -136,25 +148,43 @@ def _link(spec: str, of_cache: dict[str, float | None]) -> Link:
     except ValueError as error:
         raise BadInput(f"policy '{spec}': {error}.") from None
     file = Path(inspect.getfile(function))
-    fingerprint = digest([name, settings, _version(name)])
-    return Link(function, settings, file, fingerprint, source=read_text(file))
+    fingerprint = digest([name, settings, _version(name, VERSIONS[name])])
+    wrong = name in MISLABELLED and VERSIONS[name] == 2
+    mislabelled = digest([name, settings, _version(name, 1)]) if wrong else None
+    return Link(
+        function, settings, file, fingerprint, source=read_text(file), mislabelled=mislabelled
+    )
+
+
+def _user_link(spec: str, file: Path, name: str, text: str) -> Link:
+    source, path = read_text(file), list(sys.path)
+    function = _user_function(file, source, name, modules := OwnModules(file, source))
+    if set(sys.path) - {*path, str(file.resolve().parent)}:  # the file has added a folder
+        modules = OwnModules(file, source)
+    settings, own = _settings(spec, function, text), modules.sources
+    code = [_code(source), *([path, _code(each)] for path, each in own.items())]
+    load = partial(_user_function, file, source, name, modules)
+    return Link(function, settings, file, digest([name, settings, *code]), load, source, own)
 
 
 @cache
-def _version(name: str) -> object:
+def _version(name: str, number: int) -> object:
     """The first release took a built-in policy's code for its version, and folders hold that hash.
 
     So its text is frozen in a file, which is never run or edited, and the code is free to move.
     """
-    if name in VERSIONS:
-        return VERSIONS[name]
     frozen = json.loads(Path(__file__).with_name("first_release.json").read_bytes())
-    return [_code(frozen["summary" if name == "reset" else name]), _code(frozen["edits"])]
+    code = frozen.get("summary" if name == "reset" else name)
+    return [_code(code), _code(frozen["edits"])] if code and number == 1 else number
 
 
 @cache
 def _code(source: str) -> str:
-    return ast.unparse(ast.parse(source))
+    """Without comments and layout. A module that does not parse may never be imported."""
+    try:
+        return ast.unparse(ast.parse(source))
+    except SyntaxError:
+        return source
 
 
 def failure(file: Path, error: BaseException) -> str:
@@ -166,10 +196,10 @@ def failure(file: Path, error: BaseException) -> str:
     return f"{file}{line}: {type(error).__name__}: {error}"
 
 
-def _user_function(file: Path, source: str, name: str) -> Callable[..., Any]:
+def _user_function(file: Path, source: str, name: str, modules: OwnModules) -> Callable[..., Any]:
     # Run from the text and not imported, so that stale bytecode can never stand in for an edit.
     module = ModuleType(f"rig_policy_{digest(str(file))}")
-    module.__file__ = str(file)
+    vars(module).update(__file__=str(file), __builtins__=modules.builtins)
     sys.modules[module.__name__] = module
     try:
         exec(compile(source, str(file), "exec", dont_inherit=True), vars(module))

@@ -32,6 +32,7 @@ class Recording(NamedTuple):
     lengths: list[int]
     """How many of the messages each call sees."""
     replies: Sequence[Message | None] = ()
+    binds_thinking: bool = False
 
 
 class View:

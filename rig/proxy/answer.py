@@ -9,7 +9,8 @@ import httpx
 from rig.core.clock import now_s
 from rig.core.errors import WRONG_SHAPE
 from rig.proxy.recorder import Passage
-from rig.wire.base import Wire
+from rig.proxy.routes import Route
+from rig.wire.anthropic import DROPPED
 from rig.wire.parts import Json
 
 MOST_BYTES = 64_000_000
@@ -18,16 +19,15 @@ TOKEN = re.compile(
     rb'content_block_delta|"response\.\w+\.delta"|response\.output_item\.done|"tool_calls": ?\[ ?\{'
     rb'|"(?:content|reasoning|reasoning_content)": ?"[^"]'
 )
-# A client may hang up as soon as it has read the last event.
-LAST_EVENT = re.compile(
-    rb'^data: ?\[DONE\]|"message_stop"|"response\.(in)?completed?"', re.MULTILINE
-)
+DONE = re.compile(rb"^data: ?\[DONE\]", re.MULTILINE)
+CUT_OFF = "the stream stopped before its end"
 UNREAD = "a response could not be read, so its counts are unknown"
 
 
 class Answer:
-    def __init__(self, wire: Wire, passage: Passage, response: httpx.Response) -> None:
-        self._wire, self._passage, self._response = wire, passage, response
+    def __init__(self, route: Route, passage: Passage, response: httpx.Response) -> None:
+        self._wire, self._readable = route
+        self._passage, self._response = passage, response
         self._streamed = "text/event-stream" in response.headers.get("content-type", "")
         self._data = bytearray()
 
@@ -45,14 +45,20 @@ class Answer:
             return
         try:
             data = httpx.Response(200, headers=self._response.headers, content=bytes(self._data))
-            if self._streamed and LAST_EVENT.search(data.content):
-                passage.error = None
             whole = self._wire.assembled(_events(data.content)) if self._streamed else data.json()
             passage.usage, passage.reply = self._wire.usage(whole), self._wire.reply(whole, None)
+            passage.answer_id, passage.model = whole.get("id"), passage.model or whole.get("model")
+            changes = whole.get(DROPPED) or ()
+            passage.dropped = [each for each in changes if each["type"] == "thinking_dropped"]
             if whole.get("error"):
                 passage.error = "the server ended its answer with an error"
+            elif self._streamed and (whole.get("ended") or DONE.search(data.content)):
+                passage.error = None  # a client may hang up as soon as it has read the end
+            elif self._streamed and self._readable:
+                passage.error = passage.error or CUT_OFF
         except (*WRONG_SHAPE, httpx.DecodingError):
-            passage.flags += [UNREAD] * (not passage.error)
+            if not passage.error:
+                passage.flags.append(UNREAD)
 
 
 def _events(stream: bytes) -> Iterator[Json]:

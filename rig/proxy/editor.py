@@ -5,151 +5,201 @@ the request alone: it is what the policy gives after being run on each earlier t
 The states that are remembered only save the time of doing so.
 """
 
+import math
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import astuple, dataclass, field
 from pathlib import Path
-from typing import Any
 
 from rig.core.clock import now_s
-from rig.core.files import write_whole
-from rig.core.ids import digest
-from rig.core.messages import LastCall, Message, Tools, Usage
-from rig.policies.elsewhere import Elsewhere
-from rig.policies.guard import Guard
+from rig.core.errors import RigError
+from rig.core.messages import LastCall, Message, Usage
+from rig.core.recent import Recent
+from rig.policies.guard import Guard, OutOfTime
 from rig.policies.spec import Policy
-from rig.policies.view import View, without_origin
+from rig.policies.view import PolicyFailed, View
+from rig.proxy.services import Ask, Memo, ProxyServices
 from rig.wire.base import Parsed
 from rig.wire.parts import Json
+from rig.wire.thinking import BoundThinking
 from rig.workloads.traces.builder import Builder
 from rig.workloads.traces.threads import Prefixes
 
 MOST_CONVERSATIONS = 256
 MOST_CHARS = 128_000_000
-MOST_MEMOS = 4096
-POLICY_SECONDS = 30  # for one request, without the policy's model calls
-Ask = Callable[[Json, int], str]
-"""Sends a body in the request's own form, and gives the text of a reply of so many tokens."""
+MOST_USAGES = 4096
+POLICY_SECONDS = 30  # for one turn, without the policy's model calls
 
 
-class Memo:
-    """The latest values of what is not in a request: a policy's summaries, and what it was told."""
-
-    def __init__(
-        self, known: Iterable[tuple[str, Any]] = (), keep: Callable[[str, Any], None] | None = None
-    ) -> None:
-        self._values: OrderedDict[str, Any] = OrderedDict()
-        self._keep, self._turn = keep, threading.Lock()
-        for key, value in known:
-            self.put(key, value)
-
-    def put(self, key: str, value: Any) -> None:
-        with self._turn:
-            self._values[key] = value
-            self._values.move_to_end(key)
-            if len(self._values) > MOST_MEMOS:
-                self._values.popitem(last=False)
-
-    def get(self, key: str, make: Callable[[], Any] | None = None) -> Any:
-        value = self._values.get(key)
-        if value is None and make and (value := make()) is not None and self._keep:
-            self._keep(key, value)
-        if value is not None:
-            self.put(key, value)
-        return value
+class CatchingUp(RigError):
+    """The policy is still being run on the request's earlier turns."""
 
 
-class _Services(Elsewhere):
+@dataclass
+class _Request:
     parsed: Parsed
-    """The request that is being edited."""
-    send: Ask | None
+    prefixes: Prefixes
+    bound: bool
+    """Whether thinking that an edit has unbound must be taken out here."""
 
-    def __init__(self, answers: Memo, files: Path | None) -> None:
-        self._answers, self._files = answers, files
-
-    def ask(self, messages: list[Message], max_tokens: int) -> str:
-        if not (send := self.send):
-            return super().ask(messages, max_tokens)
-        key = digest([Prefixes(messages, None).first[-1].hex(), max_tokens])
-        body = self.parsed.rewritten(list(map(without_origin, messages)), self.parsed.tools)
-        return str(self._answers.get(key, lambda: send(body, max_tokens)))
-
-    def save(self, name: str, text: str) -> str:
-        if not self._files:
-            return super().save(name, text)
-        if not (path := self._files / digest(text) / Path(name).name).exists():
-            write_whole(path, text)
-        return str(path)
+    def __post_init__(self) -> None:
+        replies = set(self.prefixes.replies)
+        self.turns = [i for i in self.prefixes.replies if i and i - 1 not in replies]
+        """How many messages each of the conversation's requests had, up to this one."""
+        self.turns.append(len(self.parsed.messages))
+        self.keys = self.prefixes.first
 
 
 @dataclass
 class _State:
+    """A conversation after one of its turns."""
+
     view: View
     guard: Guard
-    services: _Services
-    shown: list[Message]
+    services: ProxyServices
+    length: int = 0
+    shown: list[Message] = field(default_factory=list)
+    unbound: set[int] = field(default_factory=set)
+    failure: PolicyFailed | None = None
     chars: int = 0
+    thinking: BoundThinking = field(default_factory=BoundThinking)
     log: Builder = field(default_factory=Builder)
     """It finds the action behind each result."""
 
 
 class Editor:
-    def __init__(self, policy: Policy, memo: Memo | None = None, files: Path | None = None) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        memo: Memo | None = None,
+        files: Path | None = None,
+        patience_s: float = math.inf,
+    ) -> None:
+        """A request waits `patience_s` for its earlier turns, which then go on without it."""
         self._policy, self._memo, self._files = policy, memo or Memo(), files
-        self._usages = Memo()
+        self._patience_s = patience_s
+        self._usages = Recent[bytes, tuple[Usage | None, float]](MOST_USAGES)
         self._states: OrderedDict[bytes, _State] = OrderedDict()
+        self._catching_up: dict[bytes, threading.Thread] = {}
         self._turn = threading.Lock()
 
-    def edit(self, parsed: Parsed, prefixes: Prefixes, ask: Ask | None = None) -> Json:
-        """The body under the policy. `prefixes` are those of its messages."""
-        messages, keys = parsed.messages, prefixes.first
-        lengths = [i for i in prefixes.replies if i and i - 1 not in prefixes.replies]
-        lengths.append(len(messages))
-        state, done = self._take(parsed, keys, lengths)
-        state.services.parsed, state.services.send = parsed, ask
-        state.guard.renew()
-        state.view.forget_copies()
-        for before, length in zip([0, *lengths], lengths, strict=False):
-            if length > done:
-                state.log.add_request(parsed.pieces[before:length], bool(parsed.tools))
-                actions = state.log.trace.actions
-                told = self._told(keys[before], keys[length])
-                state.shown = state.view.of(messages[:length], actions, told, parsed.tools)
-        tools: Tools = state.view.extras.tools
-        state.services.send, state.chars = None, sum(len(m["content"]) for m in messages)
-        self._put_back(keys[-1], state)
-        return parsed.rewritten(state.shown, tools)
+    def edit(
+        self, parsed: Parsed, prefixes: Prefixes, ask: Ask | None = None, bound: bool = False
+    ) -> Json:
+        """The body under the policy. `prefixes` are those of its messages. If the model's thinking
+        is `bound` to what came before it, what the edits have made invalid is left out."""
+        request, deadline_s = _Request(parsed, prefixes, bound), now_s() + self._patience_s
+        for length in request.turns:
+            if thread := self._catching_up.get(request.keys[length]):
+                thread.join(max(0, deadline_s - now_s()))
+                if thread.is_alive():
+                    raise CatchingUp("it is still working through the earlier turns")
+        state = self._take(request)
+        if not self._run_turns(state, request, ask, deadline_s):
+            thread = threading.Thread(target=self._catch_up, args=[state, request], daemon=True)
+            thread.start()
+            self._catching_up[request.keys[-1]] = thread
+            raise CatchingUp("it is still working through the earlier turns")
+        try:
+            if state.failure:
+                raise state.failure
+            return parsed.rewritten(state.shown, state.view.extras.tools, state.unbound)
+        finally:
+            self._put_back(request, state)
 
-    def answered(self, prefixes: Prefixes, usage: Usage | None) -> None:
-        counts = (usage.prompt_tokens, usage.cached_tokens) if usage else (None, None)
-        self._usages.put(prefixes.first[-1].hex(), (*counts, now_s()))
+    def may_have_edited(self, prefixes: Prefixes) -> bool:
+        """Whether the policy has changed any of this conversation's turns, or that is unknown."""
+        state = self._states.get(prefixes.first[-1])
+        return not state or bool(state.view.changed_prompts)
+
+    def answered(self, prefixes: Prefixes, usage: Usage | None, as_edited: bool = True) -> None:
+        self._usages.put(prefixes.first[-1], (usage, now_s()))
+        if not as_edited:
+            self._memo.put(f"unedited {prefixes.first[-1].hex()}", True)
+
+    def _run_turns(
+        self, state: _State, request: _Request, ask: Ask | None, deadline_s: float
+    ) -> bool:
+        """Those that the state has not seen. False if the time ran out before the last."""
+        *earlier, last = request.turns
+        state.view.forget_copies()
+        for length in (length for length in earlier if length > state.length):
+            if now_s() > deadline_s:
+                return False
+            if self._memo.get(f"hung {request.keys[length].hex()}"):
+                state.thinking.lose_track()
+            else:
+                self._run_turn(state, request, length, None)
+        if last > state.length or state.failure:
+            self._run_turn(state, request, last, ask)
+        return True
+
+    def _run_turn(self, state: _State, request: _Request, length: int, ask: Ask | None) -> None:
+        """A turn on which the policy fails went on unedited, and the next has its state."""
+        parsed, before, now = request.parsed, request.keys[state.length], request.keys[length]
+        state.log.add_request(parsed.pieces[state.length : length], bool(parsed.tools))
+        if not request.bound or state.failure or self._memo.get(f"unedited {before.hex()}"):
+            state.thinking.lose_track()
+        state.length, state.failure, state.unbound = length, None, set()
+        state.services.begin_turn(parsed, request.prefixes, length, ask)
+        state.services.thinking = state.thinking if request.bound else None
+        state.guard.renew()
+        try:
+            state.shown = state.view.of(
+                parsed.messages[:length],
+                state.log.trace.actions,
+                self._told(before, now),
+                parsed.tools,
+            )
+        except PolicyFailed as failure:
+            state.failure = PolicyFailed(str(failure))  # without the frames, which hold the request
+            return
+        except OutOfTime:
+            self._memo.put(f"hung {now.hex()}", True)
+            raise
+        finally:
+            state.services.send = None
+        if request.bound:
+            state.unbound = state.thinking.send(state.shown, state.view.extras.tools)
+
+    def _catch_up(self, state: _State, request: _Request) -> None:
+        with suppress(RigError):  # the next request meets the same fault, and reports it
+            self._run_turns(state, request, None, math.inf)
+            self._put_back(request, state)
 
     def _told(self, before: bytes, now: bytes) -> LastCall | None:
-        def anew() -> object:
-            if not (last := self._usages.get(before.hex())):
-                return None
-            return astuple(LastCall(last[0], last[1], now_s() - last[2]))
+        if told := self._memo.get(now.hex()):
+            return LastCall(*told)
+        if before == now or not (answered := self._usages.get(before)):
+            return None
+        usage, end_s = answered
+        prompt, cached = (usage.prompt_tokens, usage.cached_tokens) if usage else (None, None)
+        last = LastCall(prompt, cached, now_s() - end_s)
+        self._memo.put(now.hex(), astuple(last))
+        return last
 
-        told = self._memo.get(now.hex(), anew)
-        return LastCall(*told) if told else None
-
-    def _take(self, parsed: Parsed, keys: list[bytes], lengths: list[int]) -> tuple[_State, int]:
-        """The state after the latest of these turns, which no other request can use meanwhile."""
+    def _take(self, request: _Request) -> _State:
+        """The state after the latest of its turns, which no other request can use meanwhile."""
+        messages = request.parsed.messages
         with self._turn:
-            for length in reversed(lengths):
-                state = self._states.pop(keys[length], None)
-                retry = length == len(parsed.messages)
-                if state and (not retry or state.services.parsed.messages == parsed.messages):
-                    return state, length
-        services = _Services(self._memo, self._files)
+            for key, thread in list(self._catching_up.items()):
+                if not thread.is_alive():
+                    del self._catching_up[key]
+            for length in reversed(request.turns):
+                state = self._states.pop(request.keys[length], None)
+                if state and (length < len(messages) or state.services.parsed.messages == messages):
+                    return state
+        services = ProxyServices(self._memo, self._files)
         guard = Guard(services, POLICY_SECONDS, told=(ValueError,))
-        return _State(View(self._policy, services, guard=guard), guard, services, []), 0
+        return _State(View(self._policy, services, guard=guard), guard, services)
 
-    def _put_back(self, key: bytes, state: _State) -> None:
+    def _put_back(self, request: _Request, state: _State) -> None:
+        state.chars = sum(len(message["content"]) for message in request.parsed.messages)
         with self._turn:
-            self._states[key] = state
+            self._states[request.keys[-1]] = state
             chars = sum(each.chars for each in self._states.values())
-            while len(self._states) > MOST_CONVERSATIONS or chars > MOST_CHARS:
-                oldest = self._states.popitem(last=False)[1]
-                chars -= oldest.chars
+            while len(self._states) > MOST_CONVERSATIONS or (
+                chars > MOST_CHARS and chars > state.chars
+            ):
+                chars -= self._states.popitem(last=False)[1].chars

@@ -1,22 +1,25 @@
 """Writes each call that passes the proxy into a run's folder."""
 
 import json
-from collections import OrderedDict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rig.core.clock import now_s
 from rig.core.ids import digest
 from rig.core.messages import Message, Usage
+from rig.core.recent import Recent
 from rig.core.terminal import plain, say
 from rig.record.folder import RunFolder
-from rig.record.schema import MANIFEST, Block, Call, Line, Manifest, Relayed
+from rig.record.relayed import as_copies
+from rig.record.schema import Block, Call, Line, Relayed, Unrecorded
 from rig.wire.base import Parsed
-from rig.workloads.traces.threads import Prefixes, Thread, Untangler, key_of
+from rig.wire.parts import Json
+from rig.workloads.traces.threads import KEY_BYTES, Prefixes, Thread, Untangler, key_of
 
 MOST_CONVERSATIONS = 1024
-MOST_KEYS = 20_000
-NO_MODEL_YET = "no call yet"
+MOST_KEYS = 200_000
+UNNAMED = "an unnamed model"
 
 
 @dataclass
@@ -25,10 +28,15 @@ class Prompt:
     prefixes: Prefixes
 
     @classmethod
-    def of(cls, parsed: Parsed) -> "Prompt":
+    def of(cls, parsed: Parsed, model: str = "") -> "Prompt":
         # Each model has a cache of its own, and so has each salt.
-        salt = digest([parsed.body.get("model"), parsed.body.get("cache_salt")])
+        salt = digest([model or None, parsed.body.get("cache_salt")])
         return cls(parsed, Prefixes([piece.message for piece in parsed.pieces], parsed.tools, salt))
+
+    @property
+    def keys(self) -> list[bytes]:
+        """Of its tools, and then of each message."""
+        return [self.prefixes.first[0], *self.prefixes.each]
 
 
 @dataclass
@@ -37,22 +45,38 @@ class Passage:
 
     kind: Literal["agent", "policy"] = "agent"
     sent: Prompt | None = None
+    edited: bool = False
     start_s: float = field(default_factory=now_s)
     first_token_s: float | None = None
     end_s: float | None = None
     reply: Message | None = None
     usage: Usage | None = None
+    answer_id: str | None = None
+    model: str | None = None
+    """As the answer names it."""
+    dropped: list[Json] = field(default_factory=list)
+    """The thinking that the provider says it left out."""
     error: str | None = None
     flags: list[str] = field(default_factory=list)
 
 
 class Recorder:
-    def __init__(self, store: RunFolder, manifest: Manifest, block: Block, text: bool) -> None:
-        self._store, self._manifest, self._block, self._text = store, manifest, block, text
+    """A request is written as what is new in it, and otherwise refers to the one before it."""
+
+    def __init__(self, store: RunFolder, block: Block, text: bool) -> None:
+        self._store, self._block, self._text = store, block, text
         self._untangler = Untangler(MOST_CONVERSATIONS)
-        self._written: OrderedDict[str, None] = OrderedDict()
+        self._by_answer = Recent[str, Thread](4 * MOST_CONVERSATIONS)
+        self._latest = Recent[tuple[str, str | None], tuple[int, bytes]](MOST_CONVERSATIONS)
+        """For each conversation, the number of its latest call, and that line's keys in a row."""
+        self._written = Recent[bytes, bool](MOST_KEYS)
+        for line in store.read(Relayed):
+            for key in line.texts:
+                self._written.put(bytes.fromhex(key), True)
         self.lost = 0
         """How many lines could not be written."""
+        self._unrecorded = next(store.read(Unrecorded), Unrecorded())
+        store.overwrite(self._unrecorded)
 
     def keep(self, line: Line) -> bool:
         """The agent's work goes on even if its record cannot."""
@@ -62,44 +86,64 @@ class Recorder:
             if not self.lost:
                 say(f"Warning: calls pass on unrecorded, since {error}.")
             self.lost += 1
-            self._written.clear()
             return False
         return True
 
-    def record(self, received: Prompt | None, passages: list[Passage]) -> None:
-        """A client's request, as the policy's own calls and then the one that was sent on."""
-        thread = self._untangler.place(received.prefixes) if received else Thread()
-        thread.reply, thread.failed = passages[-1].reply, bool(passages[-1].error)
-        model = plain(str(received.parsed.body.get("model")))[:200] if received else NO_MODEL_YET
+    def record(
+        self, received: Prompt | None, held: str | None, model: str, passages: list[Passage]
+    ) -> None:
+        """A client's request, as the calls that it led to. The last is the one that it was answered
+        by. `held` is the id of a history that it left on the server."""
+        last = passages[-1]
+        thread = self._untangler.place(received.prefixes) if received else None
+        thread = thread or self._by_answer.get(held or "") or Thread()
+        thread.reply, thread.failed = last.reply, bool(last.error)
+        for name in filter(None, [held, last.answer_id]):
+            self._by_answer.put(str(name), thread)
+        model = plain(str(model or last.model or UNNAMED))[:200]
         for passage in passages:
             thread.counts["calls"] += 1
             line = Relayed(attempt_id=thread.attempt, call=thread.counts["calls"], model=model)
-            line.flags = list(map(plain, passage.flags))
-            line.edited = passage.kind == "agent" and passage.sent is not received
-            if self._text and received and passage.sent and not passage.error:
-                line.salt, line.sent = str(received.prefixes.salt), self._keys(passage.sent, line)
-                line.received = self._keys(received, line) if line.edited else None
-                if passage.reply:
-                    line.reply = self._key(key_of(passage.reply), passage.reply, line)
-            if self.keep(line):
-                self.keep(self._call(thread, passage))
-        if self._manifest.study["model"] == NO_MODEL_YET and received and not self.lost:
-            self._manifest.study["model"] = model
-            self._store.save(MANIFEST, self._manifest.model_dump_json(indent=2))
+            line.flags, line.edited = list(map(plain, passage.flags)), passage.edited
+            if not (
+                self._keep_text(line, thread, received, passage)
+                and self.keep(self._call(thread, passage))
+            ):
+                self._unrecorded.calls += 1
+                with suppress(OSError):
+                    self._store.overwrite(self._unrecorded)
 
-    def _keys(self, prompt: Prompt, line: Relayed) -> list[str]:
-        prefixes = prompt.prefixes
-        keys = [prefixes.first[0], *prefixes.each]
-        items: list[Any] = [prompt.parsed.tools, *prefixes.messages]
-        return [self._key(key, item, line) for key, item in zip(keys, items, strict=True)]
-
-    def _key(self, hashed: bytes, item: Any, line: Relayed) -> str:
-        if (key := hashed.hex()) not in self._written:
-            line.texts[key], self._written[key] = json.dumps(item), None
-            if len(self._written) > MOST_KEYS:
-                self._written.popitem(last=False)
-        self._written.move_to_end(key)
-        return key
+    def _keep_text(
+        self, line: Relayed, thread: Thread, received: Prompt | None, passage: Passage
+    ) -> bool:
+        if not self._text or not received or not (sent := passage.sent) or passage.error:
+            return self.keep(line)
+        prompts = [sent, received] if passage.kind == "agent" and sent is not received else [sent]
+        latest = self._latest.get((thread.attempt, thread.name))
+        line.base, row = latest or self._latest.get((thread.attempt, thread.parent)) or (None, b"")
+        earlier = [row[at : at + KEY_BYTES] for at in range(0, len(row), KEY_BYTES)]
+        line.salt, line.sent = str(received.prefixes.salt), as_copies(sent.keys, earlier)
+        line.received = as_copies(received.keys, earlier) if prompts[1:] else None
+        items: dict[bytes, Any] = {}
+        for prompt in prompts:
+            items.update(
+                zip(prompt.keys, [prompt.parsed.tools, *prompt.prefixes.messages], strict=True)
+            )
+        if passage.reply:
+            key = key_of(passage.reply)
+            items[key], line.reply = passage.reply, key.hex()
+        new = items.keys() - earlier
+        line.texts = {
+            key.hex(): json.dumps(items[key]) for key in new if not self._written.get(key)
+        }
+        if not self.keep(line):
+            return False
+        for key in new:
+            self._written.put(key, True)
+        if passage.kind == "agent" or not latest:
+            row = b"".join(key for prompt in prompts for key in prompt.keys)
+            self._latest.put((thread.attempt, thread.name), (line.call, row))
+        return True
 
     def _call(self, thread: Thread, passage: Passage) -> Call:
         usage = passage.usage

@@ -34,7 +34,7 @@ def continued(folder: Path, wanted: Manifest) -> Manifest:
         arms = {arm.name: arm for arm in stored.arms if arm.name in attempted}
         later = {arm.name: arm.added_later for arm in stored.arms}
         for arm in wanted.arms:
-            if arm.name in measured and arms[arm.name].fingerprint != arm.fingerprint:
+            if arm.name in measured and not stored.same_arm(arms[arm.name], arm):
                 raise BadInput(
                     f"{folder} holds attempts of '{arm.name}' from before its code or settings "
                     "changed. Give the arm another name, or choose another folder with --out."

@@ -6,13 +6,13 @@ import mmap
 import os
 import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Any, Self
 
 from rig.core.errors import BadInput
-from rig.core.files import write_whole
+from rig.core.files import PRIVATE, opener, write_whole
 from rig.core.ids import digest
 from rig.record.claim import changed_conditions
 from rig.record.reader import L, read_lines, read_manifest
@@ -21,6 +21,7 @@ from rig.record.trajectories import Packer
 from rig.record.views import Exchange, pack
 
 LOCK = ".lock"
+OVERWRITTEN_BYTES = 64
 
 
 def safe_name(name: str) -> str:
@@ -34,7 +35,8 @@ def patch_file(patch_digest: str) -> str:
 
 
 class RunFolder:
-    """Holds a folder for one process, until the `with` block or the process ends."""
+    """Holds a folder for one process, until the `with` block or the process ends. It holds
+    conversations, so only its owner can read it."""
 
     def __init__(self, folder: Path, packed: bool = False) -> None:
         self.folder = folder
@@ -51,16 +53,23 @@ class RunFolder:
         names = {path.name for path in folder.iterdir()}
         if names and not names & {MANIFEST, LOCK}:
             raise BadInput(f"{folder} holds files that are not a run's. Choose another --out.")
-        lock = self._open.enter_context((folder / LOCK).open("a"))
+        lock = self._open.enter_context(self._opened(LOCK, "ab"))
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             self._open.close()
             raise BadInput(f"another rig is at work in {folder}.") from None
+        with suppress(PermissionError):  # it is someone else's, and only the files are ours
+            folder.chmod(PRIVATE)
         return self
 
     def __exit__(self, *_: object) -> None:
+        for file in self._files.values():
+            file.close()
         self._open.close()
+
+    def _opened(self, name: str, mode: str) -> IO[bytes]:
+        return open(self.folder / name, mode, buffering=0, opener=opener(PRIVATE))
 
     def append(self, line: Line) -> None:
         fields = type(line).model_fields
@@ -68,14 +77,14 @@ class RunFolder:
         data = line.model_dump_json(exclude=absent).encode() + b"\n"
         with self._turn:
             if line.file not in self._files:
-                path = self.folder / line.file
-                _mend_last_line(path)
-                self._files[line.file] = self._open.enter_context(path.open("ab", buffering=0))
+                _mend_last_line(self.folder / line.file)
+                self._files[line.file] = self._opened(line.file, "ab")
             try:
                 while data:
                     data = data[self._files[line.file].write(data) :]
             except OSError:
-                del self._files[line.file]  # the next line must not be glued to half of this one
+                # The next line must not be glued to half of this one.
+                self._files.pop(line.file).close()
                 raise
 
     def commit(self, *lines: Line) -> None:
@@ -88,13 +97,21 @@ class RunFolder:
             os.fsync(self._files[name].fileno())
 
     def save(self, name: str, text: str) -> None:
-        write_whole(self.folder / name, text)
+        write_whole(self.folder / name, text, PRIVATE)
 
-    def save_sources(self, arm: ArmEntry, sources: Sequence[str]) -> None:
-        """An arm's policies, as they were when it first ran here."""
-        for link, source in enumerate(sources):
-            if not (self.folder / (name := policy_file(arm.fingerprint, link))).exists():
-                self.save(name, source)
+    def overwrite(self, line: Line) -> None:
+        """Write a file's only line over the one before it, which needs no new room on the disk."""
+        with self._opened(line.file, "r+b" if (self.folder / line.file).exists() else "wb") as file:
+            file.write(line.model_dump_json().ljust(OVERWRITTEN_BYTES).encode() + b"\n")
+
+    def save_sources(self, arm: ArmEntry, links: Sequence[Mapping[str, str]]) -> None:
+        """The files of each of an arm's policies, as they were when it first ran here."""
+        for link, files in enumerate(links):
+            for module, source in files.items():
+                if not (
+                    self.folder / (name := policy_file(arm.fingerprint, link, module))
+                ).exists():
+                    self.save(name, source)
 
     def read(self, kind: type[L]) -> Iterator[L]:
         return read_lines(self.folder, kind)

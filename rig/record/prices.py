@@ -30,26 +30,38 @@ class LongContext(Rates):
     """A call whose prompt is longer pays these rates for all its tokens."""
 
 
-class Prices(Rates):
-    per_tokens: Count = 1_000_000
+class ModelRates(Rates):
     long_context: LongContext | None = None
+
+
+class Prices(ModelRates):
+    per_tokens: Count = 1_000_000
     currency: str | None = None
+    models: dict[str, ModelRates] = Field({}, exclude_if=lambda models: not models)
+    """The rates of further models, for a proxy's recording that has several."""
+
+    def of(self, model: str | None, usual: str | None) -> ModelRates | None:
+        """The table's own rates are those of the `usual` model, and say nothing of another."""
+        return self.models.get(model or "") or (self if model in (None, usual) else None)
 
     @property
     def ratio(self) -> float:
         write = self.uncached if self.cache_write is None else self.cache_write
         return min(1, self.cache_read / write) if write else 1
 
-    def bill(self, calls: Sequence[Call]) -> dict[str, float]:
+    def bill(self, calls: Sequence[Call], usual: str | None = None) -> dict[str, float]:
         """`cost`, its parts, and `cache_saving`: how much more it would be if every hit missed."""
         bill = dict.fromkeys([*PARTS, "cache_saving"], 0.0)
         for call in calls:
+            if (table := self.of(call.model, usual)) is None:
+                bill = dict.fromkeys(bill, UNKNOWN)
+                break
             prompt, cached, output = (
                 UNKNOWN if count is None else count
                 for count in (call.prompt_tokens, call.cached_tokens, call.output_tokens)
             )
-            long = self.long_context
-            rates = long if long and prompt > long.above else self
+            long = table.long_context
+            rates = long if long and prompt > long.above else table
             write = rates.uncached if rates.cache_write is None else rates.cache_write
             written = prompt - cached if call.written_tokens is None else call.written_tokens
             bill["uncached" if rates.cache_write is None else "cache_write"] += write * written

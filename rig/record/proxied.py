@@ -3,13 +3,14 @@ only calls, and each conversation becomes an attempt here."""
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from rig.core.arrays import Floats
 from rig.record.reader import Record, read_lines
+from rig.record.relayed import Counted, unrecorded, usage_of
 from rig.record.schema import Attempt, Block, Call, Manifest, PowerSample, Relayed, Start, TaskEntry
 
 LONGEST_GAP_S = 5  # between two samples of a card, during a call
@@ -29,8 +30,16 @@ def proxied_record(folder: Path, manifest: Manifest) -> Record:
     blocks = {block.block: block for block in read_lines(folder, Block)}
     joules, busy_s = _shares(every, list(read_lines(folder, PowerSample)))
     places: dict[str, list[int]] = defaultdict(list)
-    for i, call in enumerate(every):  # what a failed call computed is unknown, so it is kept apart
-        places[f"{call.attempt_id}.{call.call}" if call.error else str(call.attempt_id)].append(i)
+    why_not, served = Counted(every).why_not, Counter[str]()
+    warnings = list(_warnings(every, why_not, unrecorded(folder)))
+    left_out = list(map(why_not, every))
+    for i, call in enumerate(every):
+        places[f"{call.attempt_id}.{call.call}" if left_out[i] else str(call.attempt_id)].append(i)
+        call.model = lines[str(call.attempt_id), call.call].model
+        served[call.model] += 0 if left_out[i] else 1 + (call.prompt_tokens or 0)
+        if usage := usage_of(call):
+            call.cached_tokens, call.written_tokens = usage.cached_tokens, usage.written_tokens
+    manifest.study["model"] = max(served, key=served.__getitem__, default=manifest.study["model"])
     attempts = []
     for attempt_id, mine in places.items():
         calls = [every[i] for i in mine]
@@ -46,8 +55,8 @@ def proxied_record(folder: Path, manifest: Manifest) -> Record:
                 repeat=1,
                 source="measured",
                 status=first.error or "Recorded",
-                valid=not first.error,
-                invalid_reason=first.error,
+                valid=not left_out[mine[0]],
+                invalid_reason=left_out[mine[0]],
                 flags=sorted({flag for line in seen for flag in line.flags}),
                 calls=len(calls),
                 changed_prompts=sum(line.edited for line in seen),
@@ -61,7 +70,7 @@ def proxied_record(folder: Path, manifest: Manifest) -> Record:
         )
     starts = list(read_lines(folder, Start))
     for start in starts:
-        start.notes, start.warnings = [RECORDED, *start.notes], [*_warnings(every)]
+        start.notes, start.warnings = [RECORDED, *start.notes], warnings
     manifest.tasks = [TaskEntry(id=a.task, repo=a.task) for a in attempts if a.valid]
     if manifest.setup:  # for explain: a block's size is a power of two that divides every hit
         common = math.gcd(*(call.cached_tokens or 0 for call in every))
@@ -72,10 +81,17 @@ def proxied_record(folder: Path, manifest: Manifest) -> Record:
     return Record(manifest, starts, [*blocks.values()], attempts, calls_of, {}, [])
 
 
-def _warnings(calls: Sequence[Call]) -> Iterator[str]:
-    if failed := Counter(call.error for call in calls if call.error):
-        causes = ", ".join(f"{cause}: {n}" for cause, n in failed.most_common())
-        yield f"{failed.total()} of {len(calls)} calls failed, and are in no total ({causes})."
+def _warnings(
+    calls: Sequence[Call], why_not: Callable[[Call], str | None], unwritten: int
+) -> Iterator[str]:
+    if unwritten:
+        yield (
+            f"{unwritten} of {len(calls) + unwritten} calls could not be written to the record, "
+            "and are in no total."
+        )
+    if left_out := Counter(filter(None, map(why_not, calls))):
+        causes = ", ".join(f"{cause}: {n}" for cause, n in left_out.most_common())
+        yield f"{left_out.total()} of {len(calls)} calls are in no total ({causes})."
     answered = [call for call in calls if not call.error]
     if uncounted := sum(call.prompt_tokens is None for call in answered):
         yield (
@@ -83,10 +99,11 @@ def _warnings(calls: Sequence[Call]) -> Iterator[str]:
             "streams Chat Completions must ask for them, with stream_options.include_usage. "
             "rig predict can count a recording's text."
         )
-    if unknown := sum(call.cached_tokens is None for call in answered) - uncounted:
+    usages = filter(None, map(usage_of, answered))
+    if unknown := sum(usage.cached_tokens is None for usage in usages):
         yield (
-            f"The server gave no cached count for {unknown} of {len(answered)} calls. "
-            "vLLM needs --enable-prompt-tokens-details."
+            f"The server gave no cached count, or an impossible one, for {unknown} of "
+            f"{len(answered)} calls. vLLM needs --enable-prompt-tokens-details."
         )
 
 

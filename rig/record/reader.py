@@ -15,7 +15,6 @@ from rig.core.files import read_text, validate
 from rig.record.schema import (
     FORMAT,
     MANIFEST,
-    PACKED_FORMAT,
     PROXY_FORMAT,
     Attempt,
     Block,
@@ -55,7 +54,7 @@ def read_manifest(folder: Path) -> Manifest:
         data = json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise BadInput(f"{path} is damaged: {error}.") from None
-    if isinstance(data, dict) and data.get("format") not in (FORMAT, PACKED_FORMAT, PROXY_FORMAT):
+    if isinstance(data, dict) and data.get("format") not in range(FORMAT, PROXY_FORMAT + 1):
         raise BadInput(
             f"{path} has format {data.get('format')}, and this release reads up to "
             f"{PROXY_FORMAT}. If a later release wrote it, upgrade prefix-rig."
@@ -98,7 +97,7 @@ def read_record(folder: Path) -> Record:
     # Attempts come first: in a run in progress, all that they refer to was written before them.
     attempts = list(read_attempts(folder))
     manifest = read_manifest(folder)
-    if manifest.format == PROXY_FORMAT:
+    if manifest.proxied:
         from rig.record.proxied import proxied_record  # it builds on this module
 
         return proxied_record(folder, manifest)

@@ -2,15 +2,70 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import chain, islice
+from operator import eq, indexOf
 from pathlib import Path
 from typing import Any
 
 from rig.core.messages import MAIN, Request, Usage
 from rig.record.reader import read_lines
-from rig.record.schema import Call, Relayed
+from rig.record.schema import Call, Keys, Relayed, Unrecorded
 from rig.record.views import Exchange, pack
+
+NO_COUNTS = "the server gave no counts"
+BAD_COUNTS = "a count was missing, or more tokens were cached than sent"
+
+
+class Counted:
+    """Tells which calls a recording's totals can hold. A call that lacks a count which others have
+    would make the total unknown, so it is set apart like one that failed."""
+
+    def __init__(self, calls: Iterable[Call]) -> None:
+        self._most = max((_counts(call) for call in calls if not call.error), default=0)
+
+    def why_not(self, call: Call) -> str | None:
+        if call.error or _counts(call) == self._most:
+            return call.error
+        return NO_COUNTS if call.prompt_tokens is None else BAD_COUNTS
+
+
+def unrecorded(folder: Path) -> int:
+    return sum(line.calls for line in read_lines(folder, Unrecorded))
+
+
+def usage_of(call: Call) -> Usage | None:
+    counts = call.cached_tokens, call.output_tokens, call.written_tokens
+    return None if call.prompt_tokens is None else Usage(call.prompt_tokens, *counts)
+
+
+def _counts(call: Call) -> int:
+    usage = usage_of(call)
+    return 3 - [usage.cached_tokens, usage.output_tokens].count(None) if usage else 0
+
+
+def as_copies(keys: list[bytes], earlier: list[bytes]) -> Keys:
+    """The keys as a line holds them: as runs of `earlier` ones, where they can be."""
+    places = {key: at for at, key in reversed(list(enumerate(earlier)))}
+    parts: Keys = []
+    done = 0
+    while done < len(keys):
+        if (start := places.get(keys[done])) is None:
+            parts.append(keys[done].hex())
+            done += 1
+            continue
+        same = map(eq, islice(keys, done, None), islice(earlier, start, None))
+        parts.append((start, length := indexOf(chain(same, [False]), False)))
+        done += length
+    return parts
+
+
+def _filled_in(parts: Keys | None, earlier: list[str]) -> list[str]:
+    keys: list[str] = []
+    for part in parts or ():
+        keys += [part] if isinstance(part, str) else earlier[part[0] : part[0] + part[1]]
+    return keys
 
 
 class Requests:
@@ -18,27 +73,37 @@ class Requests:
 
     def __init__(self, folder: Path) -> None:
         calls = {(call.attempt_id, call.call): call for call in read_lines(folder, Call)}
+        self._left_out = Counted(calls.values()).why_not
         self._texts: dict[str, Any] = {}
         self._by_attempt: dict[str, list[tuple[Call, Request]]] = defaultdict(list)
+        self.without_text = 0
+        keys: dict[tuple[str, int | None], list[str]] = {}
         for line in read_lines(folder, Relayed):
             self._texts |= {key: json.loads(text) for key, text in line.texts.items()}
-            call = calls.get((line.attempt_id, line.call))
-            if call and not call.error and line.sent:
-                self._by_attempt[line.attempt_id].append((call, self._request(line, call)))
+            earlier = [] if line.base is None else keys[line.attempt_id, line.base]
+            sent, received = _filled_in(line.sent, earlier), _filled_in(line.received, earlier)
+            keys[line.attempt_id, line.call] = sent + received
+            if (call := calls.get((line.attempt_id, line.call))) is None or call.error:
+                continue
+            if sent:
+                request = self._request(line, call, sent, received)
+                self._by_attempt[line.attempt_id].append((call, request))
+            else:
+                self.without_text += 1
 
-    def _request(self, line: Relayed, call: Call) -> Request:
+    def _request(self, line: Relayed, call: Call, sent: list[str], received: list[str]) -> Request:
         def prompt(keys: list[str]) -> Request:
-            tools, *messages = (self._texts[key] for key in keys)
+            tools, *messages = map(self._texts.__getitem__, keys)
             return Request(messages, tools, salt=line.salt)
 
-        counts = call.cached_tokens, call.output_tokens
         return replace(
-            prompt(line.sent or []),
+            prompt(sent),
+            model=line.model,
             reply=self._texts[line.reply] if line.reply else None,
-            usage=None if call.prompt_tokens is None else Usage(call.prompt_tokens, *counts),
+            usage=usage_of(call),
             sent_s=call.start_s,
             end_s=call.end_s,
-            unedited=prompt(line.received) if line.received else None,
+            unedited=prompt(received) if received else None,
             by_policy=call.kind == "policy",
         )
 
@@ -46,7 +111,8 @@ class Requests:
         return (request for calls in self._by_attempt.values() for _, request in calls)
 
     def trajectory(self, attempt_id: str) -> dict[str, Any]:
-        calls = self._by_attempt[attempt_id]
+        """Of the calls that are in the attempt's totals."""
+        calls = [each for each in self._by_attempt[attempt_id] if not self._left_out(each[0])]
         views = [
             Exchange(r.messages, r.tools, r.reply, salt=r.salt or "", conversation=c.conversation)
             for c, r in calls

@@ -5,14 +5,16 @@ A release may add fields, with defaults. Any other change needs a new FORMAT and
 
 from typing import Any, ClassVar, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from rig.core.messages import MAIN
 from rig.study.settings import Load
 
 FORMAT = 1
 PACKED_FORMAT = 2  # the same, with views.jsonl in the place of trajectories/
-PROXY_FORMAT = 3  # calls.jsonl and requests.jsonl, from which the attempts are worked out
+# A proxy's: calls.jsonl and requests.jsonl, from which the attempts are worked out. In format 3,
+# no request refers to an earlier one.
+PROXY_FORMAT = 4
 MANIFEST = "manifest.json"
 
 Source = Literal["measured", "scripted", "replayed", "predicted"]
@@ -22,12 +24,17 @@ CUT_SHORT = ("ContextOverflow", "TimeExceeded")
 UNCACHED = "-uncached"
 """Ends the fingerprint of an arm without prefix caching. The rest is what it has with caching."""
 BUSY_CPU = "other programs kept the rig or the engine waiting for the processor"
+POLICY_FAILED = "the policy failed, and the request passed unedited"
+POLICY_BEHIND = "the policy had not caught up with a long history, and the request passed unedited"
+EDIT_REFUSED = "the server refused an edited request as invalid, and the agent's own was sent"
+NOT_READ = "Not read in full: "
 TEMPLATE_FILE = "inputs/chat_template.jinja"
 
 
-def policy_file(fingerprint: str, link: int) -> str:
-    """Where a run keeps the source of an arm's policy, or of one in its chain."""
-    return f"policies/{fingerprint}.{link}.py"
+def policy_file(fingerprint: str, link: int, module: str = "") -> str:
+    """Where a run keeps the source of an arm's policy, or of one in its chain, or of a module of
+    its own that this imports."""
+    return f"policies/{fingerprint}.{link}" + (f"/{module}" if module else ".py")
 
 
 class Line(BaseModel):
@@ -40,7 +47,7 @@ class Line(BaseModel):
 
 class Call(Line):
     file = "calls.jsonl"
-    rare = ("written_tokens", "conversation", "parent", "mark")
+    rare = ("written_tokens", "conversation", "parent", "mark", "model")
     attempt_id: str | None
     block: str | None
     arm: str | None
@@ -62,6 +69,8 @@ class Call(Line):
     parent: str | None = None
     """The conversation of the same attempt that started this call's."""
     mark: str | None = None
+    model: str | None = None
+    """In a proxy's recording, whose calls may go to several."""
 
 
 class Attempt(Line):
@@ -73,6 +82,7 @@ class Attempt(Line):
         "recomputed_tokens",
         "offloaded_tokens",
         "fidelity",
+        "lost_thinking_tokens",
     )
     attempt_id: str
     block: str
@@ -123,6 +133,8 @@ class Attempt(Line):
     lost_facts: list[dict[str, Any]] = []
     fidelity: dict[str, int] | None = None
     """The corrections and the reasons for edits in fixed turns, and how many of each were kept."""
+    lost_thinking_tokens: int | None = None
+    """Of the thinking that its edits made invalid, where the model binds that to the history."""
     patch: str | None = None
     trajectory: str | None = None
 
@@ -224,6 +236,10 @@ class PackedViews(Line):
     """JSON, compressed with zlib, in base64."""
 
 
+Keys = list[str | tuple[int, int]]
+"""Each is a key, or the start and the length of a run of another line's keys."""
+
+
 class Relayed(Line):
     """What the proxy saw of one call. Messages and tools go by keys, each with its text once."""
 
@@ -237,10 +253,20 @@ class Relayed(Line):
     salt: str = ""
     texts: dict[str, str] = {}
     """As JSON, by key: those that no recent line has held."""
-    sent: list[str] | None = None
-    received: list[str] | None = None
+    sent: Keys | None = None
+    received: Keys | None = None
     """The tools and then the messages: as sent on, and, if the policy changed them, as received."""
+    base: int | None = None
+    """The attempt's earlier call from whose keys, `sent` and then `received`, runs are copied."""
     reply: str | None = None
+
+
+class Unrecorded(Line):
+    """How many of a proxy's calls could not be written. Its room is taken before the disk fills."""
+
+    file = "unrecorded.jsonl"
+
+    calls: int = 0
 
 
 class Remembered(Line):
@@ -288,6 +314,8 @@ class ArmEntry(BaseModel):
     edits: bool
     """Whether the policy is meant to change prompts."""
     added_later: bool = False
+    mislabelled: str | None = Field(default=None, exclude=True)
+    """The fingerprint that the second release gave the same behaviour. It is never stored."""
 
     @property
     def uncached(self) -> bool:
@@ -321,3 +349,13 @@ class Manifest(BaseModel):
     profile: dict[str, Any] | None = None
     prices: dict[str, Any] | None = None
     setup: Start | None = None
+
+    def same_arm(self, stored: ArmEntry, wanted: ArmEntry) -> bool:
+        """Whether the attempts of one of its arms are of the behaviour that is wanted now."""
+        second = self.defaults > 1 and stored.fingerprint == wanted.mislabelled
+        return second or stored.fingerprint == wanted.fingerprint
+
+    @property
+    def proxied(self) -> bool:
+        """Whether it is a proxy's recording."""
+        return self.format > PACKED_FORMAT

@@ -1,64 +1,189 @@
-"""Takes keys, host names and home paths out of what is to be published."""
+"""Takes keys, host names and home paths out of what is to be shared."""
 
 import json
-import os
 import platform
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-KEY, HOST, HOME = "KEY-REMOVED", "host.invalid", "~"
-SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
-START = r"(?:(?<![\w.~-])|(?<=\\[nrt]))"  # of a word, perhaps behind an escaped line break
-KEYS = re.compile(
-    START + r"(?:sk-[\w-]{16,}|hf_[A-Za-z0-9]{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}"
-    r"|AKIA[0-9A-Z]{16}|AIza[\w-]{30,}|xox[abprs]-[\w-]{10,})"
-    r"|(?<=Bearer )[\w.~+/=-]{16,}"
-    r"|(?<=://)(?:[^/\s:@]*:[^/\s@]+|[\w-]{16,})(?=@)"
-    r"|-----BEGIN [A-Z ]*PRIVATE KEY-----(?s:.{0,9999}?PRIVATE KEY-----|[\w\s+/=:,\\-]*)"
+from rig.record import secrets
+from rig.record.schema import NOT_READ
+from rig.record.secrets import START
+
+KEY, HOST, HOME, FOLDER = "KEY-REMOVED", "host.invalid", "~", "FOLDER-REMOVED"
+PIECE = 8  # characters of a key that count as a leak, where an edit has cut it
+PLAIN_WORDS = re.compile(r"[A-Z]?[a-z_-]+")
+USER = r"\w[\w.@-]*"
+LOGIN = re.compile(r"[^\W\d][\w@ -]{2,}(\.\w{5,})?")
+HOMES = (
+    rf"(?:/mnt/[a-z]|/[a-z]|/var|/export|[A-Z]:)?(?:/home|/Users)/{USER}"
+    rf"|[A-Za-z]:\\+Users\\+(?:{USER}(?: {USER})+(?=\\)|{USER})"
 )
-HOMES = START + r"(?:(?:/home|/Users)/[\w.-]+|[A-Z]:\\+Users\\+[\w.-]+)"
+# Agents name a project's folder after its whole path, with dashes for the slashes.
+DASHED = r"(?:(?:[A-Z]-|-mnt-[a-z])?-(?:home|Users|root))-[\w.-]+|--(?:home|Users)-[\w.-]+--"
+ABSOLUTE = re.compile(r"""(?<![\w:/.~<>-])(?!/testbed/)(?:~|/[^\s/'",;:]+)(?:/[^\s/'",;:]+)+/?""")
+LOG_FILE = re.compile(r"[^/]*\.(?:jsonl?|ndjson|traj|parquet|db)\b")
 
 
 class Scrubber:
-    def __init__(self, paths: Mapping[str, str], hosts: Iterable[str]) -> None:
-        """`paths` are replaced by their values. This machine's name is added to the `hosts`."""
+    """An edit may cut a key, and the rest then has no key's shape. So it is first shown all the
+    text, with `learn`, and then removes every piece of the keys that it saw."""
+
+    def __init__(
+        self, paths: Mapping[str, str], hosts: Iterable[str], spared: Iterable[str] = ()
+    ) -> None:
+        """`paths` are replaced by their values. This machine's name is added to the `hosts`. The
+        `spared` are no secrets, whichever variable of the environment holds them."""
         self.found = Counter[str]()
         self._paths = sorted(paths.items(), key=lambda item: -len(item[0]))
-        self._secrets = [
-            value
-            for name, value in os.environ.items()
-            if SECRET_NAME.search(name) and len(value) >= 12 and not value.startswith("/")
-        ]
         names = {*hosts, platform.node()} - {"localhost", "127.0.0.1", "::1"}
         # A name as short as "ai" or as plain as "server" is also a word, and stays in running text.
         self._hosts = [name for name in names if len(name) > 7 or re.search(r"[\d.-]", name)]
-        home = str(Path.home()).rstrip("/")
-        self._homes = re.compile(HOMES + rf"|{START}{re.escape(home)}(?![\w-])" * bool(home))
+        self._home = home = str(Path.home()).rstrip("/") or "/root"
+        self._dashed_home = re.sub(r"\W", "-", home)
+        self._homes = re.compile(rf"{START}(?:{HOMES}|{re.escape(home)}(?![\w-]))")
+        self._folders = re.compile(rf"{START}(?:{DASHED}|{self._dashed_home}-[\w.-]+)")
+        self._users, self._spared = set[str](), set(spared)
+        self._secrets: set[str] = set()
+        self._pieces: set[str] = set()
+        self._read: dict[int, list[str]] = {}
+        """For the hash of each text that it has seen, the secrets in that text."""
+        self._labels: dict[str, str] = {}
+        self._cleaned: dict[int, str | None] = {}
+        """By a text's hash. None where it stays as it is."""
+        for secret in secrets.in_environment() - self._spared:
+            self._remember(secret, shaped=False)
+        self.learn(home)
+
+    def learn(self, value: Any) -> None:
+        _each_text(value, self._learn)
+
+    def _learn(self, text: str) -> str:
+        if hash(text) not in self._read:
+            shaped, named = (
+                list(secrets.by_shape(text)),
+                [each for each in secrets.by_context(text) if KEY not in each],
+            )
+            for secret in shaped + named:
+                self._remember(secret, secret in shaped)
+            self._read[hash(text)] = shaped + named
+            homes = self._homes.findall(text) if self._may_hold_home(text) else ()
+            names = {re.split(r"[/\\]", home)[-1].rstrip(".") for home in homes}
+            # One such as index.html is more likely a file in a folder named home.
+            if users := {name for name in names if LOGIN.fullmatch(name)} - self._users:
+                self._users |= users
+                self._labels, self._cleaned = {}, {}
+        return text
+
+    def _remember(self, secret: str, shaped: bool) -> None:
+        """A short password may be a common word, and then goes only where it was found."""
+        if not shaped and (password := secret.partition(":")[2]):  # of a URL's login
+            self._remember(password, shaped)
+        unusual = len(secret) >= PIECE and not secret.isdigit() and re.search(r"\d", secret)
+        if (len(secret) >= 12 or unusual) and secret not in self._secrets:
+            self._secrets.add(secret)
+            for part in secret.split():
+                pieces = (part[at : at + PIECE] for at in range(len(part) - PIECE + 1))
+                self._pieces.update(p for p in pieces if shaped or not PLAIN_WORDS.fullmatch(p))
+            self._labels, self._cleaned = {}, {}
 
     def text(self, text: str) -> str:
+        """For a conversation's text, code and logs."""
+        if (key := hash(self._learn(text))) not in self._cleaned:
+            clean = self._clean(text, self._read[key])
+            self._cleaned[key] = None if clean == text else clean
+        return self._cleaned[key] or text
+
+    def _clean(self, text: str, here: list[str]) -> str:
         for path, name in self._paths:
             text = text.replace(path, name)
-        for secret in self._secrets:
+        for secret in sorted({*here, *filter(text.__contains__, self._secrets)}, key=len)[::-1]:
             self.found["keys"] += text.count(secret)
             text = text.replace(secret, KEY)
-        hosts = [rf"(?<![\w-]){re.escape(name)}(?![\w-])" for name in self._hosts if name in text]
-        rules: list[tuple[str, Any, str]] = [("keys", KEYS, KEY), ("home paths", self._homes, HOME)]
-        for kind, pattern, instead in rules + [("host names", host, HOST) for host in hosts]:
+        if self._pieces and (words := self._words_with_pieces(text)):
+            text = re.sub(
+                r"\S+", lambda m: self._less_pieces(m[0]) if m[0] in words else m[0], text
+            )
+        rules: list[tuple[str, Any, str]] = []
+        if self._may_hold_home(text):
+            rules += [("home paths", self._folders, FOLDER), ("home paths", self._homes, HOME)]
+        for name in filter(text.__contains__, sorted(self._users, key=len, reverse=True)):
+            # In any other spelling, such as a URL's, or cut off. Alone, a plain name may be a word.
+            lead = r"(?:home|Users)(?:[/\\-]+|%2F|%5C)"
+            lead += "" if name.isalpha() or text in self._spared else r"|(?<![^\W_])"
+            rules.append(
+                ("home paths", rf"(?:{lead}){re.escape(name)}(?:-[\w.-]+)?(?![^\W_])", HOME)
+            )
+        for name in filter(text.__contains__, self._hosts):
+            rules.append(("host names", rf"(?<![\w-]){re.escape(name)}(?![\w-])", HOST))
+        for kind, pattern, instead in rules:
             text, count = re.subn(pattern, instead, text)
             self.found[kind] += count
         return text
 
+    def _may_hold_home(self, text: str) -> bool:
+        signs = ("home", "Users", "-root-", self._home, self._dashed_home)
+        return any(sign in text for sign in signs)
+
+    def _words_with_pieces(self, text: str) -> set[str]:
+        return {
+            word
+            for word in set(text.split())
+            for at in range(len(word) - PIECE + 1)
+            if word[at : at + PIECE] in self._pieces
+        }
+
+    def _less_pieces(self, word: str) -> str:
+        kept, reached = "", 0
+        for at in (i for i in range(len(word) - PIECE + 1) if word[i : i + PIECE] in self._pieces):
+            if at > reached or not reached:
+                kept += word[reached:at] + KEY
+            reached = at + PIECE
+        return kept + word[reached:]
+
     def value(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {self.text(key): self.value(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return list(map(self.value, value))
-        if isinstance(value, str) and value[:1] in ("{", "["):  # such as a tool call's arguments
+        """`text`, for each one inside some JSON."""
+        return _each_text(value, self.text)
+
+    def label(self, text: str) -> str:
+        """For names, settings and messages. They need no folders, so only a file's name stays."""
+        if text not in self._labels:
+            clean = (
+                f"{NOT_READ}{file_in(text.removeprefix(NOT_READ))}."
+                if text.startswith(NOT_READ)
+                else text
+            )
+            clean = ABSOLUTE.sub(_last_part, self.text(clean))
+            self._labels[text] = clean
+        return self._labels[text]
+
+    def labels(self, value: Any) -> Any:
+        return _each_text(value, self.label)
+
+
+def file_in(problem: str) -> str:
+    """The cause of a problem with a log may quote it, and its folders may name a client."""
+    return named[0] if (named := LOG_FILE.search(problem)) else "a file"
+
+
+def _last_part(path: re.Match[str]) -> str:
+    """That of a file, since a folder's may be the name of a project."""
+    last = path[0].rstrip(".)")
+    return (Path(last).name if Path(last).suffix else FOLDER) + path[0][len(last) :]
+
+
+def _each_text(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        if value[:1] in ("{", "["):  # such as a tool call's arguments
             with suppress(ValueError, RecursionError):
-                scrubbed = self.value(inner := json.loads(value))
-                return value if scrubbed == inner else json.dumps(scrubbed)
-        return self.text(value) if isinstance(value, str) else value
+                changed = _each_text(inner := json.loads(value), change)
+                value = value if changed == inner else json.dumps(changed)
+        return change(value)
+    if isinstance(value, dict):
+        return {change(key): _each_text(item, change) for key, item in value.items()}
+    if isinstance(value, list) and set(map(type, value)) != {int}:
+        return [_each_text(item, change) for item in value]
+    return value

@@ -9,14 +9,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
 from operator import eq, indexOf
-from pathlib import Path
 from typing import Any
 
 from rig.core.errors import BadInput
 from rig.core.messages import MAIN, Message
+from rig.record.clean import Clean
 from rig.record.reader import Record
 from rig.record.schema import Attempt, Call
-from rig.record.trajectories import Trajectories
 from rig.report.marks import Marker, previous_calls
 from rig.stats.rows import Row
 
@@ -30,23 +29,21 @@ Shown = tuple[str, str]
 """A role and a text."""
 
 
-def pack_attempts(
-    record: Record, folders: Sequence[Path], rows: Sequence[Row] = ()
-) -> dict[str, Any]:
+def pack_attempts(clean: Clean, rows: Sequence[Row] = ()) -> dict[str, Any]:
     """A compressed text for each task, which the page opens on demand, and notes on what it lacks.
 
     The arms of a task share most of their messages, and each is stored once.
     """
+    record = clean.record
     tasks = _tasks_that_fit(record)
     by_id = {row["attempt_id"]: row for row in rows}
-    readers = list(map(Trajectories, folders))
     with_text = _how_many_with_text(list(tasks.values()))
     packs = [""] * len(tasks)
     left, cut, without_text = BUDGET_BYTES, 0, 0
     limits = LIMITS
     # The tasks without text come first, so that the others can share the room that is left.
     for number, attempts in reversed(list(enumerate(tasks.values()))):
-        task = _Task(record, readers if number < with_text else [], by_id)
+        task = _Task(clean, number < with_text, by_id)
         listed = [task.describe(attempt) for attempt in attempts]
         for limit in limits if number < with_text else (0,):
             packs[number] = _compressed({"attempts": listed, "messages": task.messages(limit)})
@@ -97,8 +94,13 @@ def _notes(attempts: int, cut: int, without_text: int, left_out: int) -> Iterato
 class _Task:
     """Describes the attempts of one task, and gathers their distinct messages."""
 
-    def __init__(self, record: Record, readers: list[Trajectories], rows: dict[str, Row]) -> None:
-        self._record, self._readers, self._rows = record, readers, rows
+    def __init__(self, clean: Clean, with_text: bool, rows: dict[str, Row]) -> None:
+        self._clean, self._record, self._with_text, self._rows = (
+            clean,
+            clean.record,
+            with_text,
+            rows,
+        )
         self._places: dict[Shown, int] = {}
         self._texts: list[Shown] = []
         self._changes: dict[tuple[int, int], list[int]] = {}
@@ -160,10 +162,9 @@ class _Task:
 
     def _views(self, attempt: Attempt) -> dict[str, Any]:
         """A folder that was sent on may have come without its text, or with a part of it."""
-        for reader in self._readers if attempt.trajectory else ():
+        if self._with_text:
             with suppress(BadInput):
-                views: dict[str, Any] = reader.of(attempt)["views"]
-                return views
+                return self._clean.views(attempt)
         return {"items": [], "calls": []}
 
     def _place(self, shown: Shown) -> int:

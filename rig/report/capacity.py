@@ -13,6 +13,7 @@ from matplotlib.ticker import LogLocator
 
 from rig.core.files import write_whole
 from rig.core.terminal import plain, plain_console
+from rig.record.clean import scrubber_for
 from rig.report.chart import Chart, Series, as_json, has_points, known
 from rig.report.figures import COLOURS, STYLE
 from rig.report.glossary import describe_policy
@@ -49,6 +50,7 @@ def print_capacity(document: dict[str, Any]) -> None:
 
 
 def write_capacity(folder: Path, document: dict[str, Any]) -> None:
+    document = scrubber_for(document["model"]).labels(document)
     write_whole(folder / "capacity.json", json.dumps(document, indent=2))
     write_whole(folder / "capacity.html", _page(document))
     _draw(folder / "capacity.png", document)

@@ -1,12 +1,10 @@
 """The report as one page, with everything inside it."""
 
 import json
-from collections.abc import Sequence
-from pathlib import Path
 
+from rig.record.clean import Clean
 from rig.record.prices import Prices
 from rig.record.profile import Profile
-from rig.record.reader import Record
 from rig.report import page_tables
 from rig.report.browser import pack_attempts
 from rig.report.chart import as_json
@@ -25,7 +23,9 @@ from rig.stats.summary import ranked_as_recommended
 MOST_UNFOLDED, FIRST_ROWS = 12, 8  # arms in a table
 
 
-def page(summary: Summary, record: Record, folders: Sequence[Path]) -> str:
+def page(summary: Summary, clean: Clean) -> str:
+    """`summary` is that of the clean record."""
+    record, folders = clean.record, clean.folders
     summary = ranked_as_recommended(summary)
     prices = Prices(**summary["prices"]) if summary["prices"] else None
     profile = Profile(**summary["profile"]) if summary["profile"] else None
@@ -58,7 +58,7 @@ def page(summary: Summary, record: Record, folders: Sequence[Path]) -> str:
         names=names,
         leading=names if len(names) <= MOST_UNFOLDED else {*names[:FIRST_ROWS], *best_few(summary)},
         first_shown=best_few(summary),
-        viewer=pack_attempts(record, folders, rows),
+        viewer=pack_attempts(clean, rows),
         cost_unit=column_of("cost", summary).unit,
         manifest=json.dumps(record.manifest.model_dump(mode="json"), indent=2, ensure_ascii=False),
     )

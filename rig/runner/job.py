@@ -111,7 +111,7 @@ class Job:
             store.save(MANIFEST, manifest.model_dump_json(indent=2))
             for arm in self.study.arms:
                 links = self._policies[arm.name].links
-                store.save_sources(self._entry(arm), [link.source for link in links])
+                store.save_sources(self._entry(arm), [link.files for link in links])
             if self.study.chat_template:
                 store.save(TEMPLATE_FILE, read_text(self.study.chat_template))
             self.began = True
@@ -219,5 +219,6 @@ class Job:
             policy=arm.policy,
             settings=policy.settings,
             fingerprint=digest([policy.fingerprint, self.study.preloads(arm)]) + uncached,
+            mislabelled=digest([policy.mislabelled, self.study.preloads(arm)]) + uncached,
             edits=any(link.function is not eager for link in policy.links),
         )

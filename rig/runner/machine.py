@@ -10,6 +10,7 @@ from pathlib import Path
 from rig.core.checklist import Caution, Checklist
 from rig.core.errors import BadInput, RigError
 from rig.core.hub import model_config, weight_bytes
+from rig.core.process import run_command
 from rig.engines.layouts import shape_for
 from rig.engines.vllm_install import Installation
 from rig.meters.nvml import Card, find_cards
@@ -62,6 +63,7 @@ def check_card(study: Study, cards: Sequence[Card], checks: Checklist) -> None:
         if (installed := Installation(engine.program)).cuda is None:
             return
         checks.do("driver", lambda: check_driver(cards[0], installed))
+        checks.do("compiler", lambda: check_compiler(installed))
         checks.do("kernels", lambda: check_kernels(study, cards, installed))
     checks.do("GPU memory", lambda: check_memory(study, cards))
 
@@ -76,6 +78,25 @@ def check_driver(card: Card, installed: Installation) -> str | None:
             "Upgrade the driver: CUDA 13 needs version 580 or later."
         )
     return f"it runs CUDA {has}, and vLLM needs {needs}"
+
+
+def check_compiler(installed: Installation) -> str:
+    """Triton builds a small C module for vLLM's Python whenever it first starts."""
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    if not compiler or not shutil.which(compiler):
+        raise BadInput(
+            "vLLM's Triton needs a C compiler, and there is none. Install one, as with sudo apt "
+            "install build-essential, or name it in the variable CC."
+        )
+    headers = installed.python_headers
+    argv = [compiler, f"-I{headers}", "-include", "Python.h", "-fsyntax-only", "-xc", os.devnull]
+    if (compiled := run_command(argv, 60)).exit_status:
+        cause = next((line for line in compiled.output.splitlines() if "error" in line), "")
+        raise BadInput(
+            f"vLLM's Triton needs Python.h, and {compiler} cannot compile it from {headers}. "
+            f"Install Python's headers, as with sudo apt install python3-dev. {cause}".strip()
+        )
+    return f"{compiler} compiles Python.h, as Triton needs"
 
 
 def check_kernels(study: Study, cards: Sequence[Card], installed: Installation) -> str | None:

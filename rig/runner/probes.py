@@ -21,6 +21,9 @@ from rig.tokens.tokenizer import Tokenizer
 FILLER = "The quick brown fox jumps over the lazy dog. "
 OTHER_FILLER = "Pack my box with five dozen liquor jugs. "
 REFERENCE_TOKENS = 30
+STATES_APART = (
+    1024  # at most, in tokens. SGLang's lie 256 apart by default, whatever its page's size
+)
 UNPARSED_CALL = re.compile(r"<tool_call>|<function=|\[TOOL_CALLS\]|<\|python_tag\|>")
 
 
@@ -46,7 +49,10 @@ class CacheProbe:
     ) -> None:
         self._study = study
         self._sender = sender
-        size = min(2 * max(facts.block_size or 256, 32) + 1, facts.max_context - 2)
+        unit = max(facts.block_size or 256, 32)
+        if "state" in Shape(tokenizer.model_config).groups:
+            unit = max(unit, STATES_APART)
+        size = min(2 * unit + 1, facts.max_context - 2)
         self._prompts = [np.resize(tokenizer.encode(t), size) for t in (FILLER, OTHER_FILLER)]
         self._salt = new_id()
         self.needs_reset = False

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from random import Random
 from typing import Any
 
 from rig.calls.expected import Hits
@@ -62,10 +63,11 @@ class SimulatedSession(Session):
     ) -> None:
         if not self.engine.scheduled:
             return Seats(agents, take_turns=True).run(plays, run)
-        todo = deque(plays)
+        todo, random = deque(plays), Random(self._study.protocol.seed)
+        offsets_s = [0, *(random.uniform(0, self._workload.spread_s) for _ in range(agents - 1))]
 
         def agent(number: int) -> None:
-            self.engine.clock.sleep(number * self._study.protocol.arrival_s)
+            self.engine.clock.sleep(number * self._study.protocol.arrival_s + offsets_s[number])
             while todo:
                 run(todo.popleft(), lambda: None)
 

@@ -14,6 +14,7 @@ from rig.stats.rows import SECONDS, TIMED, TOKENS, Row, column, mean, total
 MEANS = ["calls", "policy_calls", *TOKENS, "peak_prompt_tokens", *SECONDS, "energy_j"]
 MEANS += ["net_energy_j", "kv_occupancy_s", "cost", "input_cost", "repeated_commands", "refetches"]
 MEANS += ["recomputed_tokens", "offloaded_tokens", "score", "retriever_recall"]
+MEANS += ["lost_thinking_tokens"]
 PER_RESOLVED = ["uncached_tokens", "wall_s", "energy_j", "net_energy_j", "cost"]
 
 

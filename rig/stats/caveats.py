@@ -7,13 +7,14 @@ from rig.core.ids import digest
 from rig.record.merge import MAY_DIFFER
 from rig.record.profile import Profile
 from rig.record.reader import Record
-from rig.record.schema import ALONE, BUSY_CPU, ArmEntry
+from rig.record.schema import ALONE, BUSY_CPU, EDIT_REFUSED, POLICY_BEHIND, POLICY_FAILED, ArmEntry
 from rig.stats.document import Caveats
 from rig.stats.doubts import beside_provider, energy_meters, idle_drift, missed_hits, slowed_machine
 from rig.stats.rows import Row
 from rig.study.policy_text import links
 from rig.study.settings import Load
 
+NOT_APPLIED = {EDIT_REFUSED, POLICY_BEHIND, POLICY_FAILED}
 SOURCES = {
     "scripted": (
         "The replies are scripted. The commands, prefill, cache and grading are real, "
@@ -181,6 +182,12 @@ def _about_methods(name: str, rows: list[Row]) -> Iterator[str]:
             f"With fixed turns, each model call of {name} is charged at its stated length and "
             "answered with filler. A real answer could keep facts that count as lost here."
         )
+    if lost := sum(row["lost_thinking_tokens"] or 0 for row in rows):
+        yield (
+            f"The logs' model binds its thinking to all that came before it, so the edits of "
+            f"{name} cost it {lost / len(rows):,.0f} tokens of thinking an attempt. They are left "
+            "out of its later prompts."
+        )
     if any(row["saved_files"] and row["lost_facts"] for row in rows):
         yield f"{name} moves text to files, so an agent could read back the facts that it hides."
 
@@ -189,7 +196,9 @@ def _about_arm(arm: ArmEntry, rows: list[Row]) -> Iterator[str]:
     if not rows:
         return
     name, of = arm.name, f"of {len(rows)} attempts of {arm.name}"
-    if arm.edits and not any(row["changed_prompts"] for row in rows):
+    if arm.edits and not any(
+        row["changed_prompts"] or NOT_APPLIED & {*row["flags"]} for row in rows
+    ):
         yield (
             f"{name} never changed a prompt, so its figures are those of the whole history. "
             "Check its settings, or let the attempts run longer."

@@ -49,6 +49,8 @@ class Summary(Point, Caveats):
     recommendation: Recommendation
     study: str
     model: str
+    models: list[Figures]
+    """In a proxy's recording: the totals of each."""
     engine: str | None
     source: Source
     fingerprint: str

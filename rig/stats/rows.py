@@ -44,7 +44,7 @@ def attempt_rows(
             vars(attempt)
             | _totals(attempt, calls)
             | (_estimates(attempt, calls, profile) if profile else {})
-            | (prices.bill(calls) if prices else {})
+            | (prices.bill(calls, record.manifest.study["model"]) if prices else {})
             | {
                 "repo": repos.get(attempt.task, attempt.task),
                 "original": originals.get(attempt.task) or attempt.task,

@@ -14,11 +14,11 @@ FIGURES = (
 )
 
 
-def steady_figures(record: Record) -> Figures:
+def steady_figures(record: Record, all_begun_s: float) -> Figures:
     """Of a prediction with one arm and one block.
 
-    At first all agents arrive together, and at the end ever fewer are left. Times are taken between
-    the first end of an attempt and the last start of one. Counts are of the whole block.
+    The agents begin one by one, and at the end ever fewer are left. Times are taken from when all
+    have begun and an attempt has ended, up to the last start of one. Counts are of the whole block.
     """
     rows = attempt_rows(record)
     arm, agents = describe_arm("", rows), rows[0]["concurrency"]
@@ -34,7 +34,8 @@ def steady_figures(record: Record) -> Figures:
     times |= {key: arm[key] for key in (*times, "energy_j", "net_energy_j")}
     if rows[0]["start_s"] is None or agents == 1:
         return found | times
-    start_s, end_s = min(row["end_s"] for row in rows), max(row["start_s"] for row in rows)
+    start_s = max(all_begun_s, min(row["end_s"] for row in rows))
+    end_s = max(row["start_s"] for row in rows)
     calls = [call for each in record.calls.values() for call in each if not call.error]
     inside = [call for call in calls if start_s <= (call.start_s or 0) < end_s]
     if inside:

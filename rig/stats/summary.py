@@ -15,6 +15,7 @@ from rig.stats.contrast import contrast
 from rig.stats.document import Figures, Summary
 from rig.stats.intervals import METHODS
 from rig.stats.marks import about_marks, marked_calls
+from rig.stats.models import about_models, by_model
 from rig.stats.projection import study_hours
 from rig.stats.recommendation import cheapest_settings, recommend
 from rig.stats.rows import PREDICTED, Row, attempt_rows, load_of
@@ -57,6 +58,10 @@ def summarize(
     if profile and manifest.source == "predicted":
         _add_margins(described, contrasts, profile, manifest.loads[0].concurrency > 1)
     found = caveats(record, loads, profile)
+    models = by_model(record, prices)
+    several = about_models(models, prices)
+    found["notes"] += several["notes"]
+    found["warnings"] += several["warnings"]
     if intervals == "bootstrap":
         found["notes"].append("With a dozen clusters, the paper's 95% bootstrap covers about 90%.")
     for arm in described:
@@ -67,7 +72,8 @@ def summarize(
     summary: Summary = {
         "recommendation": {"arm": None, "by": ranked_by, "sentence": ""},
         "study": manifest.name,
-        "model": manifest.study["model"],
+        "model": " and ".join(each["model"] for each in models) or manifest.study["model"],
+        "models": models,
         "engine": manifest.setup.conditions["engine"] if manifest.setup else None,
         "source": manifest.source,
         "fingerprint": manifest.fingerprint,

@@ -65,11 +65,17 @@ def borrowed(name: str, predicting: bool, other_model: bool) -> dict[str, Any]:
     taken = {k: v for k, v in read_study(name).items() if k in ("arms", "prices", *ENGINE_KEYS)}
     if predicting:
         engine = taken["engine"] = dict(taken.get("engine") or {})
-        if not engine.pop("url", None) and engine.get("kind", "embedded") == "embedded":
+        # The embedded engine hits token by token. A study that names no engine is taken for vLLM.
+        if not engine.pop("url", None) and "block_size" not in engine and _is_embedded(engine):
             engine["block_size"] = 1
         for key in ("revision", "tokenizer") if other_model else ():
             taken.pop(key, None)
     return taken
+
+
+def _is_embedded(engine: Mapping[str, Any]) -> bool:
+    own_keys = {"device", "random_weights", "one_pass_replies"}
+    return engine["kind"] == "embedded" if "kind" in engine else bool(own_keys & engine.keys())
 
 
 def override(

@@ -211,6 +211,8 @@ class ProtocolSettings(Section):
     arrival_s: Annotated[float, Field(ge=0, le=3600)] = 0
     estimate_prefix: bool = True
     """Whether to stand in for the start of a prompt that a log counted but did not store."""
+    bound_thinking: bool | None = None
+    """Whether the logs' own model is asked about, and its thinking is bound to the history."""
     blocks: list[Annotated[int, Field(ge=2, le=10_000_000)]] = []
     """Where `engine.blocks` is a sweep, its values."""
 

@@ -34,7 +34,10 @@ def _refuse(message: str) -> NoReturn:
 
 
 class ChatTemplate:
-    def __init__(self, source: str, variables: dict[str, Any]) -> None:
+    def __init__(
+        self, source: str, variables: dict[str, Any], keeps_thinking: bool = False
+    ) -> None:
+        self._keeps_thinking = keeps_thinking
         jinja = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
         )
@@ -84,6 +87,8 @@ class ChatTemplate:
         return [lead + first, *rest] if len(rest) == len(messages) else None
 
     def _run(self, template: Any, messages: list[Message], tools: Tools, open_reply: bool) -> str:
+        if self._keeps_thinking:
+            messages = list(map(_thinking_as_text, messages))
         for adaptation in self.adaptations:
             messages = adaptation.apply(messages)
         try:
@@ -96,6 +101,12 @@ class ChatTemplate:
         except (TemplateError, TypeError) as error:
             raise BadInput(f"the chat template cannot render the prompt: {error}") from None
         return text
+
+
+def _thinking_as_text(message: Message) -> Message:
+    if not message.get("reasoning"):
+        return message
+    return message | {"reasoning": None, "content": f"{message['reasoning']}\n{message['content']}"}
 
 
 def for_template(message: Message) -> Message:

@@ -38,6 +38,8 @@ class Tokenizer:
 
     def __init__(self, study: Study) -> None:
         self._study = study
+        self.keeps_thinking = bool(study.protocol.bound_thinking)
+        """The template stands in for that of a model which is shown all its earlier thinking."""
         self.forget()
 
     def load(self) -> None:
@@ -65,7 +67,8 @@ class Tokenizer:
         if not isinstance(source, str):
             lack = "several chat templates" if source else "no chat template"
             raise BadInput(f"'{study.model}' has {lack}. Give one with --chat-template.")
-        return ChatTemplate(source, self._data["special_tokens"] | study.chat_template_kwargs)
+        variables = self._data["special_tokens"] | study.chat_template_kwargs
+        return ChatTemplate(source, variables, self.keeps_thinking)
 
     @property
     def end_id(self) -> int | None:

@@ -13,13 +13,16 @@ from rig.wire.parts import (
     Json,
     assistant_message,
     count,
+    marks_of,
     text_of,
     tool_call,
     tool_definition,
+    with_marks,
     with_text,
 )
 
 THOUGHTS = ("thinking", "redacted_thinking")
+DROPPED = "input_transformations"
 DELTAS = ("text", "thinking", "signature", "partial_json")
 
 
@@ -51,7 +54,7 @@ def _tool_use(call: Json) -> Json:
 class Anthropic(Wire):
     """A piece's `raw` is a list of blocks. The system prompt's piece has no holder."""
 
-    def pieces(self, body: Json, gaps: Gaps) -> list[Piece]:
+    def all_pieces(self, body: Json, gaps: Gaps) -> list[Piece]:
         found = [piece for raw in body["messages"] for piece in self._of_message(raw, gaps)]
         if system := body.get("system"):
             message = {"role": "system", "content": text_of(system, gaps)}
@@ -59,11 +62,16 @@ class Anthropic(Wire):
         return found
 
     def _of_message(self, raw: Json, gaps: Gaps) -> Iterator[Piece]:
-        role, blocks = raw["role"], blocks_of(raw["content"])
+        role, blocks = raw["role"], blocks_of(raw.get("content"))
         if role == "assistant":
             yield Piece(read_reply(blocks, gaps), blocks, holder=raw)
             return
-        if role not in ("user", "system"):
+        if role == "system":
+            configures = "output_config" in raw or any(b["type"] != "text" for b in blocks)
+            message = {"role": role, "content": text_of(blocks, gaps)}
+            yield Piece(message, blocks, holder=raw, configures=configures)
+            return
+        if role != "user":
             raise ValueError(f"the role {role!r} is unknown")
         for block in (block for block in blocks if block["type"] == "tool_result"):
             text = text_of(block.get("content"), gaps)
@@ -95,17 +103,30 @@ class Anthropic(Wire):
             ([use for use in uses if _call(use) == call] or [_tool_use(call)])[0]
             for call in after.get("tool_calls") or ()
         ]
-        return thoughts + (spoken + calls or blocks_of(DELETED))
+        changed = thoughts + (spoken + calls or blocks_of(DELETED))
+        return changed if marks_of(changed) else list(with_marks(changed, marks_of(blocks)))
+
+    def marks(self, piece: Piece) -> Json:
+        inner = marks_of(piece.raw[0].get("content")) if piece.message["role"] == "tool" else {}
+        return marks_of(piece.raw) or inner
+
+    def marked(self, piece: Piece, marks: Json) -> Piece:
+        thinks = piece.raw and piece.raw[-1]["type"] in THOUGHTS
+        return piece if thinks else replace(piece, raw=with_marks(piece.raw, marks))
+
+    def without_thinking(self, piece: Piece) -> Piece:
+        rest = [block for block in piece.raw if block["type"] not in THOUGHTS]
+        return replace(piece, raw=rest or blocks_of(DELETED))
 
     def written(self, message: Message) -> Piece:
         role, text = message["role"], message["content"]
-        blocks = blocks_of(text)
+        blocks = blocks_of(text if text.strip() else DELETED)
         if role == "tool":
             blocks = [
                 {"type": "tool_result", "tool_use_id": message["tool_call_id"], "content": text}
             ]
         elif calls := message.get("tool_calls"):
-            blocks = blocks * bool(text) + list(map(_tool_use, calls))
+            blocks = blocks * bool(text.strip()) + list(map(_tool_use, calls))
         holder = {"role": "assistant" if role == "assistant" else "user"}
         return Piece(message, blocks, holder=None if role == "system" else holder)
 
@@ -152,7 +173,9 @@ class Anthropic(Wire):
         response: Json = {"usage": {}}
         blocks: dict[int, Json] = {}
         for event in events:
-            usage = (event.get("message") or event).get("usage") or {}
+            about = event.get("message") or event
+            response |= {key: about[key] for key in ("id", "model", DROPPED) if about.get(key)}
+            usage = about.get("usage") or {}
             response["usage"] |= {key: value for key, value in usage.items() if value is not None}
             if event.get("type") == "content_block_start":
                 blocks[event["index"]] = event["content_block"]
@@ -163,6 +186,8 @@ class Anthropic(Wire):
                 }
             elif event.get("type") == "error":
                 response["error"] = event["error"]
+            elif event.get("type") == "message_stop":
+                response["ended"] = True
         for block in blocks.values():
             if text := block.pop("partial_json", None):
                 block["input"] = _parsed(text)
@@ -171,7 +196,28 @@ class Anthropic(Wire):
     def question(self, body: Json, max_tokens: int) -> Json:
         # Another setting for thinking or for tool_choice would miss the cached messages.
         budget = (body.get("thinking") or {}).get("budget_tokens") or 0
-        return body | {"stream": False, "max_tokens": max_tokens + budget}
+        kept = {key: value for key, value in body.items() if key != "thread"}
+        return kept | {"stream": False, "max_tokens": max_tokens + budget}
+
+    def held_history(self, body: Json) -> str | None:
+        earlier = (body.get("thread") or {}).get("previous_message_id")
+        return str(earlier) if earlier else None
+
+
+def has_thinking(body: Json) -> bool:
+    blocks = (block for raw in body["messages"] for block in blocks_of(raw.get("content")))
+    return any(block["type"] in THOUGHTS for block in blocks)
+
+
+def as_read(body: Json, dropped: list[Json]) -> Json:
+    """A request as the model read it, by the response's list of the thinking that was dropped."""
+    paths = {each["path"] for each in dropped}
+    messages = list(body["messages"])
+    for i in {int(path.split(".")[1]) for path in paths}:
+        blocks = enumerate(blocks_of(messages[i]["content"]))
+        kept = [block for j, block in blocks if f"messages.{i}.content.{j}" not in paths]
+        messages[i] = messages[i] | {"content": kept}
+    return body | {"messages": messages}
 
 
 def _parsed(arguments: str) -> Any:

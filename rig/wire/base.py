@@ -1,12 +1,12 @@
 """What a form must provide, and how a policy's edits find their way back into a body."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass, field
 from typing import Any
 
 from rig.core.messages import Message, Tools, Usage
-from rig.wire.parts import Gaps, Json
+from rig.wire.parts import DELETED, Gaps, Json, marks_of
 
 SOURCE = "_source"  # a message's place in the body. It follows the message through a policy
 
@@ -23,6 +23,13 @@ class Piece:
     """Where one of the body's messages holds several pieces, that message."""
     others: Json = field(default_factory=dict)
     """Fields that the rig does not know, and shows to a policy as they are."""
+    configures: bool = False
+    """Whether it changes the tools or a setting of the model, and so stays whatever a policy does.
+    If it has no text, it is no message, and a policy never sees it."""
+
+    @property
+    def is_message(self) -> bool:
+        return not self.configures or bool(self.message["content"])
 
 
 class Wire(ABC):
@@ -31,7 +38,10 @@ class Wire(ABC):
     signs_thinking = True
 
     @abstractmethod
-    def pieces(self, body: Json, gaps: Gaps) -> list[Piece]: ...
+    def all_pieces(self, body: Json, gaps: Gaps) -> list[Piece]: ...
+
+    def pieces(self, body: Json, gaps: Gaps) -> list[Piece]:
+        return [piece for piece in self.all_pieces(body, gaps) if piece.is_message]
 
     @abstractmethod
     def edited(self, piece: Piece, message: Message) -> Piece:
@@ -40,6 +50,17 @@ class Wire(ABC):
     @abstractmethod
     def written(self, message: Message) -> Piece:
         """A message that a policy made."""
+
+    @abstractmethod
+    def marks(self, piece: Piece) -> Json:
+        """Its last breakpoint, by which a client tells the provider's cache what to store."""
+
+    @abstractmethod
+    def marked(self, piece: Piece, marks: Json) -> Piece: ...
+
+    def without_thinking(self, piece: Piece) -> Piece:
+        """A reply without what Claude has signed."""
+        return piece
 
     @abstractmethod
     def joined(self, body: Json, pieces: list[Piece]) -> Json:
@@ -59,14 +80,24 @@ class Wire(ABC):
 
     @abstractmethod
     def assembled(self, events: Iterable[Json]) -> Json:
-        """The response that a stream's events add up to."""
+        """The response that a stream's events add up to, with `ended` if its end was seen."""
 
     @abstractmethod
     def question(self, body: Json, max_tokens: int) -> Json:
         """The same request, to be answered at once and in prose."""
 
+    def held_history(self, body: Json) -> str | None:
+        """For a request that leaves its history on the server, the id that it goes on from."""
+        return None
+
+    def raw_tools(self, body: Json) -> list[Json]:
+        return list(body.get("tools") or ())
+
+    def with_tools(self, body: Json, tools: list[Json]) -> Json:
+        return body | {"tools": tools}
+
     def tools(self, body: Json) -> Tools:
-        return [self.read_tool(tool) for tool in body.get("tools") or ()] or None
+        return [self.read_tool(tool) for tool in self.raw_tools(body)] or None
 
 
 class Parsed:
@@ -74,53 +105,91 @@ class Parsed:
 
     def __init__(self, wire: Wire, body: Json) -> None:
         self.wire, self.body = wire, body
-        self.pieces = wire.pieces(body, None)
+        self._all = wire.all_pieces(body, None)
+        self._places = [i for i, piece in enumerate(self._all) if piece.is_message]
+        self.pieces = [self._all[i] for i in self._places]
         self.tools = wire.tools(body)
         self.messages = [
             {**piece.others, **piece.message, SOURCE: i} for i, piece in enumerate(self.pieces)
         ]
 
-    def rewritten(self, shown: list[Message], tools: Tools) -> Json:
-        """The body that says `shown`. It is the very same object if nothing has changed."""
-        body = self.body
-        if shown != self.messages:
-            body = self.wire.joined(body, list(self._pieces(shown)))
+    def rewritten(
+        self, shown: list[Message], tools: Tools, unbound: Set[int] = frozenset()
+    ) -> Json:
+        """The body that says `shown`, with no thinking in those of its replies that are `unbound`.
+        It is the very same object if nothing has changed."""
+        body, wire = self.body, self.wire
+        if shown != self.messages or unbound:
+            placed = [
+                (place, wire.without_thinking(piece) if i in unbound else piece)
+                for i, (place, piece) in enumerate(self._pieces(shown))
+            ]
+            if [piece for _, piece in placed] != self.pieces:
+                body = wire.joined(body, self._with_what_must_stay(placed))
         if tools != self.tools:
-            body = body | {"tools": list(map(self._tool, tools or ()))}
+            body = wire.with_tools(body, list(map(self._tool, tools or ())))
         return body
 
+    def without_thinking(self) -> Json:
+        replies = {i for i, message in enumerate(self.messages) if message["role"] == "assistant"}
+        return self.rewritten(self.messages, self.tools, replies)
+
     def _tool(self, tool: Json) -> Json:
-        for old, raw in zip(self.tools or (), self.body.get("tools") or (), strict=True):
+        for old, raw in zip(self.tools or (), self.wire.raw_tools(self.body), strict=True):
             if old == tool:
                 return dict(raw)
             if "function" in old and old["function"]["name"] == tool["function"]["name"]:
                 if raw.get("type", "function") != "function" and "input_schema" not in raw:
                     return dict(raw)  # the provider's own, which no plain function can stand for
-                return self.wire.write_tool(tool) | {
-                    k: raw[k] for k in raw.keys() & {"cache_control"}
-                }
+                return self.wire.write_tool(tool) | marks_of([raw])
         return self.wire.write_tool(tool)
 
-    def _pieces(self, shown: list[Message]) -> Iterator[Piece]:
+    def _pieces(self, shown: list[Message]) -> Iterator[tuple[int | None, Piece]]:
+        """Each with the index of the message that it was made from, if there is one."""
         replies = (i for i, message in enumerate(self.messages) if message["role"] == "assistant")
         last_reply, reached = max(replies, default=None), 0
         for each in shown:
             if (place := each.get(SOURCE)) is not None and each == self.messages[place]:
                 reached = place + 1
-                yield self.pieces[place]
+                yield place, self.pieces[place]
                 continue
             message = {key: value for key, value in each.items() if key != SOURCE}
+            if message["role"] == "user" and not message["content"].strip():
+                message["content"] = DELETED
             if place is None:  # built anew, but perhaps from one of the body's
                 later = range(reached, len(self.messages))
                 place = next((i for i in later if _alike(self.messages[i], message)), None)
             if place is None or message["role"] != self.messages[place]["role"]:
-                yield self.wire.written(message)
+                yield None, self.wire.written(message)
                 continue
             piece, reached = self.pieces[place], place + 1
             if place == last_reply and self.wire.signs_thinking and "reasoning" in piece.message:
                 message["reasoning"] = piece.message["reasoning"]  # a provider needs it back
             unchanged = message in (piece.others | piece.message, piece.message)
-            yield piece if unchanged else self.wire.edited(piece, message)
+            yield place, piece if unchanged else self.wire.edited(piece, message)
+
+    def _with_what_must_stay(self, placed: list[tuple[int | None, Piece]]) -> list[Piece]:
+        """Of the pieces that a policy dropped or never saw, those that configure the model stay.
+        The others leave their breakpoint to the piece that now comes last before their place."""
+        kept = {self._places[place] for place, _ in placed if place is not None}
+        pieces: list[Piece] = []
+        reached = 0
+
+        def pass_over(end: int) -> None:
+            gone = [self._all[i] for i in range(reached, end) if i not in kept]
+            marks = (self.wire.marks(piece) for piece in reversed(gone) if not piece.configures)
+            if pieces and (last := next(filter(None, marks), None)):
+                pieces[-1] = self.wire.marked(pieces[-1], last)
+            pieces.extend(piece for piece in gone if piece.configures)
+
+        for place, piece in placed:
+            if place is not None and self._places[place] >= reached:
+                if self._places[place] > reached:
+                    pass_over(self._places[place])
+                reached = self._places[place] + 1
+            pieces.append(piece)
+        pass_over(len(self._all))
+        return pieces
 
 
 def _alike(old: Message, new: Message) -> bool:

@@ -1,14 +1,26 @@
 """OpenAI's Chat Completions, which the rig's own messages are a plain case of."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from rig.core.messages import Message, Usage
 from rig.wire.base import Piece, Wire
-from rig.wire.parts import Gaps, Json, count, text_of, tool_call, with_text
+from rig.wire.parts import (
+    DELETED,
+    Gaps,
+    Json,
+    count,
+    marks_of,
+    text_of,
+    tool_call,
+    with_marks,
+    with_text,
+)
 
 ROLES = {"developer": "system", "function": "tool", "human": "user"}
 REASONING = ("reasoning_content", "reasoning")
+SIGNED = ("thinking_blocks", "reasoning_details")  # where gateways keep Claude's thinking
 
 
 def clean_message(raw: Json, gaps: Gaps) -> Message:
@@ -47,7 +59,7 @@ def openai_usage(usage: Any) -> Usage | None:
 class Chat(Wire):
     signs_thinking = False
 
-    def pieces(self, body: Json, gaps: Gaps) -> list[Piece]:
+    def all_pieces(self, body: Json, gaps: Gaps) -> list[Piece]:
         pieces = []
         for raw in body["messages"]:
             message = clean_message(raw, gaps)
@@ -68,7 +80,24 @@ class Chat(Wire):
             names = [name for name in REASONING if key in REASONING and raw.get(name)] or [key]
             for name in names:
                 raw.pop(name, None) if value is None else raw.update({name: value})
+        if raw["role"] == "assistant" and not raw.get("tool_calls") and not raw.get("content"):
+            raw["content"] = DELETED
         return Piece(message, raw)
+
+    def marks(self, piece: Piece) -> Json:
+        return marks_of([piece.raw]) or marks_of(piece.raw.get("content"))
+
+    def marked(self, piece: Piece, marks: Json) -> Piece:
+        if not piece.raw.get("content") or marks_of([piece.raw]):
+            return piece
+        return replace(piece, raw=piece.raw | {"content": with_marks(piece.raw["content"], marks)})
+
+    def without_thinking(self, piece: Piece) -> Piece:
+        if not any(piece.raw.get(key) for key in SIGNED):
+            return piece
+        return replace(
+            piece, raw={k: v for k, v in piece.raw.items() if k not in SIGNED + REASONING}
+        )
 
     def written(self, message: Message) -> Piece:
         return Piece(message, message)
@@ -93,9 +122,11 @@ class Chat(Wire):
         response: Json = {}
         message: Json = {"content": ""}
         calls: dict[int, Json] = {}
+        finished = False
         for event in events:
-            response |= {key: event[key] for key in ("usage", "error") if event.get(key)}
+            response |= {key: event[key] for key in ("model", "usage", "error") if event.get(key)}
             for choice in (c for c in event.get("choices") or () if not c.get("index")):
+                finished |= bool(choice.get("finish_reason"))
                 delta = choice.get("delta") or {}
                 for key in ("content", *REASONING):
                     message[key] = message.get(key, "") + text_of(delta.get(key), None)
@@ -105,6 +136,7 @@ class Chat(Wire):
                     function = part.get("function") or {}
                     call["function"]["name"] = function.get("name") or call["function"]["name"]
                     call["function"]["arguments"] += function.get("arguments") or ""
+        response["ended"] = finished
         return response | {"choices": [{"message": message | {"tool_calls": [*calls.values()]}}]}
 
     def question(self, body: Json, max_tokens: int) -> Json:

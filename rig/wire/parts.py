@@ -12,7 +12,8 @@ Gaps = Counter[str] | None
 """Counts what is left out of a log. Without it, a part that is no text gets a placeholder."""
 # Claude Code begins its system prompt with this and a new hash each time. Servers leave it out.
 BILLING = "x-anthropic-billing-header"
-DELETED = "(deleted)"  # for a reply that a policy has emptied, which a provider would refuse
+DELETED = "(deleted)"  # for a message that a policy has emptied, which a provider would refuse
+MARKS = ("cache_control", "prompt_cache_breakpoint")  # how each provider names a breakpoint
 
 
 def text_of(content: Any, gaps: Gaps) -> str:
@@ -36,17 +37,39 @@ def with_text(content: Any, text: str, kind: str = "text") -> Any:
     if content and isinstance(content[0], dict) and "stdout" in content[0]:
         return [content[0] | {"stdout": text, "stderr": ""}]
     parts: list[Json] = [part for part in content if (_text(part) or "").startswith(BILLING)]
-    for part in (part for part in content if _text(part) is None):
+    rest = [part for part in content if part not in parts]
+    while rest[1:] and (same := _text(rest[0])) and text.startswith(f"{same}\n"):
+        parts.append(rest.pop(0))  # the edit lies behind it, so a breakpoint on it still hits
+        text = text[len(same) + 1 :]
+    for part in (part for part in rest if _text(part) is None):
         before, found, after = text.partition(_placeholder(part))
         if found:
             parts += [{"type": kind, "text": before.removesuffix("\n")}, part]
             text = after.removeprefix("\n")
     parts.append({"type": kind, "text": text})
-    parts = [part for part in parts if part.get("text") != ""] or parts[-1:]
-    marked = [part for part in content if isinstance(part, dict) and "cache_control" in part]
-    if marked and not any("cache_control" in part for part in parts):
-        parts[-1] = parts[-1] | {"cache_control": marked[-1]["cache_control"]}
-    return parts
+    parts = [part for part in parts if not is_blank(part)] or [{"type": kind, "text": DELETED}]
+    return with_marks(parts, marks_of([part for part in rest if part not in parts]))
+
+
+def is_blank(part: Any) -> bool:
+    """A provider refuses a part whose text is nothing but white space."""
+    return (text := _text(part)) is not None and not text.strip()
+
+
+def marks_of(content: Any) -> Json:
+    """The last breakpoint on a content's parts."""
+    parts = content if isinstance(content, list) else []
+    marks = ({k: p[k] for k in MARKS if p.get(k)} for p in reversed(parts) if isinstance(p, dict))
+    return next(filter(None, marks), {})
+
+
+def with_marks(content: Any, marks: Json, kind: str = "text") -> Any:
+    """A content that ends in this breakpoint, unless it ends in one already."""
+    if not marks or not content:
+        return content
+    *parts, last = content if isinstance(content, list) else [content]
+    last = last if isinstance(last, dict) else {"type": kind, "text": last}
+    return content if "stdout" in last or is_blank(last) else [*parts, marks | last]
 
 
 def _text(part: Any) -> str | None:

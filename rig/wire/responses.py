@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Iterable
-from itertools import groupby
+from dataclasses import replace
+from itertools import groupby, takewhile
 
 from rig.core.messages import Message, Usage
 from rig.wire.base import Piece, Wire
@@ -12,14 +13,21 @@ from rig.wire.parts import (
     Json,
     assistant_message,
     count,
+    marks_of,
     text_of,
     tool_call,
     tool_definition,
+    with_marks,
     with_text,
 )
 
+TOOLS, SETTINGS = "additional_tools", "configuration_update"  # types of item
+PARTED = (None, "message", "function_call_output", "custom_tool_call_output")  # can hold parts
+
 
 def role_of(item: Json) -> str:
+    if item.get("type") == SETTINGS:
+        return "system"
     if "role" in item:
         return {"developer": "system"}.get(item["role"], str(item["role"]))
     kind = item["type"]
@@ -37,6 +45,8 @@ def read_item(item: Json, gaps: Gaps) -> Message:
         return {"role": role, "content": text, "tool_call_id": _call_id(item)}
     if role not in ("system", "user"):
         raise ValueError(f"the role {role!r} is unknown")
+    if item.get("type") in (TOOLS, SETTINGS):
+        return {"role": role, "content": json.dumps(item["tools"]) if item.get("tools") else ""}
     return {"role": role, "content": text_of(item.get("content", item), gaps)}
 
 
@@ -82,6 +92,14 @@ def _function_call(call: Json) -> Json:
     return {"type": "function_call", "call_id": call["id"], **call["function"]}
 
 
+def _name(tool: Json) -> str:
+    return str(tool.get("name") or tool["type"])
+
+
+def _text_key(piece: Piece) -> str:
+    return "output" if piece.message["role"] == "tool" else "content"
+
+
 class Responses(Wire):
     """A piece's `raw` is a list of items, or None for the body's instructions."""
 
@@ -94,24 +112,70 @@ class Responses(Wire):
         # mini-swe-agent keeps each whole response in its history.
         return [i for each in given for i in (each["output"] if "object" in each else [each])]
 
-    def pieces(self, body: Json, gaps: Gaps) -> list[Piece]:
-        found = []
+    def _opening_tools(self, body: Json) -> list[Json]:
+        """The items that give tools before anything is said. Those are the request's tools, and
+        any that come later are text at their place in the conversation."""
+        opening = takewhile(lambda item: role_of(item) == "system", self.items(body))
+        return [item for item in opening if item.get("type") == TOOLS]
+
+    def all_pieces(self, body: Json, gaps: Gaps) -> list[Piece]:
+        found, opening = [], self._opening_tools(body)
         if instructions := body.get("instructions"):
             found.append(Piece({"role": "system", "content": text_of(instructions, gaps)}, None))
         for role, items in groupby(self.items(body), role_of):
             if role == "assistant":
                 found.append(Piece(read_reply(reply := list(items), gaps), reply))
-            else:
-                found += [Piece(read_item(item, gaps), [item]) for item in items]
+                continue
+            for item in items:
+                message = read_item(item, gaps) | ({"content": ""} if item in opening else {})
+                found.append(
+                    Piece(message, [item], configures=item.get("type") in (TOOLS, SETTINGS))
+                )
         return found
+
+    def raw_tools(self, body: Json) -> list[Json]:
+        given = [tool for item in self._opening_tools(body) for tool in item["tools"]]
+        return super().raw_tools(body) + given
+
+    def with_tools(self, body: Json, tools: list[Json]) -> Json:
+        """Each goes back to where the request had it."""
+        if not (opening := self._opening_tools(body)):
+            return super().with_tools(body, tools)
+        items = []
+        for item in self.items(body):
+            if item not in opening:
+                items.append(item)
+                continue
+            names = set(map(_name, item["tools"]))
+            if its := [tool for tool in tools if _name(tool) in names]:
+                items.append(item | {"tools": its})
+            tools = [tool for tool in tools if _name(tool) not in names]
+        return body | {"input": items} | ({"tools": tools} if tools or "tools" in body else {})
+
+    def held_history(self, body: Json) -> str | None:
+        held = body.get("previous_response_id") or body.get("conversation")
+        return str(held["id"] if isinstance(held, dict) else held) if held else None
+
+    def marks(self, piece: Piece) -> Json:
+        return marks_of(piece.raw[-1].get(_text_key(piece))) if piece.raw else {}
+
+    def marked(self, piece: Piece, marks: Json) -> Piece:
+        """A reply cannot hold a breakpoint, nor can a result whose shape is fixed."""
+        item, key = (piece.raw or [{}])[0], _text_key(piece)
+        if (
+            piece.message["role"] == "assistant"
+            or not item.get(key)
+            or item.get("type") not in PARTED
+        ):
+            return piece
+        return replace(piece, raw=[item | {key: with_marks(item[key], marks, "input_text")}])
 
     def edited(self, piece: Piece, message: Message) -> Piece:
         if piece.raw is None:
             return Piece(message, None)
         if message["role"] == "assistant":
             return Piece(message, self._edited_reply(piece.raw, piece.message, message))
-        item = piece.raw[0]
-        key = "output" if message["role"] == "tool" else "content"
+        item, key = piece.raw[0], _text_key(piece)
         if not isinstance(item.get(key), str | list):  # its shape is fixed, and has no text to edit
             return piece
         return Piece(
@@ -130,10 +194,10 @@ class Responses(Wire):
                 calls = [other for other in calls if other != call]
             elif "role" not in item or after["content"] == before["content"]:
                 edited.append(item)
-            elif text:
+            elif text.strip():
                 edited.append(item | {"content": with_text(item["content"], text, "output_text")})
                 text = ""
-        if text and text != before["content"]:
+        if text.strip() and text != before["content"]:
             edited.insert(0, {"role": "assistant", "content": text})
         if not any(item.get("type") == "reasoning" for item in edited):
             # With its id, an item is refused unless its reasoning comes before it.
@@ -178,15 +242,16 @@ class Responses(Wire):
 
     def assembled(self, events: Iterable[Json]) -> Json:
         response: Json = {}
-        items = []
+        items, ended = [], False
         for event in events:
             response = event.get("response") or response
             if event.get("type") == "response.output_item.done":
                 items.append(event["item"])
             elif event.get("type") == "error":
                 response = response | {"error": event}
-        return response | {"output": response.get("output") or items}
+            ended |= event.get("type") in ("response.completed", "response.incomplete")
+        return response | {"output": response.get("output") or items, "ended": ended}
 
     def question(self, body: Json, max_tokens: int) -> Json:
-        choice = {"tool_choice": "none"} if body.get("tools") else {}
+        choice = {"tool_choice": "none"} if self.raw_tools(body) else {}
         return body | choice | {"stream": False, "max_output_tokens": max_tokens}

@@ -44,6 +44,8 @@ class Workload(ABC):
     source: Source
     tasks: list[TaskEntry]
     tools: Tools = None
+    spread_s = 0.0
+    """In a prediction, agents that run at once start at random within this time."""
     details: dict[str, Any]
     notes: list[str]
     warnings: list[str]

@@ -9,7 +9,8 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import product, takewhile
 from os.path import commonprefix
-from typing import Any
+from random import Random
+from typing import Any, TypeVar
 
 from rig.calls.conversation import Conversation
 from rig.calls.stand_ins import Disguise
@@ -20,13 +21,15 @@ from rig.core.messages import MAIN, Message, Request
 from rig.engines.base import ContextOverflow
 from rig.policies.guard import OutOfTime
 from rig.policies.view import Recording
-from rig.record.schema import Source, TaskEntry
+from rig.record.schema import NOT_READ, Source, TaskEntry
 from rig.tokens.template_checks import check_template_on_recordings
 from rig.tokens.tokenizer import Tokenizer
 from rig.workloads.base import Converse, Episode, Workload
 from rig.workloads.traces.load import Recordings
 from rig.workloads.traces.trace import Trace, Turn
 
+Call = TypeVar("Call", Turn, Request)
+PAUSES_VARY = 0.25
 COPIES = (
     "Each recording stands for {} agents. Their prompts differ from where the recordings' tasks "
     "do, so they share no more of the cache than different tasks would."
@@ -78,13 +81,14 @@ class TraceEpisode:
 def _recording(trace: Trace) -> Recording:
     turns = trace.turns
     lengths, replies = [turn.history for turn in turns], [turn.reply for turn in turns]
-    return Recording(trace.messages, trace.actions, lengths, replies)
+    return Recording(trace.messages, trace.actions, lengths, replies, trace.binds_thinking)
 
 
 def _stored(trace: Trace) -> dict[str, Any]:
     last = [turn.reply for turn in trace.turns[-1:] if turn.reply]
     info: dict[str, Any] = {"tools": trace.tools, "preload": trace.preload}
     info["pauses_s"] = [turn.pause_s for turn in trace.turns]
+    info |= {"binds_thinking": True} if trace.binds_thinking else {}
     messages = trace.messages + last
     turns = [(turn.history, turn.reply) for turn in trace.turns]
     if turns != [
@@ -111,11 +115,12 @@ class TraceWorkload(Workload):
             *notes,
             *(f"In the recordings: {n} {what}." for what, n in recordings.gaps.items()),
         ]
-        self.warnings = [f"Not read in full: {problem}" for problem in recordings.problems]
+        self.warnings = [NOT_READ + problem for problem in recordings.problems]
 
     def fingerprint(self) -> str:
         """Of the content alone, so that renaming a file changes nothing."""
-        return digest(sorted(str(task.content) for task in self.tasks))
+        contents = sorted(str(task.content) for task in self.tasks)
+        return digest(contents + ["agents start apart"] * bool(self.spread_s))
 
     def keep_names(self, stored: Sequence[TaskEntry]) -> None:
         """A recording is known by its content. The first release stored names only."""
@@ -147,6 +152,30 @@ class TraceWorkload(Workload):
             more.notes = [*self.notes, COPIES.format(copies)]
         return more
 
+    def out_of_step(self, length_s: float) -> "TraceWorkload":
+        """The same work for a server that has long been in use. Its agents are at any point of
+        conversations of this length, and no two keep the same time."""
+        random, apart = Random(0), copy(self)
+
+        def varied(call: Call) -> Call:
+            factor = random.uniform(1 - PAUSES_VARY, 1 + PAUSES_VARY)
+            return replace(call, pause_s=call.pause_s and call.pause_s * factor)
+
+        def with_own_pauses(trace: Trace) -> Trace:
+            turns, requests = list(map(varied, trace.turns)), list(map(varied, trace.requests))
+            others = list(map(with_own_pauses, trace.others))
+            return replace(trace, turns=turns, requests=requests, others=others)
+
+        apart._traces = {name: with_own_pauses(trace) for name, trace in self._traces.items()}
+        apart.spread_s = length_s
+        return apart
+
+    @property
+    def usual_pause_s(self) -> float:
+        """The length of the pause that an agent is in, at a moment chosen at random."""
+        pauses = [call.pause_s or 0 for call in _calls(self.recordings)]
+        return sum(pause**2 for pause in pauses) / (sum(pauses) or 1)
+
     def original(self, task: str) -> str:
         return self._traces[task].id
 
@@ -175,10 +204,14 @@ class TraceWorkload(Workload):
         return nullcontext(TraceEpisode(trace, converse, disguise))
 
 
+def _calls(recordings: Recordings) -> list[Turn | Request]:
+    calls: list[Turn | Request] = [turn for trace in recordings.traces for _, turn in trace.calls()]
+    return calls + [request for trace in recordings.traces for request in trace.requests]
+
+
 def _reported(recordings: Recordings) -> dict[str, Any]:
     """The providers' own counts, in their own tokens, over the calls that have them."""
-    calls: list[Turn | Request] = [turn for trace in recordings.traces for _, turn in trace.calls()]
-    calls += [request for trace in recordings.traces for request in trace.requests]
+    calls = _calls(recordings)
     usages = [call.usage for call in calls if call.usage]
 
     def total(name: str) -> int | None:

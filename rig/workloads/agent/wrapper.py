@@ -2,6 +2,7 @@
 
 import base64
 import shlex
+from collections.abc import Callable
 from typing import Any
 
 from minisweagent.exceptions import FormatError
@@ -13,6 +14,7 @@ from rig.policies.spec import load_policy
 from rig.policies.view import View, without_origin
 from rig.wire import CHAT, RESPONSES, body_of
 from rig.wire.base import Parsed
+from rig.wire.thinking import BoundThinking, binds_thinking
 from rig.workloads.traces.formats.mini_swe_agent import read_mini
 
 CHUNK = 60_000  # of base64, well within a command's length
@@ -29,6 +31,8 @@ class _Wrapped(Elsewhere):
         self._env = env
         self._policy = load_policy(policy)
         self._view = View(self._policy, self)
+        self._binds = binds_thinking(getattr(getattr(model, "config", None), "model_name", None))
+        self._thinking = BoundThinking()
         self._length = 0
         self._parsed = Parsed(CHAT, {"messages": []})
         self._unbilled, self._answered_s = 0.0, now_s()
@@ -38,7 +42,7 @@ class _Wrapped(Elsewhere):
 
     def query(self, messages: list[Message], **kwargs: Any) -> Message:
         if len(messages) <= self._length:  # the model has been given a new task
-            self._view = View(self._policy, self)
+            self._view, self._thinking = View(self._policy, self), BoundThinking()
         self._length = len(messages)
         read = read_mini({"messages": messages})
         body = body_of([{k: v for k, v in raw.items() if k != "extra"} for raw in messages])
@@ -49,22 +53,26 @@ class _Wrapped(Elsewhere):
             last_call = LastCall(prompt, cached, now_s() - self._answered_s)
         try:
             shown = self._view.of(parsed.messages, read.actions, last_call)
-            reply: Message = self._model.query(self._items(shown), **kwargs)
+            reply: Message = self._model.query(self._items(shown, self._thinking.send), **kwargs)
         finally:
             self._answered_s = now_s()
         extra = reply.setdefault("extra", {})
         extra["cost"], self._unbilled = extra.get("cost", 0) + self._unbilled, 0
         return reply
 
-    def _items(self, shown: list[Message]) -> list[Message]:
-        """A provider's own fields, such as signed thinking, go back to it untouched."""
-        return list(self._parsed.rewritten(shown, None)[self._parsed.wire.key])
+    def _items(
+        self, shown: list[Message], lost: Callable[[list[Message], None], set[int]]
+    ) -> list[Message]:
+        """A provider's own fields go back to it untouched, but for thinking that is `lost`."""
+        body = self._parsed.rewritten(shown, None, lost(shown, None) if self._binds else set())
+        return list(body[self._parsed.wire.key])
 
     def ask(self, messages: list[Message], max_tokens: int) -> str:
         wire = self._parsed.wire
         limit = {"max_output_tokens" if wire is RESPONSES else "max_tokens": max_tokens}
         try:
-            reply = self._model.query(self._items(list(map(without_origin, messages))), **limit)
+            items = self._items(list(map(without_origin, messages)), self._thinking.lost_in)
+            reply = self._model.query(items, **limit)
             extra = reply.get("extra", {})
         except FormatError as error:  # an answer in words is what was wanted
             extra = error.messages[0]["extra"]

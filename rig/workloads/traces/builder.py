@@ -10,6 +10,7 @@ from typing import Any
 
 from rig.core.messages import Action, Message, Usage
 from rig.wire.base import Piece
+from rig.wire.thinking import binds_thinking
 from rig.workloads.traces.trace import Trace, Turn
 
 TEXT_ACTION = re.compile(
@@ -56,6 +57,10 @@ class Builder:
         """The last message, if it is the assistant's."""
         messages = self.trace.messages
         return messages[-1] if messages and messages[-1]["role"] == "assistant" else None
+
+    def answered_by(self, model: object) -> None:
+        if model:
+            self.trace.binds_thinking = binds_thinking(model)
 
     def say(self, role: str, text: str) -> None:
         self.asked_s = self.now_s

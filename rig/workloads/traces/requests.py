@@ -76,6 +76,7 @@ def _messages_of(thread: Thread, request: Request) -> Trace:
     log.add_request(
         [Piece(message, None) for message in request.messages or ()], bool(request.tools)
     )
+    log.answered_by(request.model)
     parent = None if thread.name == MAIN else thread.parent
     return replace(
         log.trace, turns=[], gaps=Counter(), tools=request.tools, name=thread.name, parent=parent

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
@@ -10,24 +11,32 @@ from typing import Any
 from rig.core.ids import new_id
 from rig.core.messages import MAIN, Message, Tools
 
+KEY_BYTES = 12
+
 
 def key_of(message: Message) -> bytes:
     calls = [(c["id"], *c["function"].values()) for c in message.get("tool_calls") or ()]
     rest = repr((message["role"], message.get("tool_call_id"), calls, message.get("reasoning")))
     text = (rest + message["content"]).encode(errors="surrogatepass")
-    return hashlib.sha256(text).digest()[:12]
+    return hashlib.sha256(text).digest()[:KEY_BYTES]
 
 
 class Prefixes:
     """A request's messages, with a key for each of them and for each of its prefixes."""
 
-    def __init__(self, messages: list[Message], tools: Tools, salt: str | None = None) -> None:
+    def __init__(
+        self,
+        messages: list[Message],
+        tools: Tools,
+        salt: str | None = None,
+        key: Callable[[Message], bytes] = key_of,
+    ) -> None:
         self.messages, self.salt = messages, salt
-        self.each = list(map(key_of, messages))
-        self.first = [hashlib.sha256(json.dumps([tools, salt]).encode()).digest()[:12]]
+        self.each = list(map(key, messages))
+        self.first = [hashlib.sha256(json.dumps([tools, salt]).encode()).digest()[:KEY_BYTES]]
         """At n, the key of the first n messages."""
-        for key in self.each:
-            self.first.append(hashlib.sha256(self.first[-1] + key).digest()[:12])
+        for each in self.each:
+            self.first.append(hashlib.sha256(self.first[-1] + each).digest()[:KEY_BYTES])
         self.replies = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
 
 

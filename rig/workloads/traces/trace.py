@@ -39,6 +39,8 @@ class Trace:
     """What was skipped, or is not in the log."""
     may_be_snapshot: bool = False
     """Whether its format does not tell a whole conversation from one that was saved midway."""
+    binds_thinking: bool = False
+    """Whether its model's thinking is lost once something before it is edited."""
     others: list["Trace"] = field(default_factory=list)
     """Its further conversations, such as sub-agents', which have a `name` and a `parent`."""
     name: str = MAIN

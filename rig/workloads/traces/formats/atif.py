@@ -35,6 +35,7 @@ def read_atif(data: dict[str, Any]) -> list[Trace]:
             log.add_child(trace)
     log.gaps[RESTARTED] += bool(data.get("continued_trajectory_ref"))
     for log in logs:
+        log.answered_by((data.get("agent") or {}).get("model_name"))
         log.trace.tools = (data.get("agent") or {}).get("tool_definitions") or None
     return [log.finish() for log in logs]
 

@@ -75,6 +75,7 @@ def _conversation(events: list[Event], agents: Agents) -> Trace:
                 log.gaps["trajectories without their first message"] += 1
                 log.say("user", "")
             reply_id = message.get("id")
+            log.answered_by(message.get("model"))
             log.reply(read_reply(event["parts"], log.gaps), ANTHROPIC.usage(message))
             if len(reply_id or "") > 16:  # a gateway's may be a mere counter
                 log.trace.turns[-1].unique_id = reply_id

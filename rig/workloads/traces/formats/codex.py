@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from rig.core.messages import Usage
+from rig.wire import RESPONSES
 from rig.wire.parts import count, text_of
-from rig.wire.responses import read_item, role_of
+from rig.wire.responses import TOOLS, read_item, role_of
 from rig.workloads.traces.builder import RESTARTED, Builder, time_of
 from rig.workloads.traces.formats import Lines, any_object_has
 from rig.workloads.traces.trace import Trace
@@ -85,7 +86,10 @@ def _begins_turn(event: Event) -> bool:
 
 
 def _add_item(log: Builder, item: Event) -> None:
-    if "role" not in item and role_of(item) == "user":
+    if item.get("type") == TOOLS and not log.trace.turns:
+        log.trace.tools = [*(log.trace.tools or ()), *map(RESPONSES.read_tool, item["tools"])]
+        return
+    if "role" not in item and role_of(item) in ("user", "system"):
         log.gaps[f"items of type '{item['type']}', left out"] += 1
         return
     message = read_item(item, log.gaps)

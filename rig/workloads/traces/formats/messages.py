@@ -4,7 +4,8 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from rig.wire import body_of, wire_of
+from rig.wire import ANTHROPIC, body_of, wire_of
+from rig.wire.anthropic import has_thinking
 from rig.workloads.traces.builder import Builder
 from rig.workloads.traces.formats import Document
 from rig.workloads.traces.trace import Trace
@@ -32,6 +33,8 @@ def read_messages(data: Any) -> Trace:
     log.trace.id, log.trace.tools = str(row.get("instance_id") or ""), wire.tools(body)
     pieces = wire.pieces(body | {key: row.get(key) for key in ("system", "instructions")}, log.gaps)
     log.add_all(pieces)
+    log.trace.binds_thinking = wire is ANTHROPIC and has_thinking(body)
+    log.answered_by(row.get("model"))
     log.trace.may_be_snapshot = True
     return log.finish()
 

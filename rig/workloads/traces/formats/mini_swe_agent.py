@@ -16,6 +16,7 @@ def read_mini(data: dict[str, Any]) -> Trace:
     log, info = Builder(), data.get("info") or {}
     log.trace.tools, log.trace.preload = info.get("tools"), info.get("preload") or ""
     log.trace.id = data.get("instance_id") or ""
+    log.trace.binds_thinking = bool(info.get("binds_thinking"))
     for raw in data["messages"]:
         if raw.get("role") != "exit":
             _add(log, raw)
@@ -67,6 +68,7 @@ def _read(
     message = clean_message(raw, log.gaps) if "role" in raw else read_item(raw, log.gaps)
     if not isinstance(response, dict):
         return message, None, None
+    log.answered_by(response.get("model"))
     wire = RESPONSES if wire_of_response(response) is RESPONSES else CHAT
     return message, wire.reply(response, None), wire.usage(response)
 

@@ -4,7 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 from rig.core.errors import BadInput
-from rig.record.relayed import Requests
+from rig.record.relayed import Requests, unrecorded
 from rig.record.schema import MANIFEST, Relayed
 from rig.workloads.traces.formats import Stored
 from rig.workloads.traces.requests import log_of
@@ -12,11 +12,13 @@ from rig.workloads.traces.trace import Trace
 
 
 def read_proxied(folder: Path) -> list[Trace]:
-    if not (requests := list(Requests(folder))):
+    if not (requests := list(recorded := Requests(folder))):
         raise BadInput(
             f"{folder} holds no answered call with its text. Was it made with --no-text?"
         )
-    return [log_of(requests, Counter())]
+    gaps = Counter({"calls whose text the proxy could not read, left out": recorded.without_text})
+    gaps["calls that the proxy could not write down, left out"] = unrecorded(folder)
+    return [log_of(requests, gaps)]
 
 
 FORMAT = Stored(

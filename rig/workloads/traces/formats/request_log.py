@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from rig.core.messages import Message, Request
-from rig.wire import RESPONSES, body_of, wire_of, wire_of_response
+from rig.core.messages import Request
+from rig.wire import ANTHROPIC, RESPONSES, body_of, wire_of, wire_of_response
 from rig.wire.chat import openai_usage
 from rig.workloads.traces.builder import time_of
 from rig.workloads.traces.formats import Lines, any_object_has
@@ -83,7 +83,7 @@ class RequestLog:
     def __init__(self) -> None:
         self._requests: list[Request] = []
         self._gaps = Counter[str]()
-        self._stored: dict[str, list[Message]] = {}
+        self._stored: dict[str, Line] = {}
         """What a server keeps under the id of a response, for a later request to go on from."""
 
     def feed(self, line: Line) -> None:
@@ -96,17 +96,22 @@ class RequestLog:
             self._add(line, line, _of_ids(line))
         elif not body or _is_embedding(line, body, response):
             self._gaps["entries without a conversation's text, left out"] += 1
-        elif (earlier := body.get("previous_response_id")) and earlier not in self._stored:
+        elif (earlier := _goes_on_from(body)) and earlier not in self._stored:
             self._gaps["requests that go on from a response that the log lacks, left out"] += 1
         else:
             self._add(line, body, self._of_messages(line, body, response))
 
     def _of_messages(self, line: Line, body: Line, response: Line) -> Request:
-        wire, answer = wire_of(body), wire_of_response(response)
-        if earlier := body.get("previous_response_id"):
-            body = body | {"input": self._stored[earlier] + RESPONSES.items(body)}
+        wire, answer = ANTHROPIC if "thread" in body else wire_of(body), wire_of_response(response)
+        items = RESPONSES.items(body) if wire is RESPONSES else body["messages"]
+        if earlier := _goes_on_from(body):
+            held, items = self._stored[earlier], self._stored[earlier][wire.key] + items
+            body = (held if wire is ANTHROPIC else {}) | body | {wire.key: items}
         if wire is RESPONSES and "output" in response and "id" in response:
-            self._stored[response["id"]] = RESPONSES.items(body) + response["output"]
+            self._stored[response["id"]] = {wire.key: items + response["output"]}
+        elif "thread" in body and "content" in response and "id" in response:
+            reply = {"role": "assistant", "content": response["content"]}
+            self._stored[response["id"]] = body | {wire.key: [*items, reply]}
         messages = [piece.message for piece in wire.pieces(body, self._gaps)]
         if messages[-1]["content"] == "redacted-by-litellm":
             raise ValueError("LiteLLM has left out the text (turn_off_message_logging)")
@@ -125,6 +130,10 @@ class RequestLog:
 
     def traces(self) -> Iterator[Trace]:
         yield log_of(self._requests, self._gaps)
+
+
+def _goes_on_from(body: Line) -> str | None:
+    return body.get("previous_response_id") or ANTHROPIC.held_history(body)
 
 
 def _is_embedding(line: Line, body: Line, response: Line) -> bool:

@@ -116,6 +116,7 @@ class _Player:
 
     def _step(self, message: Json, number: int, parts: list[Json], is_only: bool) -> None:
         log, info = self._log, message["info"]
+        log.answered_by(info.get("modelID"))
         tools = [part for part in parts if part["type"] == "tool"]
         reply = assistant_message(
             self._text([part for part in parts if part["type"] not in ("tool", "reasoning")]),

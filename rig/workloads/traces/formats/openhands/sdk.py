@@ -42,6 +42,7 @@ def play(events: list[Json], about: Json, whole: Continued) -> None:
     resends = any(name in model.lower() for name in SENT_THEIR_REASONING)
     for view in _views(_last_branch(events, whole.gaps), whole.gaps):
         log = whole.begin()
+        log.answered_by(model)
         for _, group in groupby(view, _reply_or_event):
             first, *others = group
             log.now_s = time_of(first.get("timestamp"))

@@ -44,6 +44,7 @@ def request_of(span: Span, gaps: Counter[str]) -> Request | None:
         _tools(attributes, gaps),
         reply=_reply(answered, gaps),
         usage=usage_of(span),
+        model=attributes.get("gen_ai.request.model"),
         sent_s=span.start_s,
         end_s=span.end_s,
     )

@@ -1,0 +1,24 @@
+"""A mapping of bounded size."""
+
+from collections import OrderedDict
+from typing import Generic, TypeVar
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+class Recent(Generic[K, V]):
+    """It holds the `most` entries that were put last."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._values = OrderedDict[K, V]()
+
+    def get(self, key: K) -> V | None:
+        return self._values.get(key)
+
+    def put(self, key: K, value: V) -> None:
+        self._values[key] = value
+        self._values.move_to_end(key)
+        if len(self._values) > self._most:
+            self._values.popitem(last=False)

@@ -1,0 +1,60 @@
+"""Makes a request acceptable to a model whose thinking is bound to the history before it.
+
+Anthropic's API can drop the thinking that has become invalid, and knows best which that is. So it
+is asked to. Where it cannot be asked, the proxy takes the thinking out itself.
+"""
+
+from rig.wire import ANTHROPIC
+from rig.wire.anthropic import has_thinking
+from rig.wire.base import Parsed, Wire
+from rig.wire.parts import Json
+from rig.wire.thinking import binds_thinking
+
+BETA = "thinking-binding-controls-2026-08-01"
+DROP = {"block_binding": {"prefix_mismatch_behavior": "drop_block"}}
+
+
+class Binding:
+    """It learns from the server's refusals what a model's name does not show."""
+
+    def __init__(self) -> None:
+        self._binding: set[str] = set()
+        self._can_drop: dict[str, bool] = {}
+
+    def binds(self, model: str) -> bool:
+        return model in self._binding or binds_thinking(model)
+
+    def left_to_proxy(self, wire: Wire, model: str) -> bool:
+        """Whether the policy's edits must come with the invalid thinking already taken out."""
+        return self.binds(model) and not (wire is ANTHROPIC and self._can_drop.get(model, True))
+
+    def ask_to_drop(self, wire: Wire, model: str, body: Json) -> Json:
+        """The same object, unless the server can be asked and there is thinking to ask about."""
+        if wire is not ANTHROPIC or not self._can_drop.get(model, True) or not has_thinking(body):
+            return body
+        # A model that binds its thinking also thinks unless it is told not to.
+        thinking = body.get("thinking") or {"type": "adaptive" if self.binds(model) else None}
+        if thinking["type"] in ("adaptive", "enabled"):
+            return body | {"thinking": thinking | DROP}
+        return Parsed(wire, body).without_thinking() if self.binds(model) else body
+
+    def unedited(self, parsed: Parsed, model: str) -> Json:
+        """The agent's own request. Thinking that followed an edit is invalid without that edit."""
+        if self.left_to_proxy(parsed.wire, model):
+            return parsed.without_thinking()
+        return self.ask_to_drop(parsed.wire, model, parsed.body)
+
+    def accepted(self, model: str, body: Json) -> None:
+        if asks_to_drop(body):
+            self._can_drop[model] = True
+
+    def refused(self, model: str, body: Json, reason: str) -> None:
+        if not asks_to_drop(body):
+            self._binding |= {model} if "signature" in reason and "thinking" in reason else set()
+        elif "block_binding" in reason or BETA in reason or not self.binds(model):
+            self._can_drop.setdefault(model, False)
+
+
+def asks_to_drop(body: Json) -> bool:
+    thinking = body.get("thinking")
+    return isinstance(thinking, dict) and DROP.items() <= thinking.items()

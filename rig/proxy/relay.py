@@ -1,0 +1,204 @@
+"""One client's request: it is edited, sent on, answered and recorded."""
+
+import json
+from contextlib import suppress
+from functools import partial
+
+import anyio
+import httpx
+from starlette.requests import Request
+from starlette.types import Send
+
+from rig.core.clock import now_s
+from rig.core.errors import WRONG_SHAPE, RigError
+from rig.core.terminal import say
+from rig.proxy.answer import Answer
+from rig.proxy.binding import BETA, Binding, asks_to_drop
+from rig.proxy.editor import CatchingUp, Editor
+from rig.proxy.recorder import Passage, Prompt, Recorder
+from rig.proxy.routes import Route, model_in, route_of
+from rig.proxy.upstream import HOP, NO_ANSWER, Upstream, error_response
+from rig.record.schema import EDIT_REFUSED, POLICY_BEHIND, POLICY_FAILED
+from rig.wire.anthropic import as_read
+from rig.wire.base import Parsed
+from rig.wire.parts import Json
+
+INVALID = (400, 422)  # the statuses of a request that is refused for what it says
+UNREADABLE = "a request was not a conversation in a known form, and passed unread and unedited"
+ON_SERVER = "the server held the history, so a request passed unread and unedited"
+DROPPED = "the provider dropped thinking that no longer matched the history before it"
+LEFT = "the client left"
+
+
+class Relay:
+    def __init__(
+        self, request: Request, data: bytes, send: Send, upstream: Upstream, binding: Binding
+    ) -> None:
+        self._request, self._data, self._send = request, data, send
+        self._upstream, self._binding = upstream, binding
+        self._route = route_of(request.method, request.scope["path"])
+        self._model = model_in(request.scope["path"]) or ""
+        self._received: Prompt | None = None
+        self._held: str | None = None
+        self._flags: list[str] = []
+        self._passages: list[Passage] = []
+        """The policy's own calls, an edited request that was refused, and the one that counts."""
+
+    async def run(self, editor: Editor | None, recorder: Recorder) -> None:
+        if not (route := self._route):
+            await self._pass_on(None)
+            return
+        edited = None
+        try:
+            if editor:
+                self._read(route)
+            if editor and (received := self._received):
+                edited = await self._edit(editor, received)
+                await self._pass_on_edited(editor, received, edited)
+            else:
+                if editor:
+                    say(f"Warning: {self._flags[-1]}.")
+                await self._pass_on(None)
+        finally:
+            if not editor:  # what only the record needs waits until the client has its answer
+                self._read(route)
+            self._record(route, editor, recorder, None if EDIT_REFUSED in self._flags else edited)
+
+    def _read(self, route: Route) -> None:
+        with suppress(*WRONG_SHAPE, RecursionError):
+            body = json.loads(self._data)
+            self._model = str(body.get("model") or self._model)
+            self._held = route.wire.held_history(body)
+            if route.readable and not self._held and (parsed := Parsed(route.wire, body)).pieces:
+                self._received = Prompt.of(parsed, self._model)
+                return
+        self._flags.append(ON_SERVER if self._held else UNREADABLE)
+
+    async def _edit(self, editor: Editor, received: Prompt) -> Json | None:
+        """The body under the policy, or None if the policy gave none."""
+
+        def ask(body: Json, max_tokens: int) -> str:
+            return anyio.from_thread.run(self._ask, body, max_tokens)
+
+        bound = self._binding.left_to_proxy(received.parsed.wire, self._model)
+        try:
+            # A thread of its own: those in a pool could all be waiting for slow summaries.
+            edit = partial(editor.edit, received.parsed, received.prefixes, ask, bound)
+            return await anyio.to_thread.run_sync(edit, limiter=anyio.CapacityLimiter(1))
+        except CatchingUp:
+            self._warn(POLICY_BEHIND)
+        except (RigError, *WRONG_SHAPE) as error:
+            self._warn(POLICY_FAILED, error)
+        return None
+
+    async def _ask(self, body: Json, max_tokens: int) -> str:
+        """A call of the policy's own, with the client's key."""
+        assert self._route
+        wire = self._route.wire
+        body = self._binding.ask_to_drop(wire, self._model, wire.question(body, max_tokens))
+        passage = Passage("policy", Prompt.of(Parsed(wire, body), self._model), error=LEFT)
+        self._passages.append(passage)
+        try:
+            async with self._upstream.call(
+                self._request, *self._encoded(body, passage)
+            ) as response:
+                await response.aread()
+            response.headers.pop("content-encoding", None)
+            (answer := Answer(self._route, passage, response)).add(response.content)
+            passage.error = None
+            answer.read()
+            if response.status_code in INVALID:
+                self._binding.refused(self._model, body, response.text)
+        except NO_ANSWER as error:
+            passage.error = type(error).__name__
+        if passage.error or not passage.reply:
+            raise ValueError(f"its own call of the model failed ({passage.error or 'no reply'})")
+        return str(passage.reply["content"])
+
+    async def _pass_on_edited(self, editor: Editor, received: Prompt, edited: Json | None) -> None:
+        """If the server finds fault with a body that the proxy changed, it gets the agent's own."""
+        parsed, binding, model = received.parsed, self._binding, self._model
+        body = edited or parsed.body
+        if editor.may_have_edited(received.prefixes):
+            body = (
+                binding.ask_to_drop(parsed.wire, model, edited)
+                if edited
+                else binding.unedited(parsed, model)
+            )
+        if body is parsed.body:
+            await self._pass_on(None)
+        elif (reason := await self._pass_on(body, hold_refusal=True)) is not None:
+            binding.refused(model, body, reason)
+            self._warn(EDIT_REFUSED, reason[:300])
+            own = binding.unedited(parsed, model)
+            await self._pass_on(None if own in (parsed.body, body) else own)
+        elif not self._passages[-1].error:
+            binding.accepted(model, body)
+
+    async def _pass_on(self, body: Json | None, hold_refusal: bool = False) -> str | None:
+        """Send a body, or else the client's bytes, and stream the answer back. With `hold_refusal`,
+        the text of an answer that calls the request invalid is given, and the client gets none."""
+        self._passages.append(passage := Passage(error=LEFT))
+        answer, begun = None, False
+        try:
+            async with self._upstream.call(
+                self._request, *self._encoded(body, passage)
+            ) as response:
+                answer = self._route and Answer(self._route, passage, response)
+                if hold_refusal and response.status_code in INVALID:
+                    return (await response.aread()).decode(errors="replace")
+                begun = True
+                await self._stream_back(response, answer)
+                passage.error = None
+                await self._send({"type": "http.response.body"})
+        except NO_ANSWER as error:
+            # Once the answer has begun, leaving it unfinished cuts the client's connection too.
+            passage.error = type(error).__name__
+            if not begun:
+                refusal = error_response(
+                    502, f"no answer from {self._upstream.url}: {passage.error}."
+                )
+                await refusal(self._request.scope, self._request.receive, self._send)
+        finally:
+            if answer:
+                answer.read()
+        return None
+
+    def _encoded(self, body: Json | None, passage: Passage) -> tuple[bytes, Passage, str | None]:
+        if body is None:
+            return self._data, passage, None
+        return json.dumps(body).encode(), passage, BETA if asks_to_drop(body) else None
+
+    async def _stream_back(self, response: httpx.Response, answer: Answer | None) -> None:
+        headers = [(key, value) for key, value in response.headers.raw if key.lower() not in HOP]
+        headers += [(b"x-rig-policy", flag.encode()) for flag in self._flags]
+        status = response.status_code
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+        async for chunk in response.aiter_raw():
+            if answer:
+                answer.add(chunk)
+            await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
+
+    def _warn(self, flag: str, cause: object = None) -> None:
+        self._flags.append(flag)
+        say(f"Warning: {flag}{f': {cause}' if cause else '.'}")
+
+    def _record(
+        self, route: Route, editor: Editor | None, recorder: Recorder, edited: Json | None
+    ) -> None:
+        if not self._passages or self._passages[-1].kind == "policy":  # the client left before
+            self._passages.append(Passage(error=LEFT, end_s=now_s()))
+        passage, received = self._passages[-1], self._received
+        passage.sent, passage.flags = received, passage.flags + self._flags
+        if received and not passage.error:
+            body = edited or received.parsed.body
+            passage.edited = body is not received.parsed.body
+            if passage.dropped:
+                passage.flags.append(DROPPED)
+                with suppress(*WRONG_SHAPE):
+                    body = as_read(body, passage.dropped)
+            if body is not received.parsed.body:
+                passage.sent = Prompt.of(Parsed(route.wire, body), self._model)
+            if editor:
+                editor.answered(received.prefixes, passage.usage, as_edited=edited is not None)
+        recorder.record(received, self._held, self._model, self._passages)

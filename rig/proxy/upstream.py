@@ -1,0 +1,70 @@
+"""The server behind the proxy: a request goes to it, and its answer streams back to the client."""
+
+import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import anyio
+import httpx
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+
+from rig.core.clock import now_s
+from rig.proxy.power import Power
+from rig.proxy.recorder import Passage
+
+LOOPBACK = re.compile(r"(localhost|127(\.\d+){3}|\[?::1\]?)(:\d+)?", re.IGNORECASE)
+# These describe one connection, and not the message.
+HOP = {b"connection", b"keep-alive", b"proxy-authorization", b"proxy-authenticate", b"te"}
+HOP |= {b"trailer", b"transfer-encoding", b"upgrade"}
+NOT_SENT_ON = HOP | {b"host", b"content-length", b"accept-encoding", b"expect"}
+NO_ANSWER = (httpx.HTTPError, httpx.InvalidURL)
+
+
+class Upstream:
+    def __init__(self, url: str, power: Power) -> None:
+        self.url, self._power = httpx.URL(url), power
+        self._client = httpx.AsyncClient(
+            timeout=httpx.Timeout(None, connect=30),
+            # uvicorn, which vLLM runs on, closes an idle connection after five seconds.
+            limits=httpx.Limits(
+                max_connections=None, max_keepalive_connections=8, keepalive_expiry=2
+            ),
+            trust_env=not LOOPBACK.fullmatch(self.url.host),
+        )
+
+    @asynccontextmanager
+    async def call(
+        self, request: Request, data: bytes, passage: Passage, beta: str | None = None
+    ) -> AsyncIterator[httpx.Response]:
+        """Send `data` with the client's path and headers, and time it until the block ends."""
+        with self._power.busy():
+            passage.start_s = now_s()
+            try:
+                response = await self._client.send(self._sent(request, data, beta), stream=True)
+                try:
+                    yield response
+                finally:
+                    passage.end_s = now_s()
+                    with anyio.CancelScope(shield=True):
+                        await response.aclose()
+            finally:
+                passage.end_s = passage.end_s or now_s()
+
+    def _sent(self, request: Request, data: bytes, beta: str | None) -> httpx.Request:
+        scope, root = request.scope, self.url
+        query = b"?" + scope["query_string"] if scope["query_string"] else b""
+        url = root.copy_with(raw_path=root.raw_path.rstrip(b"/") + scope["raw_path"] + query)
+        headers = httpx.Headers([pair for pair in scope["headers"] if pair[0] not in NOT_SENT_ON])
+        headers["accept-encoding"] = "identity"  # compression would hold a stream back
+        if beta and beta not in (betas := headers.get_list("anthropic-beta", split_commas=True)):
+            headers["anthropic-beta"] = ",".join([*betas, beta])
+        timeout = {"timeout": self._client.timeout.as_dict()}
+        return httpx.Request(
+            scope["method"], url, headers=headers, content=data, extensions=timeout
+        )
+
+
+def error_response(status: int, text: str) -> JSONResponse:
+    error = {"type": "proxy_error", "message": f"rig proxy: {text}"}
+    return JSONResponse({"type": "error", "error": error}, status)
