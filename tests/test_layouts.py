@@ -94,10 +94,12 @@ def test_a_study_gives_its_engine_and_explain_uses_the_same_rules(cli, recording
 
 
 def test_a_hybrid_follows_the_rules_of_its_servers_release(cli, recordings, shaped, fake):
-    predict = ("predict", recordings[0], "--model", shaped(HYBRID), "--policy", "eager", "--json")
+    fake.model = shaped(HYBRID)
+    predict = ("predict", recordings[0], "--model", fake.model, "--policy", "eager", "--json")
     assert "as in vLLM 0.36.0" in str(cli(*predict).json["notes"])
     for fake.version in ("0.35.0", "0.36.0"):
-        assert f"as in vLLM {fake.version}" in str(cli(*predict, "--url", fake.url).json["notes"])
+        notes = cli(*predict, "--url", fake.url, "--block-size", 64).json["notes"]
+        assert f"as in vLLM {fake.version}" in str(notes)
     interval = ("--set", "engine.args=--prefix-cache-retention-interval 832")
     assert "only 0 or None" in cli(*predict, *interval).err
     assert "interval 832" in str(cli(*predict, *interval, "--set", "engine.version=0.35.0").json)

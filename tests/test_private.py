@@ -89,7 +89,7 @@ class Planter:
 def unpacked(data):
     """The text of a file, and of all that is packed inside it."""
     text = data.decode(errors="replace")
-    for packed in re.findall(r'"((?:H4sI|eJ)[\w+/=]{20,})"', text.replace("\\u002b", "+")):
+    for packed in re.findall(r'[">]((?:H4sI|eJ)[\w+/=]{20,})["<]', text):
         raw = base64.b64decode(packed)
         text += (gzip.decompress(raw) if packed[0] == "H" else zlib.decompress(raw)).decode()
     return text

@@ -5,12 +5,16 @@ import re
 import shutil
 from pathlib import Path
 
+import httpx
 import pytest
 from fakes import FakeVllm
 from helpers import ROOT, Words, conversation
+from proxying import proxy, upstream
 
 import rig
+from rig.core.ids import digest
 from rig.policies.spec import load_policy
+from rig.record.relayed import Requests
 
 RELEASE = ROOT / "tests/released/1"
 EXPECTED, SURFACE = (
@@ -143,3 +147,57 @@ def test_a_wrapped_model_still_sees_the_policy():
 def test_a_stored_prediction_takes_from_a_study_what_it_did(cli):
     command = EXPECTED["predicted"]["command"].split()
     assert cli(*command, "--study", "paper", "--out", "predicted").status == 0
+
+
+SECOND = json.loads((RELEASE.with_name("2") / "expected.json").read_text())
+
+
+@pytest.fixture
+def second(released):
+    shutil.rmtree("recordings"), shutil.rmtree("replay-stopped")
+    shutil.copytree(RELEASE.with_name("2"), Path(), dirs_exist_ok=True)
+
+
+@pytest.mark.parametrize("name", ["packed", "packed.zip", "replay-stopped", "proxy"])
+def test_what_the_second_release_stored_opens_whole(cli, second, name):
+    summary = cli("report", name, "--html", "page.html", "--json").json
+    assert_holds(summary, SECOND[name]["stored"])
+    if name == "packed.zip":
+        assert cli("repeat", name, "--yes", "--json").json["same_counts"]
+        return
+    for arm, explained in zip(
+        summary["arms"], cli("explain", name, "--json").json["arms"], strict=True
+    ):
+        assert explained["uncached_tokens"] == round(arm["uncached_tokens"] * arm["attempts"])
+    assert cli("predict", name, "--policy", "mask-3").status == 0
+
+
+def test_its_profile_gives_the_same_times(cli, second):
+    summary = cli("report", "packed", "--profile", "profile.json", "--json").json
+    assert_holds(summary, SECOND["profile.json"]["stored"])
+
+
+@pytest.mark.parametrize("folder", ["packed", "replay-stopped"])
+def test_its_runs_go_on_since_their_policies_behave_the_same(cli, second, smol, folder):
+    before = Path(folder, "attempts.jsonl").read_text()
+    with FakeVllm(smol) as server:
+        ran = cli(
+            *SECOND[folder]["command"].replace("URL", server.url).split(), "--out", folder, "--json"
+        )
+    assert_holds(ran.arms, SECOND[folder]["finished"])
+    after = Path(folder, "attempts.jsonl").read_text()
+    assert after.startswith(before) and (after != before) == ("stopped" in folder)
+
+
+def test_its_proxy_goes_on_with_the_summaries_that_it_had(second):
+    folder, policy = Path("proxy").resolve(), SECOND["proxy"]["command"].split()[2]
+    *_, last = Requests(folder)
+    with upstream() as server:
+        manifest = json.loads((folder / "manifest.json").read_text())
+        manifest["fingerprinted"]["upstream"] = digest(server.url)
+        (folder / "manifest.json").write_text(json.dumps(manifest))
+        with proxy(server.url, folder, "--policy", policy) as running:
+            body = {"model": "m", "messages": last.unedited.messages}
+            httpx.post(f"{running.url}/v1/chat/completions", json=body, trust_env=False)
+    assert [each["messages"] for each in server.bodies()] == [last.messages]
+    assert len(list(Requests(folder))) == SECOND["proxy"]["requests"] + 1
