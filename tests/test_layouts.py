@@ -94,7 +94,7 @@ def test_a_study_gives_its_engine_and_explain_uses_the_same_rules(cli, recording
 
 
 def test_a_hybrid_follows_the_rules_of_its_servers_release(cli, recordings, shaped, fake):
-    fake.model = shaped(HYBRID)
+    fake.model = str(shaped(HYBRID))
     predict = ("predict", recordings[0], "--model", fake.model, "--policy", "eager", "--json")
     assert "as in vLLM 0.36.0" in str(cli(*predict).json["notes"])
     for fake.version in ("0.35.0", "0.36.0"):
