@@ -8,6 +8,7 @@ import argparse
 import pandas as pd
 
 import rig
+from rig.results.figures import FIGURES
 
 # Means per attempt, of 100 tasks, with Qwen3.8-27B-FP8 on SGLang on a DGX Spark.
 PUBLISHED = pd.DataFrame(
@@ -28,7 +29,7 @@ PUBLISHED = pd.DataFrame(
 def as_published(results: rig.Results) -> pd.DataFrame:
     arms = results.arms
     capped = arms["statuses"].map(lambda statuses: statuses.get("LimitsExceeded", 0))
-    figures = arms.drop(columns=["statuses", "per_resolved", "cost_parts", "source"]).astype(float)
+    figures = arms[list(FIGURES)].astype(float)
     columns = [
         100 * figures["resolved"] / figures["attempts"],
         100 * capped / figures["attempts"],

@@ -7,14 +7,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from rig.api.apply import apply
-    from rig.api.recorded import predict, replay
-    from rig.api.results import Results, load
-    from rig.api.runs import run
+    from rig.cli.recorded import predict, replay
+    from rig.cli.runs import run
     from rig.core.errors import RigError
     from rig.policies.history import History
-    from rig.stats.breakeven import breakeven
-    from rig.workloads.agent.wrapper import wrap
+    from rig.proxy.apply import apply
+    from rig.proxy.wrap import wrap
+    from rig.report.for_programs import Results, load
+    from rig.results.breakeven import breakeven
 
 __all__ = [
     "History",
@@ -32,15 +32,15 @@ __all__ = [
 # Imported on first use, so that the command line starts without pandas.
 _HOMES = {
     "History": "policies.history",
-    "Results": "api.results",
+    "Results": "report.for_programs",
     "RigError": "core.errors",
-    "apply": "api.apply",
-    "breakeven": "stats.breakeven",
-    "load": "api.results",
-    "predict": "api.recorded",
-    "replay": "api.recorded",
-    "run": "api.runs",
-    "wrap": "workloads.agent.wrapper",
+    "apply": "proxy.apply",
+    "breakeven": "results.breakeven",
+    "load": "report.for_programs",
+    "predict": "cli.recorded",
+    "replay": "cli.recorded",
+    "run": "cli.runs",
+    "wrap": "proxy.wrap",
 }
 
 

@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 import rig
-from rig.api.calibration import calibrate
+from rig.cli.calibration import calibrate
 
 POLICIES = ["mask-2", "thrifty:keep=2"]
 COMPARISON = Path(__file__).parents[1] / "analysis/overlap_against_prediction.py"

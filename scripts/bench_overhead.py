@@ -21,19 +21,20 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from rig.calls.conversation import Conversation
-from rig.calls.sender import Sender
 from rig.core.process import Result
-from rig.engines.kinds.vllm import VllmEngine
+from rig.measure.call.branches import Conversations
+from rig.measure.call.conversation import Shared
+from rig.measure.call.sender import Sender
+from rig.measure.engines.kinds.vllm import VllmEngine
 from rig.policies.spec import load_policy
 from rig.record.folder import RunFolder
-from rig.study.load import load_study
-from rig.study.settings import Study
+from rig.settings.load import load_study
+from rig.settings.study import Study
+from rig.study.agent.work import AgentWork
+from rig.study.tasks.load import load_tasks
+from rig.study.tasks.task import Step
+from rig.study.tasks.workspace import LocalWorkspace
 from rig.tokens.tokenizer import Tokenizer
-from rig.workloads.agent.episode import AgentEpisode
-from rig.workloads.tasks.load import load_tasks
-from rig.workloads.tasks.task import Step
-from rig.workloads.tasks.workspace import LocalWorkspace
 
 HISTORY_TOKENS = 64_000
 TURNS = 32  # the study's cap
@@ -127,8 +128,8 @@ def compare(
     for _ in range(TIMED // 4):
         reader.left = iter(reader.outputs)
         sender = Sender(engine, writer.append, study.source, "block", policy, "task", "attempt")
-        converse = partial(Conversation, load_policy(policy), sender, tokenizer, "salt")
-        agent = AgentEpisode(study.agent, task, reader, converse)._agent
+        conversations = Conversations(load_policy(policy), sender, Shared(tokenizer, "salt"))
+        agent = AgentWork(study.agent, task, reader, conversations)._agent
         agent.run(task.problem_statement, preload="")  # up to the cap, which builds the history
         agent.messages.pop()
         agent.config.step_limit = 0

@@ -16,7 +16,7 @@ from statistics import median
 from made_up_run import write_made_up_run
 from playwright.sync_api import Browser, sync_playwright
 
-from rig.api.results import load
+from rig.report.for_programs import load
 
 LIMIT_MB, LIMIT_S, TRIES = 10, 1, 5
 VIEWS = {"answer": "#ranking", "charts": ".legend li", "calls": ".call-figures"}

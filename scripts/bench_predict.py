@@ -16,10 +16,10 @@ from pathlib import Path
 
 from measuring import Cost, measure
 
-from rig.api.recorded import DEFAULT_MODEL
+from rig.cli.recorded import DEFAULT_MODEL
 from rig.core.hub import local_folder
+from rig.logs.load import load_recordings
 from rig.tokens.convert import converted
-from rig.workloads.traces.load import load_recordings
 
 CALLS = 32
 RIG = [sys.executable, "-m", "rig", "predict"]

@@ -17,9 +17,10 @@ from typing import Any
 import pandas as pd
 
 import rig
-from rig.record.reader import read_manifest, read_record
-from rig.stats.fit import fit_profile
-from rig.study.load import ENGINE_KEYS, read_study
+from rig.record.reader import read_manifest
+from rig.record.whole import read_record
+from rig.results.fit import fit_profile
+from rig.settings.load import ENGINE_KEYS, read_study
 
 POLICIES = ("mask-2", "mask-5", "compact")
 TOLERANCE = 0.10

@@ -21,10 +21,10 @@ import numpy as np
 from measuring import measure
 from our_steps import drive
 
-from rig.api.recorded import DEFAULT_MODEL
-from rig.study.settings import Study
+from rig.cli.recorded import DEFAULT_MODEL
+from rig.logs.load import load_recordings
+from rig.settings.study import Study
 from rig.tokens.tokenizer import Tokenizer
-from rig.workloads.traces.load import load_recordings
 
 AGENTS, CALLS, BLOCKS = 64, 32, 40_000
 LAYOUT = {"groups": ["full"], "block_size": 16, "blocks": BLOCKS, "seqs": 256, "context": 131_072}

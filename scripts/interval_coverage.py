@@ -7,14 +7,16 @@ the machine drifts, its speed and its idle power wander from block to block.
 """
 
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import pandas as pd
 
 from rig.core.arrays import Floats
-from rig.stats.intervals import Interval
-from rig.stats.pairs import Pairs
-from rig.stats.quality import quality
+from rig.results.intervals import Interval
+from rig.results.pairs import Pairs
+from rig.results.quality import quality
+from rig.results.rows import Row
 
 VERIFIED = (10,) * 9 + (7, 2, 1)  # the repositories of a balanced 100 of SWE-bench Verified
 DELTA_PROMPT, DELTA_CACHED, POINTS = -75_100, -135_900, -3
@@ -85,7 +87,7 @@ def one_study(design: Design, method: str, random: np.random.Generator) -> list[
         ]
         for side in (0, 1)
     )
-    pairs = Pairs(base, arm, method)
+    pairs = Pairs(cast(list[Row], base), cast(list[Row], arm), method)
     lean = random.uniform(-0.05, 0.05, repos)[repo][task]
     anew = random.random(len(task)) < 0.2
     draw = np.where(anew, random.random(len(task)), random.random(len(repo))[task])

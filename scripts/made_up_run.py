@@ -6,10 +6,9 @@ from pathlib import Path
 from random import Random
 from string import ascii_lowercase
 
-from rig.core.messages import Message
+from rig.core.messages import Exchange, Message
 from rig.record import schema
 from rig.record.folder import RunFolder
-from rig.record.views import Exchange
 
 CALLS = 26
 

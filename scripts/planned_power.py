@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 
 from rig.core.arrays import Floats
-from rig.stats.intervals import Jackknife
-from rig.stats.power import Outlook
-from rig.stats.quality import disagreement, quality
+from rig.results.intervals import Jackknife
+from rig.results.power import Outlook
+from rig.results.quality import disagreement, quality
 
 # The tasks of each repository, in a balanced 100 of SWE-bench Verified and in all of it.
 BALANCED = (10,) * 9 + (7, 2, 1)

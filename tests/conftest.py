@@ -17,8 +17,8 @@ from real_vllm import TINY, serving
 
 from rig.cli import main
 from rig.core.errors import BadInput
+from rig.study.tasks.bubblewrap import check_sandbox
 from rig.tokens.convert import converted
-from rig.workloads.tasks.bubblewrap import check_sandbox
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40)
 settings.load_profile("seeded")
@@ -61,15 +61,15 @@ def own_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def quick_waits(monkeypatch):
-    monkeypatch.setattr("rig.runner.loop.FIRST_WAIT_S", 0.01)
+    monkeypatch.setattr("rig.measure.loop.blocks.FIRST_WAIT_S", 0.01)
 
 
 @pytest.fixture(autouse=True)
 def any_pace(request, monkeypatch):
     """The tests keep the machine busy themselves, so only those of that very check notice."""
     if request.module.__name__ != "test_busy_machine":
-        monkeypatch.setattr("rig.stats.pace.SLOWER_S", 1e9)
-        monkeypatch.setattr("rig.meters.contention.SHORTEST_S", 1e9)
+        monkeypatch.setattr("rig.results.pace.SLOWER_S", 1e9)
+        monkeypatch.setattr("rig.measure.meters.disturbances.SHORTEST_S", 1e9)
 
 
 @pytest.fixture(scope="session")
@@ -218,7 +218,7 @@ def cli(capsys, tmp_path, monkeypatch):
 @pytest.fixture
 def on_fake(cli, study, fake, monkeypatch):
     """Runs the study against the fake server, into the folder `run`."""
-    monkeypatch.setattr("rig.runner.metered_session.LISTEN_S", 0.02)
+    monkeypatch.setattr("rig.measure.loop.metered_session.LISTEN_S", 0.02)
 
     def run(*args):
         attach = ("--engine", "vllm", "--url", fake.url, "--set", "engine.random_weights=false")
@@ -231,6 +231,6 @@ def on_fake(cli, study, fake, monkeypatch):
 @pytest.fixture
 def replay(cli, recordings, fake, monkeypatch):
     """Replays the six recordings against the fake server, into the folder `run`."""
-    monkeypatch.setattr("rig.runner.metered_session.LISTEN_S", 0.02)
+    monkeypatch.setattr("rig.measure.loop.metered_session.LISTEN_S", 0.02)
     options = ("--url", fake.url, "--set", "engine.reconnect_s=0.1", "--out", "run", "--json")
     return partial(cli, "replay", *recordings, *options)

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pynvml
 
-from rig.runner.probes import REFERENCE_TOKENS
+from rig.measure.loop.probes import REFERENCE_TOKENS
 
 
 class FakeVllm(ThreadingHTTPServer):

@@ -8,8 +8,8 @@ from random import Random
 import psutil
 
 from rig.core.messages import Action
-from rig.policies.elsewhere import Elsewhere
 from rig.policies.history import History
+from rig.policies.rough_services import RoughServices
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
@@ -54,7 +54,7 @@ def conversation(turns):
     return messages, actions
 
 
-class Words(Elsewhere):
+class Words(RoughServices):
     """A policy's services, in which a token is a word."""
 
     def __init__(self):

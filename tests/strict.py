@@ -92,7 +92,7 @@ class Provider:
     def messages(self, body, headers):
         binding = (body.get("thinking") or {}).get("block_binding")
         allowed = self.knows_drop_block and BETA in headers.get("anthropic-beta", "")
-        need(allowed or not binding, "thinking.block_binding: Extra inputs are not permitted")
+        need(allowed or not binding, "invalid beta flag")
         prefix, asked, dropped = Prefix(body.get("system"), body.get("tools")), [], []
         need(body["messages"][-1]["role"] != "assistant", "it must not end in a reply")
         for i, message in enumerate(body["messages"]):

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from helpers import bash, lines
 
-from rig.study.settings import TaskSettings
-from rig.workloads.tasks.load import load_tasks
+from rig.settings.study import TaskSettings
+from rig.study.tasks.load import load_tasks
 
 LIVE = ("--set", "agent.replies=live", "--policy", "eager", "--json")
 SUBMIT = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT && git diff"

@@ -8,9 +8,8 @@ import pytest
 
 from rig.core.errors import BadInput
 from rig.core.messages import Usage
-from rig.workloads.traces.builder import RESTARTED
-from rig.workloads.traces.continued import SHRANK
-from rig.workloads.traces.load import load_recordings
+from rig.logs.builder import RESTARTED, SHRANK
+from rig.logs.load import load_recordings
 
 START_S = 1_800_000_000
 REWOUND = "messages that were rewound, left out"

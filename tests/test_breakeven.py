@@ -2,7 +2,7 @@ import pytest
 
 import rig
 from rig.report.sentences import sentence
-from rig.stats.breakeven import token_contrast
+from rig.results.breakeven import token_contrast
 
 STUDY = ("breakeven", "--baseline", "225600,215600", "--policy", "150500,79700")
 

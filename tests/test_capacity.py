@@ -159,8 +159,9 @@ def test_agents_that_mostly_pause_do_not_queue_in_lockstep(cli, profile, logs):
     ran = cli("capacity", folder, *options, "--first-token-p95", 1.5, "--max-agents", 32)
     assert ran.json["capacities"][0]["most_agents"] == 32
     model = ("--model", json.loads(Path("profile.json").read_text())["model"])
-    crowd = cli("predict", folder, *options, *model, "--concurrency", 32).arms["eager"]
-    assert crowd["first_token_p95_s"] < 1.5
+    for pauses in ((), ("--set", "protocol.tool_pause_s=1800")):
+        crowd = cli("predict", folder, *options, *model, *pauses, "--concurrency", 32)
+        assert crowd.arms["eager"]["first_token_p95_s"] < 1.5
 
 
 def test_a_cache_in_bytes_needs_the_model(cli, recordings):
@@ -171,3 +172,5 @@ def test_a_cache_in_bytes_needs_the_model(cli, recordings):
     ):
         ran = cli(*command, recordings[0])
         assert (ran.status, "with --model" in ran.err) == (2, True)
+    cli("predict", recordings[0], "--out", "by-default")
+    assert "with --model" in cli("capacity", "by-default", "--cache-gib", 8).err

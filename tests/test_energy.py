@@ -9,9 +9,9 @@ from fakes import FakeCard, install_cards
 from helpers import ROOT, lines
 
 from rig.core.errors import BadInput
-from rig.engines.kinds.embedded import EmbeddedEngine
-from rig.meters.energy import window_energy
-from rig.meters.placement import Placement
+from rig.measure.engines.kinds.embedded import EmbeddedEngine
+from rig.measure.meters.energy import window_energy
+from rig.measure.meters.placement import Placement
 from rig.record.schema import PowerSample
 
 RAMP = [(t, 100 + 20 * t) for t in (0, 1, 2, 2.5, 4, 5)]  # 750 J
@@ -131,7 +131,8 @@ def test_the_gpu_check_tells_agreement_from_disagreement(
     # It works from a block's warm-up on, but for the idle window.
     monkeypatch.setattr(EmbeddedEngine, "extend", lambda *call: card.draw(103) or extend(*call))
     monkeypatch.setattr(
-        "rig.meters.station.time", SimpleNamespace(sleep=lambda s: card.draw(100) or sleep(s))
+        "rig.measure.meters.station.time",
+        SimpleNamespace(sleep=lambda s: card.draw(100) or sleep(s)),
     )
     loader = importlib.machinery.SourceFileLoader("gpu_check", str(ROOT / "scripts/gpu-check"))
     script = {"__name__": "gpu_check", "__file__": loader.path}

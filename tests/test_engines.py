@@ -4,13 +4,13 @@ from helpers import bash, conversation
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rig.calls.stand_ins import StandIns
 from rig.core.arrays import common_prefix
-from rig.engines.base import ContextOverflow
-from rig.engines.client import _message
-from rig.engines.kinds.embedded import EmbeddedEngine, parse_reply
-from rig.study.settings import Study
+from rig.measure.call.stand_ins import StandIns
+from rig.measure.engines.base import ContextOverflow
+from rig.measure.engines.kinds.embedded import EmbeddedEngine, parse_reply
+from rig.settings.study import Study
 from rig.tokens.tokenizer import Tokenizer
+from rig.wire import CHAT
 
 
 def embedded(model, **engine):
@@ -120,4 +120,5 @@ def test_a_streamed_message_is_put_together():
     ]
     calls = bash("ls", call_id="a")["tool_calls"] + bash("pwd", call_id="b")["tool_calls"]
     expected = {"role": "assistant", "content": "Two.", "reasoning": "Hmm.", "tool_calls": calls}
-    assert _message(deltas) == expected
+    whole = CHAT.assembled({"choices": [{"delta": delta}]} for delta in deltas)
+    assert CHAT.reply(whole, None) == expected

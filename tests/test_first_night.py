@@ -9,9 +9,9 @@ from fakes import FakeCard, install_cards
 
 from rig.core import hub
 from rig.core.errors import RigError
-from rig.engines.base import EngineFacts
-from rig.runner.probes import CacheProbe
-from rig.study.settings import Study
+from rig.measure.engines.base import EngineFacts
+from rig.measure.loop.probes import CacheProbe
+from rig.settings.study import Study
 
 GIB = 2**30
 CONFIG = {"num_hidden_layers": 48, "num_attention_heads": 32, "num_key_value_heads": 4}
@@ -29,7 +29,7 @@ def card(cli, monkeypatch):
         "huggingface_hub.model_info", lambda *_, **__: SimpleNamespace(siblings=files)
     )
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: "config.json")
-    monkeypatch.setattr("rig.api.runs.load_tasks", None)  # it would download the tasks
+    monkeypatch.setattr("rig.cli.runs.load_tasks", None)  # it would download the tasks
     card.files, card.packages = files, Path("env/lib/python3.12/site-packages")
     (card.packages / "torch").mkdir(parents=True)
     (card.packages / "torch/version.py").write_text("cuda: Optional[str] = '13.0'\n")
@@ -52,7 +52,7 @@ def test_a_model_that_is_too_large_is_found_before_its_download(cli, card):
 
 
 def test_an_old_driver_and_missing_kernels_are_found(cli, card, monkeypatch):
-    monkeypatch.setattr("rig.engines.vllm_install.CUDA_HOME", "nowhere")
+    monkeypatch.setattr("rig.measure.engines.vllm_process.CUDA_HOME", "nowhere")
     monkeypatch.setenv("PATH", "")
     for name in ("CUDA_HOME", "CUDA_PATH"):
         monkeypatch.delenv(name, raising=False)
@@ -61,7 +61,7 @@ def test_an_old_driver_and_missing_kernels_are_found(cli, card, monkeypatch):
     found = failures(cli, "paper-24gb")
     assert list(found) == ["driver", "compiler", "kernels"]
     assert "build-essential" in found["compiler"]
-    monkeypatch.setattr("rig.runner.machine.check_compiler", lambda _: "It is there.")
+    monkeypatch.setattr("rig.measure.machine.check_compiler", lambda _: "It is there.")
     assert ("580" in found["driver"], "download-kernels" in found["kernels"]) == (True, True)
     card.capability = (9, 0)
     assert list(failures(cli, "paper-24gb")) == ["driver"]
@@ -88,7 +88,7 @@ def test_tasks_that_cannot_be_fetched_are_one_failed_check(cli, monkeypatch):
     def no_hub(_):
         raise RigError("the hub gives no answer")
 
-    monkeypatch.setattr("rig.api.runs.load_tasks", no_hub)
+    monkeypatch.setattr("rig.cli.runs.load_tasks", no_hub)
     ran = cli("doctor", "paper-24gb", "--url", "http://127.0.0.1:1")
     first, second = ran.out.splitlines()
     assert (ran.status, "GPU: " in first, second) == (
@@ -118,7 +118,7 @@ def test_weights_that_a_repository_holds_twice_count_once(tmp_path):
 
 @pytest.fixture
 def verified(cli, study, fake, monkeypatch):
-    monkeypatch.setattr("rig.runner.metered_session.LISTEN_S", 0.02)
+    monkeypatch.setattr("rig.measure.loop.metered_session.LISTEN_S", 0.02)
     fake.max_context = 2000
 
     def verify(*more):

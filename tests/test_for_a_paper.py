@@ -11,10 +11,9 @@ from helpers import ROOT, conversation, write_recordings
 from made_up_run import write_made_up_run
 
 import rig
-from rig.core.grammar import singular
 from rig.record.bundles import folder_of
-from rig.record.reader import read_record
 from rig.record.scrub import Scrubber
+from rig.record.whole import read_record
 from rig.report.export import table_files
 
 KEY = "sk-proj-0123456789abcdefghij"
@@ -54,7 +53,7 @@ def test_an_arm_that_is_cheap_because_it_forgets_is_not_recommended(tmp_path, ti
     (tmp_path / "t.json").write_text(json.dumps(conversation(turns)[0]))
     found, arms = answer(tmp_path / "t.json", tiny, "trim:head=9,tail=9")
     assert (found["arm"], arms.uncached_tokens.idxmin()) == ("eager", "trim:head=9,tail=9")
-    assert "keeps just 0% of the facts" in found["sentence"]
+    assert "keeps just 0.0% of the facts" in found["sentence"]
 
 
 def test_a_live_run_is_judged_on_joules_and_a_loss_of_quality_rules_an_arm_out(tmp_path):
@@ -75,7 +74,7 @@ def test_a_live_run_is_judged_on_joules_and_a_loss_of_quality_rules_an_arm_out(t
 def test_the_terminal_answers_first(cli, recordings):
     text = cli("predict", *recordings, "--policy", "mask-2", "--prices", "cached").out
     order = ["mask-2 against eager", "This is predicted", "but the last 2", "x baseline", "ρ* is"]
-    places = [text.index(part) for part in [*order, "Prompt tokens P"]]
+    places = [text.index(part) for part in [*order, "Prompt tokens  "]]
     assert places == sorted(places)
 
 
@@ -192,10 +191,7 @@ def test_one_of_a_thing_is_in_the_singular(cli, tiny, tmp_path):
     folder = write_recordings(tmp_path / "one", 1, turns=1)
     text = cli("predict", folder, "--model", tiny, "--max-context", 50).out
     assert "1 trajectory without its tool definitions" in text and "of 1 attempt of" in text
-    assert (
-        singular("21 attempts are, 0.1 calls, mask-1 calls")
-        == "21 attempts are, 0.1 calls, mask-1 calls"
-    )
+    assert "day 1 results.json" in cli("predict", "day 1 results.json").err
 
 
 @pytest.mark.parametrize(
@@ -204,7 +200,7 @@ def test_one_of_a_thing_is_in_the_singular(cli, tiny, tmp_path):
         KEY,
         "/home/hush",
         "redis://:hush@db",
-        "-----BEGIN RSA PRIVATE KEY-----\nProc-Type: 4\n\nhush",
+        "-----BEGIN RSA PRIVATE KEY-----\nProc-Type: 4\n\n" + "hushMIIEow7BAAKC" * 4,
     ],
 )
 def test_what_is_private_goes_from_text_inside_json_too(private):

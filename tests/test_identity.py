@@ -115,6 +115,14 @@ IMPORTS = {
     "at the top": ("from limits import KEEP", "pass"),
     "through another module": ("import outer", "KEEP = outer.limits.KEEP"),
     "in the function": ("", "from limits import KEEP"),
+    "by import_module": (
+        "from importlib import import_module",
+        "KEEP = import_module('limits').KEEP",
+    ),
+    "chosen as it runs": (
+        "import importlib",
+        "KEEP = importlib.import_module('kit.' + 'inner').KEEP",
+    ),
     "from a package": ("import kit.inner", "KEEP = kit.inner.KEEP"),
 }
 
@@ -202,3 +210,31 @@ def test_a_prediction_takes_the_block_size_from_its_study(
     assert summary["arms"][0]["cached_tokens"] == expected["cached_tokens"]
     (note,) = (note for note in summary["notes"] if note.startswith("Assumed"))
     assert (f"blocks of {size} token" in note, "as in vLLM" in note) == (True, vllm)
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        "import importlib\nKEEP = importlib.import_module('limits').KEEP",
+        "import sys\nsys.path.append(__file__[:-7] + 'kit/deep')\nfrom far import KEEP",
+    ],
+)
+def test_no_policy_runs_with_anothers_module_of_the_same_name(cli, recordings, head):
+    for keep in (1, 3):
+        write_policy(f"keep{keep}", keep=keep)
+        Path(f"keep{keep}/mine.py").write_text(POLICY.format(head, "pass"))
+        Path(f"keep{keep}/kit/deep/far.py").write_text(f"KEEP = {keep}")
+        Path(f"keep{keep}/other-1.dist-info").mkdir()
+    policies = ("--policy", "keep1/mine.py:short", "--policy", "keep3/mine.py:short")
+    _, one, three = cli("predict", *recordings, *policies, "--json").json["arms"]
+    assert one["prompt_tokens"] < three["prompt_tokens"]
+
+
+def test_a_module_that_nothing_names_is_refused(cli, recordings):
+    write_policy("code")
+    chosen = "KEEP = importlib.import_module('stimil'[::-1]).KEEP"
+    Path("code/mine.py").write_text(POLICY.format("import importlib", chosen))
+    assert (
+        "name 'limits' in the policy"
+        in cli("predict", *recordings, "--policy", "code/mine.py:short").err
+    )

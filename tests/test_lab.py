@@ -11,16 +11,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rig
-from rig.calls.forgetting import refetches, repeated_commands
 from rig.core.errors import BadInput
+from rig.core.messages import Exchange
+from rig.measure.review.forgetting import refetches, repeated_commands
 from rig.policies.check import find_problem
 from rig.policies.edits import with_masked
-from rig.policies.hindsight import best_schedule
 from rig.policies.history import History
 from rig.policies.spec import BUILT_IN, load_policy
+from rig.policies.thrifty import best_schedule
 from rig.policies.view import View
-from rig.record.views import Exchange
-from rig.study.load import load_study
+from rig.settings.load import load_study
 
 
 def prompts(spec, messages, actions, services=None):

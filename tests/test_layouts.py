@@ -12,11 +12,11 @@ from rig.cache.layout import Layout
 from rig.cache.request import Request
 from rig.cache.scheduler import Scheduler
 from rig.core.messages import Action, LastCall
-from rig.engines.layouts import layout_for
+from rig.logs.load import load_recordings
+from rig.measure.engines.layouts import layout_for
 from rig.policies.spec import load_policy
 from rig.policies.view import View
-from rig.study.load import load_study
-from rig.workloads.traces.load import load_recordings
+from rig.settings.load import load_study
 
 HYBRID = {"model_type": "qwen3_5_text", "num_hidden_layers": 64, "full_attention_interval": 4}
 HYBRID |= {

@@ -9,8 +9,8 @@ import pytest
 from fakes import FakeCard, install_cards
 from helpers import counts, lines, write_recordings
 
-from rig.runner.cache_losses import cache_kept
-from rig.runner.seats import Seats
+from rig.measure.loop.plan import cache_kept
+from rig.measure.loop.seats import Seats
 
 
 def test_each_call_keeps_its_cache_with_the_chance_that_was_set():

@@ -11,14 +11,14 @@ from real_vllm import attached, counters, recorded
 
 from rig.core.errors import BadInput
 from rig.record.schema import Preload
-from rig.study.settings import Study, TaskSettings
-from rig.workloads.agent.environment import SUBMIT
-from rig.workloads.localization.scoring import grade_answer
-from rig.workloads.localization.selection import select_tasks
-from rig.workloads.localization.targets import NoTargets, find_targets
-from rig.workloads.preload.blocks import definitions_in
-from rig.workloads.tasks.load import load_tasks
-from rig.workloads.tasks.workspaces import Workspaces
+from rig.settings.study import Study, TaskSettings
+from rig.study.agent.environment import SUBMIT
+from rig.study.localization.scoring import grade_answer
+from rig.study.localization.targets import NoTargets, find_targets
+from rig.study.localization_workload import select_tasks
+from rig.study.preload.blocks import definitions_in
+from rig.study.tasks.load import load_tasks
+from rig.study.tasks.workspaces import Workspaces
 
 LOCALIZE = ("--set", "tasks.kind=localization")
 SHARES = "billsplit/money.py::shares"
@@ -175,8 +175,8 @@ def test_the_retriever_is_scored_on_its_first_five(on_fake, monkeypatch):
             for i, task in enumerate(tasks)
         ]
 
-    monkeypatch.setattr("rig.workloads.task_workload.find_preloads", retrieve)
-    monkeypatch.setattr("rig.workloads.task_workload.check_encoder", lambda: None)
+    monkeypatch.setattr("rig.study.workload.find_preloads", retrieve)
+    monkeypatch.setattr("rig.study.workload.check_encoder", lambda: None)
     arms = "arms=[{name: grep, policy: eager, preload: false}, eager]"
     options = ("--set", arms, "--set", "preload.encoder=e", "--set", "agent.script=gold")
     two = ("--set", "tasks.ids=[billsplit-lost-cents, vercheck-prerelease-order]")
@@ -230,7 +230,7 @@ def test_another_task_replaces_one_that_is_left_out(rebench):
     chosen = [select_tasks(TaskSettings(**rebench, select=1, seed=seed)) for seed in range(12)]
     assert {task.instance_id for each in chosen for task in each.tasks} == {"area"}
     assert any("constant" in str(each.notes()) for each in chosen)
-    with pytest.raises(BadInput, match="is 2, but there are 1 tasks"):
+    with pytest.raises(BadInput, match="is 2, but the source has 1 task"):
         select_tasks(TaskSettings(**rebench, select=2))
 
 
@@ -258,7 +258,7 @@ def test_the_papers_plan(cli, monkeypatch):
     row = {"base_commit": "1" * 40, "problem_statement": "", "patch": diff("return 0", "return 1")}
     rows = [row | {"instance_id": f"t{i}", "repo": f"r/{i % 500}"} for i in range(600)]
     hub = {("nebius/SWE-rebench-V2", "train"): rows}
-    monkeypatch.setattr("rig.workloads.tasks.rows._from_hub", lambda *name: hub[name])
+    monkeypatch.setattr("rig.study.tasks.load._from_hub", lambda *name: hub[name])
     plan = cli("run", "paper-localization", "--dry-run", "--json").json
     assert len({int(task[1:]) % 500 for task in plan["tasks"]}) == 450
     assert (plan["arms"][:3], plan["attempts"]) == (["grep", "eager", "compact"], 2700)

@@ -13,8 +13,8 @@ from test_wire import anthropic_body, responses_body
 
 import rig
 from rig.core.messages import Action
+from rig.logs.load import load_recordings
 from rig.tokens.template import ChatTemplate
-from rig.workloads.traces.load import load_recordings
 
 
 def talk(task, turns=5):

@@ -16,13 +16,13 @@ from fakes import stall
 from helpers import contents, conversation, eventually, lines, write_recordings
 
 import rig
-from rig.api.finish import finish
-from rig.api.recorded import make_job
+from rig.cli.finish import finish
+from rig.cli.recorded import make_job
 from rig.core.process import Limits
-from rig.study.settings import Study, TaskSettings
+from rig.settings.study import Study, TaskSettings
+from rig.study.tasks.load import load_tasks
+from rig.study.tasks.workspace import local_workspace
 from rig.tokens.tokenizer import Tokenizer
-from rig.workloads.tasks.load import load_tasks
-from rig.workloads.tasks.workspace import local_workspace
 
 SHORT = ("--policy", "mask-1", "--max-calls", 3)
 RIG = [sys.executable, "-m", "rig"]
@@ -106,8 +106,8 @@ def test_a_hanging_policy_ends_with_the_attempts_time(cli, study, hang):
 
 
 def test_until_does_not_wait_for_a_hanging_crowd(cli, recordings, fake, tiny, monkeypatch):
-    monkeypatch.setattr("rig.runner.deadline.SHUTDOWN_S", 0)
-    monkeypatch.setattr("rig.runner.seats.GRACE_S", 0.1)
+    monkeypatch.setattr("rig.measure.loop.deadline.SHUTDOWN_S", 0)
+    monkeypatch.setattr("rig.measure.loop.seats.GRACE_S", 0.1)
     Path("p.py").write_text("import time\ndef f(h): time.sleep(600)")
     settings = {
         "model": tiny,
@@ -189,7 +189,7 @@ def test_names_that_are_not_utf_8_and_numbers_that_are_not_finite(cli, recording
 def test_usage_without_its_counts_is_the_engines_fault(replay, fake):
     fake.edit_usage = lambda usage: usage.pop("completion_tokens")
     ran = replay()
-    assert (ran.status, "None as completion_tokens" in ran.err) == (1, True)
+    assert (ran.status, "its usage is" in ran.err) == (1, True)
 
 
 def test_no_key_reaches_the_record_or_the_terminal(replay, cli, study, fake, monkeypatch):
@@ -256,7 +256,7 @@ def test_a_soak_ends_with_the_counts_of_a_calm_run(cli, tiny, fake, everything):
 
 
 def test_a_server_that_refuses_everything_from_now_on_ends_the_run(replay, fake, monkeypatch):
-    monkeypatch.setattr("rig.runner.loop.LONGEST_WAIT_S", 0.02)
+    monkeypatch.setattr("rig.measure.loop.blocks.LONGEST_WAIT_S", 0.02)
     fake.before = lambda _: len(fake.requests) > 10 and ("expired", 401)
     ran = replay(*SHORT)
     assert (ran.status, "giving up" in ran.err, len(lines("run/attempts.jsonl")) < 9) == (

@@ -17,15 +17,15 @@ from fakes import FakeCard, install_cards
 from helpers import counts, eventually, lines
 
 import rig
-from rig.api.finish import finish
-from rig.api.runs import make_job
+from rig.cli.finish import finish
+from rig.cli.runs import make_job
 from rig.core.errors import BadInput
 from rig.core.ids import digest
-from rig.meters.nvml import Card, find_cards
+from rig.measure.loop import deadline
+from rig.measure.machine import check_memory
+from rig.measure.meters.nvml import Card, find_cards
 from rig.record.folder import RunFolder
-from rig.runner import deadline
-from rig.runner.machine import check_memory
-from rig.study.settings import Study
+from rig.settings.study import Study
 
 SHORT = ("--max-calls", 4, "--set", "tasks.ids=[]", "--json")
 METERED = ("--set", "meters={gpus: [GPU-a], interval_s: 0.01}", "--max-calls", 3, "--json")
@@ -114,7 +114,9 @@ def test_a_disturbed_attempt_is_kept_shown_and_run_again(on_fake, fake, monkeypa
         "restarted": lambda: fake.counters.update(prompt_tokens_created=1),
         "process": lambda: for_a_while((card, "pids", [os.getpid()]), 0.3),
         "gap": lambda: for_a_while((Card, "sample", unread), 2.2),
-        "swapping": lambda: monkeypatch.setattr("rig.meters.disturbances._swapped", lambda: 2**60),
+        "swapping": lambda: monkeypatch.setattr(
+            "rig.measure.meters.disturbances._swapped", lambda: 2**60
+        ),
     }
     at_first_agent_call(fake, acts[cause])
     summary = on_fake(*METERED).json

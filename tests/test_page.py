@@ -20,16 +20,15 @@ from proxying import proxy, upstream
 from starlette.responses import Response
 from test_capacity import profile  # noqa: F401
 
-from rig.api.results import load
+from rig.core.messages import Exchange
 from rig.record.clean import Clean
 from rig.record.folder import RunFolder
-from rig.record.reader import read_record
 from rig.record.schema import MANIFEST, ArmEntry, Attempt, Call, Manifest, Start, TaskEntry
-from rig.record.views import Exchange
+from rig.record.whole import read_record
 from rig.report.browser import pack_attempts
-from rig.report.figures import _Painter, draw
+from rig.report.drawings import _Painter, draw
+from rig.report.for_programs import load
 from rig.report.glossary import TERMS, describe_policy, title
-from rig.stats.summary import ranked_as_recommended
 
 HOSTILE = "</script></pre><script>window.ran = 1</script><img src=a onerror=window.ran=1>"
 ARM = "=1+1 <b>$a_$</b> | 字&#"
@@ -460,7 +459,7 @@ def test_exported_figures_name_forty_three_arms(many):
 
 def test_the_exported_differences_have_their_intervals(tmp_path):
     summary = load(write_made_up_run(tmp_path / "run", 24, ["eager", "mask-5"])).summary
-    (contrast,), painter = summary["contrasts"], _Painter(ranked_as_recommended(summary))
+    (contrast,), painter = summary["contrasts"], _Painter(summary)
     ((_, title, _, figure),) = painter._differences()
     ((interval,),) = (drawn.get_segments() for drawn in figure.axes[0].collections)
     assert interval[:, 0].tolist() == contrast[f"delta_{summary['recommendation']['by']}_ci"]

@@ -6,7 +6,7 @@ from helpers import Words, conversation, history
 from rig.core.errors import BadInput
 from rig.core.messages import Action
 from rig.policies.compact import compact, is_source_read
-from rig.policies.mask import mask
+from rig.policies.masking import mask
 from rig.policies.spec import load_policy
 from rig.policies.view import View
 

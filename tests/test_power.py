@@ -3,8 +3,8 @@
 import pytest
 from planned_power import DESIGNS, simulate
 
-from rig.stats.power import POWER, Outlook
-from rig.stats.quality import FEWEST_TO_PASS
+from rig.results.power import POWER, Outlook
+from rig.results.quality import FEWEST_TO_PASS
 
 
 @pytest.mark.parametrize(

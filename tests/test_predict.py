@@ -14,7 +14,7 @@ from rig.cache.layout import Layout
 from rig.cache.scheduler import Scheduler
 from rig.cache.unbounded import UnboundedCache
 from rig.record.clean import Clean
-from rig.record.reader import read_record
+from rig.record.whole import read_record
 from rig.report.browser import pack_attempts
 from rig.report.sentences import costs
 
@@ -118,7 +118,7 @@ def test_it_needs_neither_torch_nor_transformers(recordings):
     command = [sys.executable, "-c", script, "predict", *map(str, recordings)]
     for _ in range(2):  # the first use converts the tokenizer
         modules = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
-    assert "rig.api.recorded" in modules
+    assert "rig.cli.recorded" in modules
     assert not {"torch", "transformers", "pandas", "matplotlib"} & set(modules)
 
 
@@ -152,7 +152,7 @@ def test_a_break_even_in_cost_just_under_one_does_not_read_as_one(cli, recording
 def test_a_large_prediction_packs_its_trajectories_and_loses_none(cli, recordings, monkeypatch):
     arms = ("--policy", "mask-2", "--policy", "forget:delay=2")
     cli("predict", *recordings, *arms, "--out", "plain")
-    monkeypatch.setattr("rig.runner.job.PACK_ABOVE", 5)
+    monkeypatch.setattr("rig.measure.loop.job.PACK_ABOVE", 5)
     for some in (arms[:2], arms):  # the second invocation goes on in the folder
         cli("predict", *recordings, *some, "--out", "packed")
     assert not Path("packed/trajectories").exists()

@@ -6,9 +6,9 @@ from helpers import lines
 
 from rig.core.errors import RigError
 from rig.core.hub import download
+from rig.measure.loop.attempts import charge_search
 from rig.record.schema import Preload
-from rig.runner.attempts import charge_search
-from rig.workloads.preload.blocks import definitions_in
+from rig.study.preload.blocks import definitions_in
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 

@@ -13,7 +13,7 @@ from random import Random
 
 import httpx
 import pytest
-from helpers import ROOT, bash, lines, write_recordings
+from helpers import ROOT, SMOL, bash, conversation, lines, write_recordings
 from proxying import proxy, upstream
 
 import rig
@@ -23,6 +23,9 @@ USER, CLIENT = "zelda_77", "acmecorp"
 HOMES = [
     f"/home/{USER}/src/x.py",
     f"/Users/{USER}/src",
+    f"/gpfs/home/{USER}/src",
+    f"/home/users/{USER}/src",
+    f"-I/home/{USER}/include",
     f"C:\\Users\\{USER}\\src",
     f"/mnt/c/Users/{USER}/src",
     f"file:///home/{USER}/a.txt",
@@ -40,7 +43,10 @@ KEYS = [
         "DB_PASSWORD={}",
         '"api_key": "a1b{}"',
     ),
-    "-----BEGIN RSA PRIVATE KEY-----\n{}+{}\n{}\n-----END RSA PRIVATE KEY-----",
+    *("POSTGRES_PASSWORD: X#{}!z", 'password = "T&{}"', "os.environ['API_KEY'] = '{}'"),
+    *('api_key: str = "{}"', "SECRET_KEY_BASE={}{}", "DB_PASS={}", "run --api-key {}"),
+    *("curl -u admin:{} x", '"Authorization": "Basic {}{}"', "<password>{}</password>"),
+    "-----BEGIN RSA PRIVATE KEY-----\n{}+{}{}\n{}\n-----END RSA PRIVATE KEY-----",
 ]
 
 
@@ -117,7 +123,7 @@ def test_nothing_that_was_planted_is_shared(cli, tiny, tmp_path, monkeypatch, se
     plant, home = Planter(seed), tmp_path / USER
     monkeypatch.setenv("HOME", str(home))
     monkeypatch.setenv("MY_API_KEY", plant.key(["{} {}"]))
-    monkeypatch.setattr("rig.runner.job.PACK_ABOVE", 5 if seed % 2 else 500)
+    monkeypatch.setattr("rig.measure.loop.job.PACK_ABOVE", 5 if seed % 2 else 500)
     (logs := home / f".claude/projects/-home-{USER}-clients-{CLIENT}").mkdir(parents=True)
     (code := home / "clients" / CLIENT).mkdir(parents=True)
     (code / "model").symlink_to(tiny)
@@ -286,3 +292,22 @@ def test_only_a_bundle_of_the_same_run_is_overwritten(cli):
         before = Path(name).read_bytes()
         assert cli("bundle", second, "--out", name).status == 2
         assert Path(name).read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'if "-----BEGIN PRIVATE KEY-----" in messages: function("-----END PRIVATE KEY-----")',
+        "SORT_KEY=prompt_tokens DEDUP_KEY=tool_call_id ./rank.sh",
+        "DB_PASSWORD=prompt_tokens API_KEY=tool_call_id ./rank.sh",
+        f"MODEL_KEY={SMOL}",
+    ],
+)
+def test_a_conversations_text_cannot_damage_the_record(cli, smol, monkeypatch, text):
+    monkeypatch.setenv("OAUTH_TOKEN_SERVER", "https://login.example.com/token")
+    messages, _ = conversation([("cat x", 0, f"{text} https://example.org"), ("ls", 0, "a")] * 2)
+    Path("log.json").write_text(json.dumps(messages))
+    assert cli("predict", "log.json", "--policy", "mask-1", "--out", "run").status == 0
+    assert cli("bundle", "run").status == 0
+    same = json.loads(cli("repeat", "run.zip", "--json").out)["same_counts"]
+    assert same == ("PASSWORD" not in text)  # a password that is taken out changes the counts

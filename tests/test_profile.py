@@ -9,8 +9,8 @@ import pandas as pd
 import pytest
 from helpers import ROOT, lines, write_recordings
 
-from rig.record.reader import read_record
-from rig.stats.fit import fit_profile
+from rig.record.whole import read_record
+from rig.results.fit import fit_profile
 
 
 def seconds(prompt, cached, output):

@@ -13,7 +13,7 @@ from strict import BETA, CLAUDE, AnthropicAgent, ChatAgent, Provider, ResponsesA
 
 import rig
 from rig.policies.spec import BUILT_IN
-from rig.record.relayed import Requests
+from rig.record.proxy_text import Requests
 from rig.wire import RESPONSES
 from rig.wire.base import Parsed
 from rig.wire.thinking import binds_thinking

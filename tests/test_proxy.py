@@ -19,7 +19,7 @@ from scripted_upstream import CACHED, OUTPUT, PROMPT, STEPS
 from starlette.responses import Response
 
 import rig
-from rig.record.proxied import _shares
+from rig.record.proxy_calls import _shares
 from rig.record.schema import Call, PowerSample
 
 CHAT = "/v1/chat/completions"

@@ -15,7 +15,7 @@ from starlette.responses import JSONResponse, Response
 
 import rig
 from rig.proxy.routes import route_of
-from rig.record.relayed import Requests
+from rig.record.proxy_text import Requests
 from rig.wire import ANTHROPIC, CHAT, RESPONSES
 
 PATH = "/v1/chat/completions"
@@ -145,7 +145,7 @@ def test_the_record_grows_by_the_new_text_and_reads_back_whole(server, post, tmp
     [
         {"prompt_tokens": 100, "completion_tokens": 7, "cached_tokens": 172},
         {"prompt_tokens": 100, "completion_tokens": 7, "cached_tokens": 9000},
-        {"prompt_tokens": 100, "completion_tokens": 7},
+        {"prompt_tokens": 100, "cached_tokens": 64},
         {},
     ],
 )
@@ -225,3 +225,32 @@ def test_each_call_is_credited_to_its_own_model_at_its_own_price(server, post, t
         json.dumps(rates | {"models": {"small": {"uncached": 1, "cache_read": 1, "output": 0}}})
     )
     assert rig.load(folder, prices=prices).attempts.cost.sum() == 2100
+
+
+def test_a_server_that_leaves_out_a_count_of_zero_is_charged_for_the_miss(server, post, tmp_path):
+    with proxy(server.url, tmp_path / "run") as running:
+        for n in range(3):
+            server.instead = None if n else answer_with(prompt_tokens=9000, completion_tokens=7)
+            post(running.url + PATH, talk(n))
+    assert running.summary["arms"][0]["uncached_tokens"] == 9000 + 2 * (PROMPT - CACHED)
+
+
+def test_a_model_without_cached_counts_stays_in_the_totals(server, post, tmp_path):
+    with proxy(server.url, tmp_path / "run") as running:
+        post(running.url + PATH, talk(0) | {"model": "small"})
+        server.instead = answer_with(prompt_tokens=9000, completion_tokens=7)
+        post(running.url + PATH, talk(0, "Another task."))
+    (arm,) = running.summary["arms"]
+    assert (arm["prompt_tokens"], arm["uncached_tokens"]) == ((9000 + PROMPT) / 2, None)
+
+
+def test_a_compaction_on_the_server_and_a_count_of_writes_are_read():
+    own = {"input_tokens": 2000, "output_tokens": 100}
+    compaction = {"type": "compaction", "input_tokens": 180_000, "output_tokens": 3500}
+    usage = ANTHROPIC.usage(
+        {"usage": own | {"iterations": [compaction, own | {"type": "message"}]}}
+    )
+    assert (usage.prompt_tokens, usage.output_tokens) == (182_000, 3600)
+    for wire, name in ((CHAT, "prompt_tokens"), (RESPONSES, "input_tokens")):
+        counts = {name: 900, f"{name}_details": {"cached_tokens": 0, "cache_write_tokens": 40}}
+        assert wire.usage({"usage": counts}).written_tokens == 40

@@ -37,11 +37,11 @@ from real_vllm import (
     serving,
 )
 
-from rig.calls.sender import Sender
-from rig.engines.kinds.vllm import VllmEngine
-from rig.study.load import load_study
+from rig.measure.call.sender import Sender
+from rig.measure.engines.kinds.vllm import VllmEngine
+from rig.settings.load import load_study
+from rig.study.agent.prompt import load_prompt
 from rig.tokens.tokenizer import Tokenizer
-from rig.workloads.agent.prompt import load_prompt
 
 pytestmark = pytest.mark.slow
 THREE = ("--policy", "mask-5", "--policy", "compact")

@@ -8,8 +8,8 @@ import pytest
 from helpers import conversation
 
 from rig.core.errors import BadInput
+from rig.logs.load import load_recordings
 from rig.policies.check import find_problem
-from rig.workloads.traces.load import load_recordings
 
 
 def read(*paths):

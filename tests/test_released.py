@@ -13,14 +13,14 @@ from proxying import proxy, upstream
 
 import rig
 from rig.core.ids import digest
-from rig.policies.spec import load_policy
-from rig.record.relayed import Requests
+from rig.record.proxy_text import Requests
 
 RELEASE = ROOT / "tests/released/1"
 EXPECTED, SURFACE = (
     json.loads((RELEASE / name).read_text()) for name in ("expected.json", "surface.json")
 )
-WORDING = ("notes", "warnings")
+# Wording may change, and the arms are ranked by the figure that the recommendation goes by.
+NO_COUNTS = ("notes", "warnings", "sentence", "ranked_by", "rank", "unbeaten")
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +31,7 @@ def released(cli, smol):
 def assert_holds(now, then, values=True, where=""):
     """Every key of `then` is in `now`, with the same value if `values`."""
     if isinstance(then, dict):
-        for key in then.keys() - WORDING:
+        for key in then.keys() - NO_COUNTS:
             assert_holds(now[key], then[key], values, f"{where}.{key}")
     elif isinstance(then, list) and values:
         for mine, theirs in zip(now, then, strict=True):
@@ -55,31 +55,12 @@ def test_a_stored_folder_opens_whole(cli, folder):
 
 
 @pytest.mark.parametrize("folder", EXPECTED)
-def test_a_stored_folder_resumes(cli, smol, folder):
-    before = Path(folder, "attempts.jsonl").read_text()
+def test_a_folder_of_the_first_release_is_not_continued(cli, smol, folder):
+    before = {file: file.read_bytes() for file in Path(folder).glob("*.json*")}
     with FakeVllm(smol) as server:
-        command = EXPECTED[folder]["command"].replace("URL", server.url).split()
-        ran = cli(*command, "--out", folder, "--json")
-    if "compact" in EXPECTED[folder]["finished"]:  # it behaves otherwise now
-        assert (ran.status, "attempts of 'compact' from before" in ran.err) == (2, True)
-        assert Path(folder, "attempts.jsonl").read_text() == before
-        return
-    assert_holds(ran.arms, EXPECTED[folder]["finished"])
-    after = Path(folder, "attempts.jsonl").read_text()
-    assert after.startswith(before)
-    assert (after != before) == ("stopped" in folder)
-
-
-def test_an_edited_policy_is_still_refused(cli):
-    Path("mine.py").write_text(Path("mine.py").read_text().replace("[:-1]", "[:-2]"))
-    ran = cli(*EXPECTED["predicted"]["command"].split(), "--out", "predicted")
-    assert (ran.status, "code or settings changed" in ran.err) == (2, True)
-
-
-def test_only_the_built_in_policies_that_changed_have_other_fingerprints():
-    known = SURFACE["fingerprints"].items()
-    changed = {name for name, then in known if load_policy(name).fingerprint != then}
-    assert changed == {"compact", "summary", "reset"}
+        ran = cli(*EXPECTED[folder]["command"].replace("URL", server.url).split(), "--out", folder)
+    assert (ran.status, "can be reported but not continued" in ran.err) == (2, True)
+    assert {file: file.read_bytes() for file in Path(folder).glob("*.json*")} == before
 
 
 @pytest.mark.parametrize("command", SURFACE["flags"])
@@ -144,11 +125,6 @@ def test_a_wrapped_model_still_sees_the_policy():
     assert reply["content"].startswith("Old environment output")
 
 
-def test_a_stored_prediction_takes_from_a_study_what_it_did(cli):
-    command = EXPECTED["predicted"]["command"].split()
-    assert cli(*command, "--study", "paper", "--out", "predicted").status == 0
-
-
 SECOND = json.loads((RELEASE.with_name("2") / "expected.json").read_text())
 
 
@@ -187,6 +163,12 @@ def test_its_runs_go_on_since_their_policies_behave_the_same(cli, second, smol, 
     assert_holds(ran.arms, SECOND[folder]["finished"])
     after = Path(folder, "attempts.jsonl").read_text()
     assert after.startswith(before) and (after != before) == ("stopped" in folder)
+
+
+def test_a_policy_that_was_edited_since_is_refused(cli, second):
+    Path("mine.py").write_text(Path("mine.py").read_text() + "EDITED = True\n")
+    ran = cli(*SECOND["packed"]["command"].split(), "--out", "packed")
+    assert (ran.status, "code or settings changed" in ran.err) == (2, True)
 
 
 def test_its_proxy_goes_on_with_the_summaries_that_it_had(second):

@@ -1,6 +1,6 @@
 """An attached server renders a live model's prompts with its own chat template."""
 
-from rig.engines.kinds.vllm import VllmEngine
+from rig.measure.engines.kinds.vllm import VllmEngine
 
 
 def test_a_template_that_drops_tool_calls_must_be_mended_on_the_server(on_fake, monkeypatch):

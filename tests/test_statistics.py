@@ -10,7 +10,7 @@ from scipy import stats
 
 import rig
 from rig.report.sentences import sentence
-from rig.stats.intervals import Jackknife
+from rig.results.intervals import Jackknife
 
 
 def test_the_default_intervals_hold_the_truth_95_times_in_100():

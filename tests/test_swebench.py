@@ -13,11 +13,11 @@ import pytest
 from helpers import contents, eventually, lines
 
 from rig.core.errors import BadInput
-from rig.study.settings import Study, TaskSettings
-from rig.workloads.tasks import harness, images
-from rig.workloads.tasks.grade import grade
-from rig.workloads.tasks.load import load_tasks
-from rig.workloads.tasks.workspaces import Workspaces
+from rig.settings.study import Study, TaskSettings
+from rig.study.tasks import harness, images
+from rig.study.tasks.grade import grade
+from rig.study.tasks.load import load_tasks
+from rig.study.tasks.workspaces import Workspaces
 
 PATCH = "--- a/answer\n+++ b/answer\n@@ -1 +1 @@\n-41\n+42\n"
 ROW = {

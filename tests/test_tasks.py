@@ -10,10 +10,10 @@ from helpers import ROOT, eventually, running
 
 from rig.core.errors import BadInput
 from rig.core.process import run_command
-from rig.study.settings import Study, TaskSettings
-from rig.workloads.tasks.grade import grade, parse_pytest, parse_unittest
-from rig.workloads.tasks.load import load_tasks
-from rig.workloads.tasks.workspaces import Workspaces
+from rig.settings.study import Study, TaskSettings
+from rig.study.tasks.grade import grade, parse_pytest, parse_unittest
+from rig.study.tasks.load import load_tasks
+from rig.study.tasks.workspaces import Workspaces
 
 TASKS = load_tasks(TaskSettings()) + load_tasks(TaskSettings(source=str(ROOT / "tasks/long")))
 each_task = pytest.mark.parametrize("task", TASKS, ids=lambda task: task.instance_id)

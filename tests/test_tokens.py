@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from rig.core.errors import BadInput
-from rig.study.settings import Study
+from rig.settings.study import Study
 from rig.tokens.template import SEAM
 from rig.tokens.tokenizer import Tokenizer
 
@@ -73,7 +73,7 @@ def test_every_prompt_has_the_ids_of_the_slow_way(model, template, tmp_path):
             messages.append(bash(said, said) | {"reasoning": seen})
             messages.append({"role": "tool", "tool_call_id": "c", "content": seen})
             if edited < len(messages):
-                messages[edited]["content"] = said  # in place, as a policy may
+                messages[edited] = messages[edited] | {"content": said}
             for prompt in (messages, messages[:2] + messages[-2:]):
                 tools = TOOLS if with_tools else None
                 text = auto.apply_chat_template(

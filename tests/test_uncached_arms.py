@@ -6,8 +6,8 @@ import pytest
 from helpers import lines
 from real_vllm import attached, launched
 
-from rig.engines.base import Refused
-from rig.engines.kinds.vllm import VllmEngine
+from rig.measure.engines.base import Refused
+from rig.measure.engines.kinds.vllm import VllmEngine
 
 ARMS = (
     "--set",

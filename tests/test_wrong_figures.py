@@ -171,21 +171,13 @@ def test_a_recording_is_known_by_its_content(cli, tiny):
     assert cli("report", "run", "--json").json["contrasts"] == calm["contrasts"]
 
 
-def test_an_older_folder_refuses_renamed_recordings_and_still_opens(cli, smol):
-    shutil.copytree(ROOT / "tests/released/1", Path(), dirs_exist_ok=True)
-    command = json.loads(Path("expected.json").read_text())["predicted"]["command"].split()
-    min(Path("recordings").iterdir()).rename("recordings/other.json")
-    assert "their old names" in cli(*command, "--out", "predicted").err
-    assert cli("report", "predicted").status == 0
-
-
 def test_a_full_disk_is_not_an_empty_patch(cli, study, monkeypatch):
     def full(*_, **__):
         raise OSError(28, "No space left on device")
 
     task = Path(shutil.copytree(ROOT / "tasks/billsplit-lost-cents", "task"))
     (task / "walkthrough.yaml").write_text("- {say: Write., run: echo x > /dev/full}")
-    monkeypatch.setattr("rig.workloads.tasks.workspace.tempfile.TemporaryFile", full)
+    monkeypatch.setattr("rig.study.tasks.workspace.tempfile.TemporaryFile", full)
     ran = cli("run", study, "--tasks", task, "--policy", "eager", "--out", "run")
     assert (ran.status, "disk is full" in ran.out) == (1, True)
     assert not Path("run/grades.jsonl").exists()

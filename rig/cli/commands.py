@@ -8,15 +8,14 @@ from argparse import Namespace
 from contextlib import redirect_stdout
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from rig.core.errors import BadInput
-from rig.core.grammar import singular
 from rig.core.terminal import STDERR, plain, say
 
 if TYPE_CHECKING:
-    from rig.runner.job import Job
-    from rig.stats.document import Summary
+    from rig.measure.loop.job import Job
+    from rig.results.document import Contrast, Summary
 
 FLAG_SETTINGS = {
     "engine": "engine.kind",
@@ -38,7 +37,7 @@ FLAG_SETTINGS = {
 
 def run(args: Namespace) -> None:
     if args.dry_run:
-        from rig.api.planning import plan
+        from rig.cli.planning import plan
 
         with redirect_stdout(STDERR):
             document = plan(_job(args, only_to_plan=True), args.limit, args.loss, args.pilot)
@@ -50,7 +49,7 @@ def run(args: Namespace) -> None:
 
 
 def replay(args: Namespace) -> None:
-    from rig.api.recorded import make_job
+    from rig.cli.recorded import make_job
 
     with redirect_stdout(STDERR):
         job = make_job(args.paths, args.policy, _settings(args), predicting=False)
@@ -61,8 +60,8 @@ def predict(args: Namespace) -> None:
     # It makes millions of objects without cycles, and multiplies no matrix worth a pool of threads.
     gc.set_threshold(200_000)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    from rig.api.recorded import make_job
-    from rig.stats.regression import Check
+    from rig.cli.recorded import make_job
+    from rig.cli.regression import Check
 
     if args.max_increase and not args.against:
         raise BadInput("--max-increase needs --against, with a prediction saved by --json.")
@@ -77,7 +76,7 @@ def predict(args: Namespace) -> None:
 
 def capacity(args: Namespace) -> None:
     gc.set_threshold(200_000)
-    from rig.api.capacity import Question, capacity
+    from rig.cli.capacity import Question, capacity
     from rig.report.capacity import print_capacity, write_capacity
 
     question = Question(
@@ -94,8 +93,8 @@ def capacity(args: Namespace) -> None:
 
 
 def explain(args: Namespace) -> None:
-    from rig.api.explain import explain_paths
-    from rig.report.explanation import explanation_text
+    from rig.cli.explain import explain_paths
+    from rig.report.findings import explanation_text
 
     with redirect_stdout(STDERR):
         document = explain_paths(args.paths, args.policy, _settings(args))
@@ -103,7 +102,7 @@ def explain(args: Namespace) -> None:
 
 
 def proxy(args: Namespace) -> None:
-    from rig.api.proxy import proxy
+    from rig.cli.proxy import proxy
 
     options = {key: getattr(args, key) for key in ("port", "gpu", "prices", "expiry")}
     with redirect_stdout(STDERR):
@@ -112,15 +111,15 @@ def proxy(args: Namespace) -> None:
 
 
 def prepare(args: Namespace) -> None:
-    from rig.api.runs import prepare
+    from rig.cli.runs import prepare
 
     _print(args, prepare(_job(args)))
 
 
 def doctor(args: Namespace) -> int:
-    from rig.api.doctor import examine_machine, examine_study
+    from rig.cli.doctor import examine_machine, examine_study
     from rig.core.checklist import Checklist, Finding
-    from rig.study.load import load_study
+    from rig.settings.load import load_study
 
     def show(found: Finding) -> None:
         print(_check_line(vars(found)), file=STDERR if args.json else out, flush=True)
@@ -137,7 +136,7 @@ def doctor(args: Namespace) -> int:
 
 
 def verify(args: Namespace) -> int:
-    from rig.api.verify import verify
+    from rig.cli.verify import verify
 
     with redirect_stdout(STDERR):
         document = verify(args.study, _settings(args), args.minutes, Path(args.out))
@@ -147,11 +146,11 @@ def verify(args: Namespace) -> int:
 
 
 def _check_line(found: dict[str, Any]) -> str:
-    return singular(plain("{status:9}{check}: {detail}".format(**found)))
+    return plain("{status:9}{check}: {detail}".format(**found))
 
 
 def report(args: Namespace) -> None:
-    from rig.api.results import load
+    from rig.report.for_programs import load
 
     options = {key: getattr(args, key) for key in ("baseline", "intervals", "prices", "profile")}
     results = load(*args.folders, **options)
@@ -163,7 +162,7 @@ def report(args: Namespace) -> None:
 
 
 def bundle(args: Namespace) -> None:
-    from rig.api.bundle import bundle
+    from rig.cli.bundle import bundle
 
     out = Path(args.out or f"{Path(args.folder).resolve().name}.zip")
     about = bundle(Path(args.folder), out, not args.no_text)
@@ -176,8 +175,8 @@ def bundle(args: Namespace) -> None:
 
 
 def repeat(args: Namespace) -> int:
-    from rig.api.repeat import repeat
-    from rig.report.repeated import repeated_text
+    from rig.cli.repeat import repeat
+    from rig.report.findings import repeated_text
 
     def allowed(runs: list[str]) -> bool:
         what = runs or ["the rig's built-in policies, and no code of the bundle's"]
@@ -192,7 +191,7 @@ def repeat(args: Namespace) -> int:
 
 
 def calibrate(args: Namespace) -> None:
-    from rig.api.calibration import calibrate
+    from rig.cli.calibration import calibrate
     from rig.report.findings import about_profile
 
     with redirect_stdout(STDERR):
@@ -215,14 +214,14 @@ def policies(args: Namespace) -> None:
 
 
 def grade(args: Namespace) -> None:
-    from rig.api.runs import grade
+    from rig.cli.runs import grade
 
     settings = {key: value for key, value in _settings(args).items() if key != "tasks.ids"}
     _show(args, grade(Path(args.folder), settings).summary)
 
 
 def breakeven(args: Namespace) -> None:
-    from rig.stats.breakeven import breakeven
+    from rig.results.breakeven import breakeven
 
     contrast = breakeven(args.baseline, args.policy)
     if args.json:
@@ -230,7 +229,7 @@ def breakeven(args: Namespace) -> None:
         return
     from rig.report.sentences import sentence
 
-    print(sentence(contrast | {"name": "The policy"}))
+    print(sentence(cast("Contrast", contrast | {"name": "The policy"})))
     if contrast["rho_star"] is not None:
         print(
             f"ρ* = {contrast['rho_star']:.4f} (ΔP = {contrast['delta_prompt_tokens']:,.0f}, "
@@ -239,7 +238,7 @@ def breakeven(args: Namespace) -> None:
 
 
 def _job(args: Namespace, only_to_plan: bool = False) -> "Job":
-    from rig.api.runs import make_job
+    from rig.cli.runs import make_job
 
     with redirect_stdout(STDERR):
         return make_job(
@@ -248,8 +247,8 @@ def _job(args: Namespace, only_to_plan: bool = False) -> "Job":
 
 
 def _finish(args: Namespace, job: "Job") -> "Summary":
-    from rig.api.finish import Incomplete, finish
-    from rig.runner.deadline import next_time
+    from rig.cli.finish import Incomplete, finish
+    from rig.measure.loop.deadline import next_time
 
     until = getattr(args, "until", None)
     try:
@@ -272,11 +271,9 @@ def _settings(args: Namespace) -> dict[str, Any]:
     if "tasks.source" in settings:
         settings["tasks.ids"] = []  # the study's ids name tasks of its own source
     if "paths" in args and args.study:
-        from rig.study.load import borrowed
+        from rig.settings.load import borrowed
 
         taken = borrowed(args.study, "engine" not in args, "model" in settings)
-        if args.command == "predict" and _from_first_release(args.out):  # it took only these
-            taken = {key: value for key, value in taken.items() if key in ("arms", "prices")}
         settings = taken | settings
     for item in args.set:
         key, equals, value = item.partition("=")
@@ -284,14 +281,6 @@ def _settings(args: Namespace) -> dict[str, Any]:
             raise BadInput(f"--set {item}: write KEY=VALUE, as in agent.max_calls=20.")
         settings[key.strip()] = parse_yaml(value, f"--set {key}")
     return settings
-
-
-def _from_first_release(folder: str | None) -> bool:
-    from rig.record.reader import read_attempts, read_manifest
-
-    return bool(
-        folder and any(read_attempts(Path(folder))) and read_manifest(Path(folder)).defaults == 1
-    )
 
 
 def _show(args: Namespace, summary: "Summary") -> None:
@@ -320,7 +309,7 @@ def _print_plan(args: Namespace, plan: dict[str, Any]) -> None:
     _print(args, plan)
     lines = ["", power["sentence"], *(f"  {text}" for text in power["assumptions"])]
     lines += [f"Note: {text}" for text in notes] + [f"Warning: {text}" for text in warnings]
-    print(singular(plain("\n".join(lines))))
+    print(plain("\n".join(lines)))
 
 
 def _json(document: object) -> str:

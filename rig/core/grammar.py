@@ -1,21 +1,16 @@
-"""Messages are written in the plural. This mends one that turns out to be about a single thing."""
+"""A number with the words that follow it."""
 
 import re
 
-NOUNS = (
-    "agent|arm|attempt|block|break|call|conversation|error|fact|file|image|item|line|message|part|"
-    "piece|recording|request|result|spike|task|time|token|turn"
-)
-IRREGULAR = {"trajectories": "trajectory", "copies": "copy", "replies": "reply", "tries": "try"}
-IRREGULAR |= {"entries": "entry"}
-VERBS = {" are": " is", " were": " was", " have": " has", " lack": " lacks", " their": " its"}
-ONE = re.compile(
-    r"(?<![\w.,/=:-])(1 (?:(?:more|lost|source|format|tool|invalid) )?)"
-    rf"(?:({NOUNS})s|({'|'.join(IRREGULAR)}))\b"
-    rf"((?: that| without)?)((?:{'|'.join(VERBS)})\b)?"
-)
+SINGULARS = {"are": "is", "were": "was", "have": "has", "lack": "lacks", "their": "its"}
+FIRST_NOUN = re.compile(r"\b(\w+?)(ies|s)\b((?: that| without)?)(?: (are|were|have|lack|their)\b)?")
 
 
-def singular(text: str) -> str:
-    """For example, `1 attempts are done` becomes `1 attempt is done`."""
-    return ONE.sub(lambda m: m[1] + (m[2] or IRREGULAR[m[3]]) + m[4] + VERBS.get(m[5], ""), text)
+def counted(count: float, plural: str) -> str:
+    """For one, `attempts are done` becomes `1 attempt is done`. Give it no text of a user's."""
+
+    def singular(found: re.Match[str]) -> str:
+        verb = f" {SINGULARS[found[4]]}" if found[4] else ""
+        return f"{found[1]}{'y' * (found[2] == 'ies')}{found[3]}{verb}"
+
+    return f"{count:,.0f} {FIRST_NOUN.sub(singular, plural, 1) if count == 1 else plural}"

@@ -1,8 +1,9 @@
 """Messages in OpenAI's form."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import eq
 from typing import Any
 
 from rig.core.touched import files_touched
@@ -10,6 +11,7 @@ from rig.core.touched import files_touched
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
 MAIN = "main"  # the name of an attempt's first conversation
+STRETCH = 64
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,17 @@ def copy_message(message: Message) -> Message:
     return copy
 
 
+def same_start(now: Sequence[object], before: Sequence[object]) -> int:
+    """How many items are equal from the start. Slices are compared first, since that takes next
+    to no time for items that are the very same objects."""
+    size = min(len(now), len(before))
+    for start in range(0, size, STRETCH):
+        ours, theirs = now[start : start + STRETCH], before[start : start + STRETCH]
+        if ours != theirs:
+            return start + [*map(eq, ours, theirs), False].index(False)
+    return size
+
+
 def rough_tokens(message: Message) -> int:
     """For a model whose tokenizer is not to be had: a token for every four characters."""
     calls = (call["function"]["arguments"] for call in message.get("tool_calls") or ())
@@ -66,9 +79,12 @@ class Usage:
     cached_tokens: int | None
     output_tokens: int | None
     written_tokens: int | None = field(default=None, repr=False, compare=False)
+    claimed_cached: int | None = field(default=None, repr=False, compare=False)
+    """The cached count as it was given, possible or not."""
 
     def __post_init__(self) -> None:
         """More cached tokens than the prompt has are no count, whichever of the two is wrong."""
+        object.__setattr__(self, "claimed_cached", self.cached_tokens)
         if (self.cached_tokens or 0) + (self.written_tokens or 0) > self.prompt_tokens:
             object.__setattr__(self, "cached_tokens", None)
             object.__setattr__(self, "written_tokens", None)
@@ -78,7 +94,7 @@ class Usage:
 class Request:
     """One line of a request log: messages, token ids, or the hashes of a prompt's blocks.
 
-    Stored fingerprints hash its repr, so a field that is added stays out of that.
+    A recording's fingerprint hashes its repr, which leaves out the later fields.
     """
 
     messages: list[Message] | None = None
@@ -107,3 +123,22 @@ class LastCall:
     prompt_tokens: int | None
     cached_tokens: int | None
     seconds_since: float
+
+
+@dataclass
+class Exchange:
+    """One request and its reply. Each has a line in calls.jsonl, in the same order."""
+
+    prompt: list[Message] | None = None
+    tools: Tools = None
+    reply: Message | None = None
+    new: int | None = None
+    """How many of the last messages entered the history after the previous reply."""
+    salt: str = ""
+    prompt_ids: list[int] | None = None
+    output_ids: list[int] | None = None
+    history: int | None = None
+    """How many messages the whole history had. None in a policy's own call, and in a log."""
+    conversation: str = MAIN
+    hashed: dict[str, Any] | None = None
+    """In a log without text: see `Request.hashed`."""

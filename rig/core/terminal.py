@@ -6,8 +6,6 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO, cast
 
-from rig.core.grammar import singular
-
 if TYPE_CHECKING:
     from rich.console import Console
 
@@ -38,7 +36,7 @@ STDERR = cast(TextIO, Stderr())
 
 
 def say(text: str) -> None:
-    STDERR.write(f"{singular(plain(text))}\n")
+    STDERR.write(f"{plain(text)}\n")
 
 
 def plain_console(stderr: bool = False) -> "Console":

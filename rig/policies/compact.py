@@ -2,7 +2,7 @@ import re
 from itertools import takewhile
 
 from rig.core.messages import Action, Message
-from rig.core.shell import pipelines, prints
+from rig.core.touched import pipelines, prints
 from rig.policies.edits import at_least, prose_and_command
 from rig.policies.history import History
 

@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Iterable
-from functools import lru_cache
 
-from rig.core.messages import Message
+from rig.core.messages import Message, same_start
 from rig.policies.history import History
 
 COMMAND_BLOCK = re.compile(r"\n*```(mswea_bash_command|bash)\s*\n.*?\n```", re.DOTALL)
@@ -16,20 +15,19 @@ def at_least(least: float, **settings: float) -> None:
             raise ValueError(f"{name} must be at least {least}")
 
 
-@lru_cache(maxsize=1024)
-def _marker(text: str) -> str:
-    return f"Old environment output: ({len(text.splitlines())} lines omitted)"
-
-
 def masked(message: Message) -> Message:
-    return {**message, "content": _marker(message["content"])}
+    lines = len(message["content"].splitlines())
+    return {**message, "content": f"Old environment output: ({lines} lines omitted)"}
 
 
 def with_masked(history: History, indexes: Iterable[int]) -> list[Message]:
-    messages = list(history)
-    for i in indexes:
-        messages[i] = masked(messages[i])
-    return messages
+    """What is as it was at the last call is taken from there, so a long history costs no more."""
+    before, hidden_before, shown = history.state.get("masked", ([], set(), []))
+    hidden = set(indexes)
+    kept = min([same_start(history, before), *(hidden ^ hidden_before)])
+    rest = [masked(m) if i in hidden else m for i, m in enumerate(history[kept:], kept)]
+    history.state["masked"] = list(history), hidden, shown[:kept] + rest
+    return [*shown[:kept], *rest]
 
 
 def prose_and_command(message: Message) -> tuple[str, str]:

@@ -27,13 +27,13 @@ class Guard:
     thread, so that an engine's fault ends the attempt even if the policy would catch it."""
 
     def __init__(
-        self, services: Services, seconds: float, told: tuple[type[Exception], ...]
+        self, services: Services, seconds: float, policys_errors: tuple[type[Exception], ...]
     ) -> None:
-        """`told` are the errors of a model call that are the policy's own business."""
+        """Of a model call's errors, only the `policys_errors` are raised in the policy."""
         self.tokens, self.shorten, self.save = services.tokens, services.shorten, services.save
         self._services = services
         self._seconds = self._left_s = seconds
-        self._told = told
+        self._policys_errors = policys_errors
         self._mail: SimpleQueue[tuple[Future[Any], Callable[[], Any] | None]] = SimpleQueue()
         self._jobs: SimpleQueue[Callable[[], Any] | None] = SimpleQueue()
         self._thread: threading.Thread | None = None
@@ -86,7 +86,7 @@ class Guard:
     def _answer(self, future: Future[T], question: Callable[[], T]) -> None:
         try:
             future.set_result(question())
-        except self._told as error:
+        except self._policys_errors as error:
             future.set_exception(error)
         except BaseException:
             future.set_exception(SystemExit())

@@ -113,6 +113,12 @@ class History(list[Message]):
         """A message's index in the whole history. It differs only later in a chain of policies."""
         return self._origins[index] if self._origins else index
 
+    def observations_from(self, origins: set[int]) -> set[int]:
+        """The observations that have one of these origins."""
+        if not self._origins:
+            return origins
+        return {i for i in self.observations if self._origins[i] in origins}
+
     def tokens(self, message: Message) -> int:
         """The tokens of a message's text, reasoning and tool calls, without the template's own."""
         return self._services.tokens(message)

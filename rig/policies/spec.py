@@ -1,43 +1,28 @@
 """Finds the policy that a text such as `mask-5` or `mine.py:short:limit=500` names."""
 
-import ast
 import inspect
-import json
 import re
 import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any, cast
 
 from rig.core.errors import BadInput, unknown
 from rig.core.files import parse_yaml, read_text
-from rig.core.ids import digest
-from rig.policies.clear import clear
+from rig.core.ids import code_of, digest
+from rig.policies.branching import fold_tools, fork, self_forget, split, subagent
 from rig.policies.compact import compact
-from rig.policies.eager import eager
-from rig.policies.fold_tools import fold_tools
-from rig.policies.forget import forget
-from rig.policies.fork import fork
-from rig.policies.frugal import frugal
-from rig.policies.hindsight import hindsight
 from rig.policies.history import History, Services
-from rig.policies.mask import mask
+from rig.policies.masking import clear, eager, forget, mask, offload, superseded, trim, truncate
 from rig.policies.modules import OwnModules
-from rig.policies.offload import offload
-from rig.policies.self_forget import self_forget
-from rig.policies.split import split
-from rig.policies.subagent import subagent
 from rig.policies.summary import reset, summary
-from rig.policies.superseded import superseded
-from rig.policies.thrifty import thrifty
-from rig.policies.trim import trim
-from rig.policies.truncate import truncate
+from rig.policies.thrifty import frugal, hindsight, thrifty
 from rig.policies.via import via
-from rig.study import policy_text
+from rig.settings import policy_text
 
 FUNCTIONS: list[Callable[..., Any]] = [eager, mask, compact, clear, truncate, trim, offload]
 FUNCTIONS += [summary, reset, forget, thrifty, frugal, superseded, hindsight, via]
@@ -45,8 +30,6 @@ FUNCTIONS += [subagent, self_forget, fork, fold_tools, split]
 BUILT_IN = {function.__name__.replace("_", "-"): function for function in FUNCTIONS}
 # Raise a policy's number when its output changes. A test holds each number against that output.
 VERSIONS = dict.fromkeys(BUILT_IN, 1) | {"compact": 2, "summary": 2, "reset": 2}
-MISLABELLED = ("compact", "summary", "reset")
-"""One release ran their version 2 under the fingerprint of version 1."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +44,6 @@ class Link:
     source: str = ""
     modules: dict[str, str] = field(default_factory=dict)
     """The text of each module of their own that a user's file imports, by its path."""
-    mislabelled: str | None = None
 
     @property
     def files(self) -> dict[str, str]:
@@ -84,13 +66,8 @@ class Policy:
         return digest([link.fingerprint for link in self.links])
 
     @property
-    def mislabelled(self) -> str:
-        """Its fingerprint in the folders of the release that `MISLABELLED` tells of."""
-        return digest([link.mislabelled or link.fingerprint for link in self.links])
-
-    @property
     def built_in(self) -> bool:
-        return not any(link.load for link in self.links)
+        return all(link.function in FUNCTIONS for link in self.links)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -148,43 +125,21 @@ def _link(spec: str, of_cache: dict[str, float | None]) -> Link:
     except ValueError as error:
         raise BadInput(f"policy '{spec}': {error}.") from None
     file = Path(inspect.getfile(function))
-    fingerprint = digest([name, settings, _version(name, VERSIONS[name])])
-    wrong = name in MISLABELLED and VERSIONS[name] == 2
-    mislabelled = digest([name, settings, _version(name, 1)]) if wrong else None
-    return Link(
-        function, settings, file, fingerprint, source=read_text(file), mislabelled=mislabelled
-    )
+    fingerprint = digest([name, settings, VERSIONS[name]])
+    return Link(function, settings, file, fingerprint, source=read_text(file))
 
 
 def _user_link(spec: str, file: Path, name: str, text: str) -> Link:
-    source, path = read_text(file), list(sys.path)
-    function = _user_function(file, source, name, modules := OwnModules(file, source))
-    if set(sys.path) - {*path, str(file.resolve().parent)}:  # the file has added a folder
-        modules = OwnModules(file, source)
+    source, path, loaded = read_text(file), list(sys.path), set(sys.modules)
+    function = _user_function(file, source, name, modules := OwnModules(file, source, text))
+    if sys.path != path:  # the file has added a folder, which the next policy must not find
+        modules, sys.path[:] = OwnModules(file, source, text), path
+        for module in modules.names - loaded:
+            sys.modules.pop(module, None)
     settings, own = _settings(spec, function, text), modules.sources
-    code = [_code(source), *([path, _code(each)] for path, each in own.items())]
+    code = [code_of(source), *([path, code_of(each)] for path, each in own.items())]
     load = partial(_user_function, file, source, name, modules)
     return Link(function, settings, file, digest([name, settings, *code]), load, source, own)
-
-
-@cache
-def _version(name: str, number: int) -> object:
-    """The first release took a built-in policy's code for its version, and folders hold that hash.
-
-    So its text is frozen in a file, which is never run or edited, and the code is free to move.
-    """
-    frozen = json.loads(Path(__file__).with_name("first_release.json").read_bytes())
-    code = frozen.get("summary" if name == "reset" else name)
-    return [_code(code), _code(frozen["edits"])] if code and number == 1 else number
-
-
-@cache
-def _code(source: str) -> str:
-    """Without comments and layout. A module that does not parse may never be imported."""
-    try:
-        return ast.unparse(ast.parse(source))
-    except SyntaxError:
-        return source
 
 
 def failure(file: Path, error: BaseException) -> str:

@@ -4,7 +4,7 @@ import json
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from io import BufferedIOBase
+from socketserver import BaseRequestHandler, TCPServer
 from typing import Any
 
 from rig.core.errors import BadInput
@@ -15,6 +15,11 @@ from rig.wire.chat import clean_message
 
 ONE_AT_A_TIME = threading.Lock()  # there is one port to listen on
 TIMEOUT_S = 600
+HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nConnection: close\r\n\r\n"
+
+
+class _Server(TCPServer):
+    allow_reuse_address = True
 
 
 def via(
@@ -76,25 +81,25 @@ class _Answers:
 
 @contextmanager
 def _upstream(port: int, answer: _Answers) -> Iterator[list[dict[str, Any]]]:
-    from http.server import BaseHTTPRequestHandler, HTTPServer
+    import h11
 
     bodies: list[dict[str, Any]] = []
 
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self) -> None:
-            bodies.append(json.loads(_body(self.rfile, self.headers["Content-Length"])))
-            data = json.dumps(answer(bodies[-1])).encode()
-            self.send_response(200)
-            self.send_header("Content-Type", "application/json")
-            self.send_header("Content-Length", str(len(data)))
-            self.end_headers()
-            self.wfile.write(data)
-
-        def log_message(self, *_: Any) -> None:
-            pass
+    class Handler(BaseRequestHandler):
+        def handle(self) -> None:
+            http, body = h11.Connection(h11.SERVER), b""
+            while not isinstance(
+                event := http.next_event(), h11.EndOfMessage | h11.ConnectionClosed
+            ):
+                if event is h11.NEED_DATA:
+                    http.receive_data(self.request.recv(1 << 16))
+                body += event.data if isinstance(event, h11.Data) else b""
+            if body:  # a check of the server's health has none
+                bodies.append(json.loads(body))
+                self.request.sendall(HEAD + json.dumps(answer(bodies[-1])).encode())
 
     try:
-        server = HTTPServer(("127.0.0.1", port), Handler)
+        server = _Server(("127.0.0.1", port), Handler)
     except OSError as error:
         raise BadInput(f"via cannot listen on port {port}: {error.strerror}.") from None
     with server:
@@ -105,25 +110,14 @@ def _upstream(port: int, answer: _Answers) -> Iterator[list[dict[str, Any]]]:
             server.shutdown()
 
 
-def _body(stream: BufferedIOBase, length: str | None) -> bytes:
-    if length:
-        return stream.read(int(length))
-    sizes = iter(lambda: int(stream.readline().split(b";")[0], 16), 0)  # it comes in chunks
-    return b"".join(stream.read(size + 2)[:-2] for size in sizes)
-
-
 def _post(port: int, body: dict[str, Any]) -> None:
-    import requests
+    import httpx
 
-    with requests.Session() as session:
-        session.trust_env = False
-        try:
-            session.post(
-                f"http://127.0.0.1:{port}/v1/chat/completions",
-                json=body,
-                headers={"Authorization": "Bearer none"},
-                timeout=TIMEOUT_S,
-                allow_redirects=False,
-            ).raise_for_status()
-        except requests.RequestException as error:
-            raise BadInput(f"the proxy on port {port} did not answer a turn: {error}") from None
+    url = f"http://127.0.0.1:{port}/v1/chat/completions"
+    headers = {"Authorization": "Bearer none", "Content-Type": "application/json"}
+    try:
+        httpx.post(
+            url, content=json.dumps(body), headers=headers, timeout=TIMEOUT_S, trust_env=False
+        ).raise_for_status()
+    except httpx.HTTPError as error:
+        raise BadInput(f"the proxy on port {port} did not answer a turn: {error}") from None

@@ -1,6 +1,5 @@
 """Applies a policy call after call, and checks what it returns."""
 
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -8,14 +7,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rig.core.errors import BadInput, RigError
-from rig.core.messages import Action, LastCall, Message, Tools, copy_message
+from rig.core.messages import Action, LastCall, Message, Tools, copy_message, same_start
 from rig.policies.check import find_problem, find_tools_problem, only_text_differs
 from rig.policies.guard import Guard
-from rig.policies.hindsight import hindsight
 from rig.policies.history import Extras, History, Services
 from rig.policies.offers import answer_of
 from rig.policies.spec import Link, Policy, failure
+from rig.policies.thrifty import hindsight
 from rig.policies.via import via
+from rig.settings.study import AgentSettings
 
 ORIGIN = "_origin"  # follows a message down a chain, and never reaches the model
 
@@ -36,7 +36,8 @@ class Recording(NamedTuple):
 
 
 class View:
-    """What the model sees during one attempt, whose history only grows."""
+    """What the model sees during one attempt, whose history only grows. It hosts the policy, in a
+    study, the proxy and a user's own program alike."""
 
     def __init__(
         self,
@@ -44,27 +45,33 @@ class View:
         services: Services,
         preload: str = "",
         recording: Recording | None = None,
-        guard: Guard | None = None,
+        seconds: float = AgentSettings().max_seconds,
+        policys_errors: tuple[type[Exception], ...] = (ValueError,),
     ) -> None:
-        """A policy may not know the future. Only `hindsight` and `via` get the `recording`."""
-        self.has_agent = False
+        """A policy may not know the future. Only `hindsight` and `via` get the `recording`.
+        A user's file is stopped after `seconds` in all, and may catch the `policys_errors`."""
+        self.policy, self.has_agent = policy, False
         self.extras = Extras()
         """Those of the latest call."""
         self.preload = preload
         self.states: list[dict[Any, Any]] = [{} for _ in policy.links]
         self.changed_prompts = 0
+        self.guard = Guard(services, seconds, policys_errors)
+        self._guarded = any(link.load for link in policy.links)
         # A user's file is run anew, so that its globals carry nothing over from another attempt.
-        self._guard = None if policy.built_in else guard
-        run = self._guard.call if self._guard else operator.call
-        self.links = [replace(k, function=run(k.load)) if k.load else k for k in policy.links]
+        self.links = [
+            replace(k, function=self.guard.call(k.load)) if k.load else k for k in policy.links
+        ]
         if recording and [link.function for link in self.links] == [hindsight]:
             whole = History(recording.messages, recording.actions, services, {})
             self.states[0]["recording"] = whole, recording.lengths
         for link, state in zip(self.links, self.states, strict=True):
             if recording and link.function is via:
                 state["replies"] = list(recording.replies)
-        self._services: Services = self._guard or services
+        self._services: Services = self.guard if self._guarded else services
+        self._built_in = policy.built_in
         self._copies: list[Message] = []
+        self._shown: list[Message] = []
 
     def of(
         self,
@@ -75,34 +82,37 @@ class View:
     ) -> list[Message]:
         self._last_call, self.extras = last_call, Extras(tools)
         shown = (self._chained if self.links[1:] else self._single)(messages, actions)
+        self._shown = shown = self._accepted(shown, messages)
         if self.extras.tools is not tools and (problem := find_tools_problem(self.extras.tools)):
             raise PolicyFailed(f"the policy at {self.links[-1].place} set tools to {problem}.")
         self.changed_prompts += shown != messages or self.extras.tools != tools
         return shown
-
-    def forget_copies(self) -> None:
-        """For a caller whose old messages may come again with other fields."""
-        self._copies = []
 
     def run_tool(self, name: str, arguments: str) -> str:
         """Answer the model's call of a tool that a policy offered."""
         function = self.extras.offers[name]
         return str(self._run(Path(function.__code__.co_filename), answer_of, function, arguments))
 
-    def _single(self, messages: list[Message], actions: Mapping[int, Action]) -> list[Message]:
-        # The copies serve from call to call, until a policy changes one in place.
-        copies = self._copies
-        copies += map(copy_message, messages[len(copies) :])
-        history = History(copies, actions, self._services, self.states[0], self.preload)
-        shown = self._call(self.links[0], history)
-        if copies != messages:
-            self._copies = []
-        elif type(shown) in (list, History):
-            originals = dict(zip(map(id, copies), messages, strict=True))
-            shown = [originals.get(id(message), message) for message in shown]
-            if only_text_differs(shown, messages):
-                return shown
-        return self._checked(self.links[0], shown)
+    def _single(self, messages: list[Message], actions: Mapping[int, Action]) -> Any:
+        given = messages
+        if not self._built_in:  # the copies serve from call to call, until it changes one in place
+            del self._copies[same_start(self._copies, messages) :]
+            self._copies += map(copy_message, messages[len(self._copies) :])
+            given = self._copies
+        history = History(given, actions, self._services, self.states[0], self.preload)
+        return self._call(self.links[0], history)
+
+    def _accepted(self, shown: Any, messages: list[Message]) -> list[Message]:
+        """Only what differs from the last prompt is checked and stored, from its turn's start."""
+        if not isinstance(shown, list) or not shown:
+            self._check(self.links[-1], shown)
+        kept = start = same_start(shown, self._shown)
+        while start and self._shown[start := start - 1]["role"] != "assistant":
+            pass
+        if not only_text_differs(shown[start:], messages[start:]) and find_problem(shown[start:]):
+            self._check(self.links[-1], shown)
+        fresh = shown[kept:]
+        return self._shown[:kept] + (fresh if self._built_in else list(map(copy_message, fresh)))
 
     def _chained(self, messages: list[Message], actions: Mapping[int, Action]) -> list[Message]:
         shown = [{**message, ORIGIN: i} for i, message in enumerate(messages)]
@@ -115,7 +125,7 @@ class View:
             }
             copies = map(copy_message, shown)
             history = History(copies, theirs, self._services, state, self.preload, origins)
-            shown = self._checked(link, self._call(link, history))
+            self._check(link, shown := self._call(link, history))
         return [without_origin(message) for message in shown]
 
     def _call(self, link: Link, history: History) -> Any:
@@ -125,18 +135,17 @@ class View:
 
     def _run(self, file: Path, function: Callable[..., Any], *arguments: Any) -> Any:
         try:
-            if self._guard:
-                return self._guard.call(partial(function, *arguments))
+            if self._guarded:
+                return self.guard.call(partial(function, *arguments))
             return function(*arguments)
         except RigError:  # from the engine, in a policy's own call
             raise
         except (Exception, SystemExit) as error:
             raise PolicyFailed(f"the policy failed: {failure(file, error)}") from None
 
-    def _checked(self, link: Link, shown: Any) -> list[Message]:
+    def _check(self, link: Link, shown: Any) -> None:
         if problem := find_problem(shown):
             raise PolicyFailed(f"the policy at {link.place} returned {problem}.")
-        return [copy_message(message) for message in shown]
 
 
 def without_origin(message: Message) -> Message:

@@ -1,68 +1,56 @@
 """Reads a server's answer for the record, from a copy of the bytes that went to the client."""
 
-import json
-import re
-from collections.abc import Iterator
+from contextlib import suppress
 
 import httpx
 
-from rig.core.clock import now_s
 from rig.core.errors import WRONG_SHAPE
-from rig.proxy.recorder import Passage
+from rig.proxy.recorder import ProxyCall
 from rig.proxy.routes import Route
 from rig.wire.anthropic import DROPPED
-from rig.wire.parts import Json
+from rig.wire.stream import Stream
 
 MOST_BYTES = 64_000_000
-# Servers open a stream before they have computed anything, so only these events mean a token.
-TOKEN = re.compile(
-    rb'content_block_delta|"response\.\w+\.delta"|response\.output_item\.done|"tool_calls": ?\[ ?\{'
-    rb'|"(?:content|reasoning|reasoning_content)": ?"[^"]'
-)
-DONE = re.compile(rb"^data: ?\[DONE\]", re.MULTILINE)
 CUT_OFF = "the stream stopped before its end"
 UNREAD = "a response could not be read, so its counts are unknown"
 
 
 class Answer:
-    def __init__(self, route: Route, passage: Passage, response: httpx.Response) -> None:
+    def __init__(self, route: Route, call: ProxyCall, response: httpx.Response) -> None:
         self._wire, self._readable = route
-        self._passage, self._response = passage, response
+        self._call, self._response = call, response
         self._streamed = "text/event-stream" in response.headers.get("content-type", "")
-        self._data = bytearray()
+        self._data, self._stream = bytearray(), Stream(call.start_s)
 
     def add(self, chunk: bytes) -> None:
+        """Only up to its first token is a stream read as it comes, so that it is not held up."""
         if len(self._data) <= MOST_BYTES:
             self._data += chunk
-        passage = self._passage
-        if self._streamed and passage.first_token_s is None and TOKEN.search(chunk):
-            passage.first_token_s = now_s() - passage.start_s
+        if self._streamed and self._call.first_token_s is None:
+            with suppress(*WRONG_SHAPE):  # `read` meets it again
+                self._stream.add(chunk)
+            self._call.first_token_s = self._stream.first_token_s
 
     def read(self) -> None:
-        passage, status = self._passage, self._response.status_code
+        call, status, stream = self._call, self._response.status_code, Stream(0)
         if status >= 300:
-            passage.error = f"HTTP {status}"
+            call.error = f"HTTP {status}"
             return
         try:
             data = httpx.Response(200, headers=self._response.headers, content=bytes(self._data))
-            whole = self._wire.assembled(_events(data.content)) if self._streamed else data.json()
-            passage.usage, passage.reply = self._wire.usage(whole), self._wire.reply(whole, None)
-            passage.answer_id, passage.model = whole.get("id"), passage.model or whole.get("model")
+            if self._streamed:
+                stream.add(data.content + b"\n")
+            whole = self._wire.assembled(stream.events) if self._streamed else data.json()
+            call.usage, call.reply = self._wire.usage(whole), self._wire.reply(whole, None)
+            call.answer_id, call.model = whole.get("id"), call.model or whole.get("model")
             changes = whole.get(DROPPED) or ()
-            passage.dropped = [each for each in changes if each["type"] == "thinking_dropped"]
+            call.dropped = [each for each in changes if each["type"] == "thinking_dropped"]
             if whole.get("error"):
-                passage.error = "the server ended its answer with an error"
-            elif self._streamed and (whole.get("ended") or DONE.search(data.content)):
-                passage.error = None  # a client may hang up as soon as it has read the end
+                call.error = "the server ended its answer with an error"
+            elif self._streamed and (whole.get("ended") or stream.done):
+                call.error = None  # a client may hang up as soon as it has read the end
             elif self._streamed and self._readable:
-                passage.error = passage.error or CUT_OFF
+                call.error = call.error or CUT_OFF
         except (*WRONG_SHAPE, httpx.DecodingError):
-            if not passage.error:
-                passage.flags.append(UNREAD)
-
-
-def _events(stream: bytes) -> Iterator[Json]:
-    for event in re.split(rb"\r?\n\r?\n", stream):
-        lines = (line[5:] for line in event.splitlines() if line.startswith(b"data:"))
-        if (data := b"\n".join(lines).strip()) not in (b"", b"[DONE]"):
-            yield json.loads(data)
+            if not call.error:
+                call.flags.append(UNREAD)

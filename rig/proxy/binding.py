@@ -51,7 +51,7 @@ class Binding:
     def refused(self, model: str, body: Json, reason: str) -> None:
         if not asks_to_drop(body):
             self._binding |= {model} if "signature" in reason and "thinking" in reason else set()
-        elif "block_binding" in reason or BETA in reason or not self.binds(model):
+        else:  # a gateway may refuse the beta in any words
             self._can_drop.setdefault(model, False)
 
 

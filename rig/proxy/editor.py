@@ -16,15 +16,15 @@ from rig.core.clock import now_s
 from rig.core.errors import RigError
 from rig.core.messages import LastCall, Message, Usage
 from rig.core.recent import Recent
-from rig.policies.guard import Guard, OutOfTime
+from rig.logs.builder import Builder
+from rig.logs.threads import Prefixes
+from rig.policies.guard import OutOfTime
 from rig.policies.spec import Policy
 from rig.policies.view import PolicyFailed, View
 from rig.proxy.services import Ask, Memo, ProxyServices
 from rig.wire.base import Parsed
 from rig.wire.parts import Json
 from rig.wire.thinking import BoundThinking
-from rig.workloads.traces.builder import Builder
-from rig.workloads.traces.threads import Prefixes
 
 MOST_CONVERSATIONS = 256
 MOST_CHARS = 128_000_000
@@ -56,7 +56,6 @@ class _State:
     """A conversation after one of its turns."""
 
     view: View
-    guard: Guard
     services: ProxyServices
     length: int = 0
     shown: list[Message] = field(default_factory=list)
@@ -123,7 +122,6 @@ class Editor:
     ) -> bool:
         """Those that the state has not seen. False if the time ran out before the last."""
         *earlier, last = request.turns
-        state.view.forget_copies()
         for length in (length for length in earlier if length > state.length):
             if now_s() > deadline_s:
                 return False
@@ -144,12 +142,12 @@ class Editor:
         state.length, state.failure, state.unbound = length, None, set()
         state.services.begin_turn(parsed, request.prefixes, length, ask)
         state.services.thinking = state.thinking if request.bound else None
-        state.guard.renew()
+        state.view.guard.renew()
         try:
             state.shown = state.view.of(
                 parsed.messages[:length],
                 state.log.trace.actions,
-                self._told(before, now),
+                self._last_call(before, now),
                 parsed.tools,
             )
         except PolicyFailed as failure:
@@ -168,9 +166,9 @@ class Editor:
             self._run_turns(state, request, None, math.inf)
             self._put_back(request, state)
 
-    def _told(self, before: bytes, now: bytes) -> LastCall | None:
-        if told := self._memo.get(now.hex()):
-            return LastCall(*told)
+    def _last_call(self, before: bytes, now: bytes) -> LastCall | None:
+        if known := self._memo.get(now.hex()):
+            return LastCall(*known)
         if before == now or not (answered := self._usages.get(before)):
             return None
         usage, end_s = answered
@@ -191,8 +189,7 @@ class Editor:
                 if state and (length < len(messages) or state.services.parsed.messages == messages):
                     return state
         services = ProxyServices(self._memo, self._files)
-        guard = Guard(services, POLICY_SECONDS, told=(ValueError,))
-        return _State(View(self._policy, services, guard=guard), guard, services)
+        return _State(View(self._policy, services, seconds=POLICY_SECONDS), services)
 
     def _put_back(self, request: _Request, state: _State) -> None:
         state.chars = sum(len(message["content"]) for message in request.parsed.messages)

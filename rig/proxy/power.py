@@ -1,51 +1,33 @@
-"""Samples the server's cards, and keeps the samples from around the times when a call was open."""
+"""Keeps those samples of the server's cards that are from around a time when a call was open."""
 
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Self
 
-from rig.meters.nvml import Card
+from rig.core.clock import now_s
 from rig.record.schema import PowerSample
 
 INTERVAL_S = 0.1
 
 
 class Power:
-    def __init__(self, cards: Sequence[Card], keep: Callable[[PowerSample], object]) -> None:
-        self._cards, self._keep = cards, keep
-        self._begun = self._ended = 0
-        self._over = threading.Event()
-        self._sampler = threading.Thread(target=self._sample, args=[self._read()], daemon=True)
-
-    def __enter__(self) -> Self:
-        if self._cards:
-            self._sampler.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._over.set()
-        if self._cards:
-            self._sampler.join()
+    def __init__(self, keep: Callable[[PowerSample], object]) -> None:
+        self._keep = keep
+        self._open = 0
+        self._last_open_s = self._last_sample_s = 0.0
+        self._unkept: list[PowerSample] = []
 
     @contextmanager
     def busy(self) -> Iterator[None]:
-        self._begun += 1
+        self._open += 1
         try:
             yield
         finally:
-            self._ended += 1
+            self._last_open_s = now_s()
+            self._open -= 1
 
-    def _read(self) -> list[PowerSample]:
-        return [card.sample() for card in self._cards]
-
-    def _sample(self, unkept: list[PowerSample]) -> None:
-        ended_before, over = 0, False
-        while not over:
-            over, ended = self._over.wait(INTERVAL_S), self._ended
-            now = self._read()
-            if self._begun > ended_before:  # a call was open at some time since the last samples
-                for sample in unkept + now:
-                    self._keep(sample)
-                now = []
-            unkept, ended_before = now, ended
+    def take(self, samples: list[PowerSample]) -> None:
+        wanted = self._open or self._last_open_s > self._last_sample_s
+        for sample in self._unkept + samples if wanted else ():
+            self._keep(sample)
+        self._unkept = [] if wanted else samples
+        self._last_sample_s = min((sample.time_s for sample in samples), default=0)

@@ -10,12 +10,12 @@ from rig.core.ids import digest
 from rig.core.messages import Message, Usage
 from rig.core.recent import Recent
 from rig.core.terminal import plain, say
+from rig.logs.threads import KEY_BYTES, Prefixes, Thread, Untangler, key_of
 from rig.record.folder import RunFolder
-from rig.record.relayed import as_copies
-from rig.record.schema import Block, Call, Line, Relayed, Unrecorded
+from rig.record.proxy_text import as_copies
+from rig.record.schema import Block, Call, Line, RequestText, Unrecorded
 from rig.wire.base import Parsed
 from rig.wire.parts import Json
-from rig.workloads.traces.threads import KEY_BYTES, Prefixes, Thread, Untangler, key_of
 
 MOST_CONVERSATIONS = 1024
 MOST_KEYS = 200_000
@@ -40,7 +40,7 @@ class Prompt:
 
 
 @dataclass
-class Passage:
+class ProxyCall:
     """One call to the server, filled in as it goes."""
 
     kind: Literal["agent", "policy"] = "agent"
@@ -70,7 +70,7 @@ class Recorder:
         self._latest = Recent[tuple[str, str | None], tuple[int, bytes]](MOST_CONVERSATIONS)
         """For each conversation, the number of its latest call, and that line's keys in a row."""
         self._written = Recent[bytes, bool](MOST_KEYS)
-        for line in store.read(Relayed):
+        for line in store.read(RequestText):
             for key in line.texts:
                 self._written.put(bytes.fromhex(key), True)
         self.lost = 0
@@ -90,35 +90,35 @@ class Recorder:
         return True
 
     def record(
-        self, received: Prompt | None, held: str | None, model: str, passages: list[Passage]
+        self, received: Prompt | None, held: str | None, model: str, calls: list[ProxyCall]
     ) -> None:
         """A client's request, as the calls that it led to. The last is the one that it was answered
         by. `held` is the id of a history that it left on the server."""
-        last = passages[-1]
+        last = calls[-1]
         thread = self._untangler.place(received.prefixes) if received else None
         thread = thread or self._by_answer.get(held or "") or Thread()
         thread.reply, thread.failed = last.reply, bool(last.error)
         for name in filter(None, [held, last.answer_id]):
             self._by_answer.put(str(name), thread)
         model = plain(str(model or last.model or UNNAMED))[:200]
-        for passage in passages:
+        for call in calls:
             thread.counts["calls"] += 1
-            line = Relayed(attempt_id=thread.attempt, call=thread.counts["calls"], model=model)
-            line.flags, line.edited = list(map(plain, passage.flags)), passage.edited
+            line = RequestText(attempt_id=thread.attempt, call=thread.counts["calls"], model=model)
+            line.flags, line.edited = list(map(plain, call.flags)), call.edited
             if not (
-                self._keep_text(line, thread, received, passage)
-                and self.keep(self._call(thread, passage))
+                self._keep_text(line, thread, received, call)
+                and self.keep(self._call(thread, call))
             ):
                 self._unrecorded.calls += 1
                 with suppress(OSError):
                     self._store.overwrite(self._unrecorded)
 
     def _keep_text(
-        self, line: Relayed, thread: Thread, received: Prompt | None, passage: Passage
+        self, line: RequestText, thread: Thread, received: Prompt | None, call: ProxyCall
     ) -> bool:
-        if not self._text or not received or not (sent := passage.sent) or passage.error:
+        if not self._text or not received or not (sent := call.sent) or call.error:
             return self.keep(line)
-        prompts = [sent, received] if passage.kind == "agent" and sent is not received else [sent]
+        prompts = [sent, received] if call.kind == "agent" and sent is not received else [sent]
         latest = self._latest.get((thread.attempt, thread.name))
         line.base, row = latest or self._latest.get((thread.attempt, thread.parent)) or (None, b"")
         earlier = [row[at : at + KEY_BYTES] for at in range(0, len(row), KEY_BYTES)]
@@ -129,9 +129,9 @@ class Recorder:
             items.update(
                 zip(prompt.keys, [prompt.parsed.tools, *prompt.prefixes.messages], strict=True)
             )
-        if passage.reply:
-            key = key_of(passage.reply)
-            items[key], line.reply = passage.reply, key.hex()
+        if call.reply:
+            key = key_of(call.reply)
+            items[key], line.reply = call.reply, key.hex()
         new = items.keys() - earlier
         line.texts = {
             key.hex(): json.dumps(items[key]) for key in new if not self._written.get(key)
@@ -140,29 +140,29 @@ class Recorder:
             return False
         for key in new:
             self._written.put(key, True)
-        if passage.kind == "agent" or not latest:
+        if call.kind == "agent" or not latest:
             row = b"".join(key for prompt in prompts for key in prompt.keys)
             self._latest.put((thread.attempt, thread.name), (line.call, row))
         return True
 
-    def _call(self, thread: Thread, passage: Passage) -> Call:
-        usage = passage.usage
+    def _call(self, thread: Thread, call: ProxyCall) -> Call:
+        usage = call.usage
         return Call(
             attempt_id=thread.attempt,
             block=self._block.block,
             arm=self._block.arm,
             task=f"conversation-{thread.attempt}",
             call=thread.counts["calls"],
-            kind=passage.kind,
+            kind=call.kind,
             source="measured",
-            start_s=passage.start_s,
-            end_s=passage.end_s,
+            start_s=call.start_s,
+            end_s=call.end_s,
             prompt_tokens=usage.prompt_tokens if usage else None,
-            cached_tokens=usage.cached_tokens if usage else None,
+            cached_tokens=usage.claimed_cached if usage else None,
             output_tokens=usage.output_tokens if usage else None,
             written_tokens=usage.written_tokens if usage else None,
-            first_token_s=passage.first_token_s,
-            error=passage.error,
+            first_token_s=call.first_token_s,
+            error=call.error,
             conversation=thread.name,
             parent=thread.parent,
         )

@@ -15,7 +15,7 @@ from rig.core.terminal import say
 from rig.proxy.answer import Answer
 from rig.proxy.binding import BETA, Binding, asks_to_drop
 from rig.proxy.editor import CatchingUp, Editor
-from rig.proxy.recorder import Passage, Prompt, Recorder
+from rig.proxy.recorder import Prompt, ProxyCall, Recorder
 from rig.proxy.routes import Route, model_in, route_of
 from rig.proxy.upstream import HOP, NO_ANSWER, Upstream, error_response
 from rig.record.schema import EDIT_REFUSED, POLICY_BEHIND, POLICY_FAILED
@@ -41,7 +41,7 @@ class Relay:
         self._received: Prompt | None = None
         self._held: str | None = None
         self._flags: list[str] = []
-        self._passages: list[Passage] = []
+        self._calls: list[ProxyCall] = []
         """The policy's own calls, an edited request that was refused, and the one that counts."""
 
     async def run(self, editor: Editor | None, recorder: Recorder) -> None:
@@ -96,24 +96,22 @@ class Relay:
         assert self._route
         wire = self._route.wire
         body = self._binding.ask_to_drop(wire, self._model, wire.question(body, max_tokens))
-        passage = Passage("policy", Prompt.of(Parsed(wire, body), self._model), error=LEFT)
-        self._passages.append(passage)
+        call = ProxyCall("policy", Prompt.of(Parsed(wire, body), self._model), error=LEFT)
+        self._calls.append(call)
         try:
-            async with self._upstream.call(
-                self._request, *self._encoded(body, passage)
-            ) as response:
+            async with self._upstream.call(self._request, *self._encoded(body, call)) as response:
                 await response.aread()
             response.headers.pop("content-encoding", None)
-            (answer := Answer(self._route, passage, response)).add(response.content)
-            passage.error = None
+            (answer := Answer(self._route, call, response)).add(response.content)
+            call.error = None
             answer.read()
             if response.status_code in INVALID:
                 self._binding.refused(self._model, body, response.text)
         except NO_ANSWER as error:
-            passage.error = type(error).__name__
-        if passage.error or not passage.reply:
-            raise ValueError(f"its own call of the model failed ({passage.error or 'no reply'})")
-        return str(passage.reply["content"])
+            call.error = type(error).__name__
+        if call.error or not call.reply:
+            raise ValueError(f"its own call of the model failed ({call.error or 'no reply'})")
+        return str(call.reply["content"])
 
     async def _pass_on_edited(self, editor: Editor, received: Prompt, edited: Json | None) -> None:
         """If the server finds fault with a body that the proxy changed, it gets the agent's own."""
@@ -132,42 +130,38 @@ class Relay:
             self._warn(EDIT_REFUSED, reason[:300])
             own = binding.unedited(parsed, model)
             await self._pass_on(None if own in (parsed.body, body) else own)
-        elif not self._passages[-1].error:
+        elif not self._calls[-1].error:
             binding.accepted(model, body)
 
     async def _pass_on(self, body: Json | None, hold_refusal: bool = False) -> str | None:
         """Send a body, or else the client's bytes, and stream the answer back. With `hold_refusal`,
         the text of an answer that calls the request invalid is given, and the client gets none."""
-        self._passages.append(passage := Passage(error=LEFT))
+        self._calls.append(call := ProxyCall(error=LEFT))
         answer, begun = None, False
         try:
-            async with self._upstream.call(
-                self._request, *self._encoded(body, passage)
-            ) as response:
-                answer = self._route and Answer(self._route, passage, response)
+            async with self._upstream.call(self._request, *self._encoded(body, call)) as response:
+                answer = self._route and Answer(self._route, call, response)
                 if hold_refusal and response.status_code in INVALID:
                     return (await response.aread()).decode(errors="replace")
                 begun = True
                 await self._stream_back(response, answer)
-                passage.error = None
+                call.error = None
                 await self._send({"type": "http.response.body"})
         except NO_ANSWER as error:
             # Once the answer has begun, leaving it unfinished cuts the client's connection too.
-            passage.error = type(error).__name__
+            call.error = type(error).__name__
             if not begun:
-                refusal = error_response(
-                    502, f"no answer from {self._upstream.url}: {passage.error}."
-                )
+                refusal = error_response(502, f"no answer from {self._upstream.url}: {call.error}.")
                 await refusal(self._request.scope, self._request.receive, self._send)
         finally:
             if answer:
                 answer.read()
         return None
 
-    def _encoded(self, body: Json | None, passage: Passage) -> tuple[bytes, Passage, str | None]:
+    def _encoded(self, body: Json | None, call: ProxyCall) -> tuple[bytes, ProxyCall, str | None]:
         if body is None:
-            return self._data, passage, None
-        return json.dumps(body).encode(), passage, BETA if asks_to_drop(body) else None
+            return self._data, call, None
+        return json.dumps(body).encode(), call, BETA if asks_to_drop(body) else None
 
     async def _stream_back(self, response: httpx.Response, answer: Answer | None) -> None:
         headers = [(key, value) for key, value in response.headers.raw if key.lower() not in HOP]
@@ -186,19 +180,19 @@ class Relay:
     def _record(
         self, route: Route, editor: Editor | None, recorder: Recorder, edited: Json | None
     ) -> None:
-        if not self._passages or self._passages[-1].kind == "policy":  # the client left before
-            self._passages.append(Passage(error=LEFT, end_s=now_s()))
-        passage, received = self._passages[-1], self._received
-        passage.sent, passage.flags = received, passage.flags + self._flags
-        if received and not passage.error:
+        if not self._calls or self._calls[-1].kind == "policy":  # the client left before
+            self._calls.append(ProxyCall(error=LEFT, end_s=now_s()))
+        call, received = self._calls[-1], self._received
+        call.sent, call.flags = received, call.flags + self._flags
+        if received and not call.error:
             body = edited or received.parsed.body
-            passage.edited = body is not received.parsed.body
-            if passage.dropped:
-                passage.flags.append(DROPPED)
+            call.edited = body is not received.parsed.body
+            if call.dropped:
+                call.flags.append(DROPPED)
                 with suppress(*WRONG_SHAPE):
-                    body = as_read(body, passage.dropped)
+                    body = as_read(body, call.dropped)
             if body is not received.parsed.body:
-                passage.sent = Prompt.of(Parsed(route.wire, body), self._model)
+                call.sent = Prompt.of(Parsed(route.wire, body), self._model)
             if editor:
-                editor.answered(received.prefixes, passage.usage, as_edited=edited is not None)
-        recorder.record(received, self._held, self._model, self._passages)
+                editor.answered(received.prefixes, call.usage, as_edited=edited is not None)
+        recorder.record(received, self._held, self._model, self._calls)

@@ -5,12 +5,13 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
+from rig.core.network import is_loopback
 from rig.proxy.binding import Binding
 from rig.proxy.editor import Editor
 from rig.proxy.power import Power
 from rig.proxy.recorder import Recorder
 from rig.proxy.relay import Relay
-from rig.proxy.upstream import LOOPBACK, Upstream, error_response
+from rig.proxy.upstream import Upstream, error_response
 
 MOST_BYTES = 64_000_000
 
@@ -49,7 +50,7 @@ def _refusal(request: Request) -> JSONResponse | None:
     """A browser names the page that makes a request, and a page cannot forge the Host."""
     headers = request.headers
     from_page = "origin" in headers or headers.get("sec-fetch-site", "none") != "none"
-    if from_page or not LOOPBACK.fullmatch(headers.get("host", "")):
+    if from_page or not is_loopback(headers.get("host", "")):
         return error_response(
             403, "it serves programs on this machine, at 127.0.0.1, and no web page."
         )

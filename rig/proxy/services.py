@@ -9,12 +9,12 @@ from rig.core.files import PRIVATE, write_whole
 from rig.core.ids import digest
 from rig.core.messages import Message
 from rig.core.recent import Recent
-from rig.policies.elsewhere import Elsewhere
+from rig.logs.threads import Prefixes, key_of
+from rig.policies.rough_services import RoughServices
 from rig.policies.view import without_origin
 from rig.wire.base import SOURCE, Parsed
 from rig.wire.parts import Json
 from rig.wire.thinking import BoundThinking
-from rig.workloads.traces.threads import Prefixes, key_of
 
 MOST_MEMOS = 100_000
 MOST_CALLS_TO_CATCH_UP = 3
@@ -47,7 +47,7 @@ class Memo:
             self._keep(key, value)
 
 
-class ProxyServices(Elsewhere):
+class ProxyServices(RoughServices):
     """Only a request's own turn may call the model. An earlier turn gets the answer that it had,
     or else fails, so that a long conversation which is new to the proxy costs a few calls."""
 

@@ -1,6 +1,5 @@
 """The server behind the proxy: a request goes to it, and its answer streams back to the client."""
 
-import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -10,10 +9,10 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 
 from rig.core.clock import now_s
+from rig.core.network import is_loopback
 from rig.proxy.power import Power
-from rig.proxy.recorder import Passage
+from rig.proxy.recorder import ProxyCall
 
-LOOPBACK = re.compile(r"(localhost|127(\.\d+){3}|\[?::1\]?)(:\d+)?", re.IGNORECASE)
 # These describe one connection, and not the message.
 HOP = {b"connection", b"keep-alive", b"proxy-authorization", b"proxy-authenticate", b"te"}
 HOP |= {b"trailer", b"transfer-encoding", b"upgrade"}
@@ -30,26 +29,26 @@ class Upstream:
             limits=httpx.Limits(
                 max_connections=None, max_keepalive_connections=8, keepalive_expiry=2
             ),
-            trust_env=not LOOPBACK.fullmatch(self.url.host),
+            trust_env=not is_loopback(self.url.host),
         )
 
     @asynccontextmanager
     async def call(
-        self, request: Request, data: bytes, passage: Passage, beta: str | None = None
+        self, request: Request, data: bytes, call: ProxyCall, beta: str | None = None
     ) -> AsyncIterator[httpx.Response]:
         """Send `data` with the client's path and headers, and time it until the block ends."""
         with self._power.busy():
-            passage.start_s = now_s()
+            call.start_s = now_s()
             try:
                 response = await self._client.send(self._sent(request, data, beta), stream=True)
                 try:
                     yield response
                 finally:
-                    passage.end_s = now_s()
+                    call.end_s = now_s()
                     with anyio.CancelScope(shield=True):
                         await response.aclose()
             finally:
-                passage.end_s = passage.end_s or now_s()
+                call.end_s = call.end_s or now_s()
 
     def _sent(self, request: Request, data: bytes, beta: str | None) -> httpx.Request:
         scope, root = request.scope, self.url

@@ -7,6 +7,8 @@ from rig.core.errors import BadInput
 from rig.record.reader import read_attempts, read_manifest
 from rig.record.schema import Manifest
 
+# Each shard holds all arms of its tasks, so pairs stay on one card. The report warns of a mix.
+
 
 def differences(old: dict[str, Any], new: dict[str, Any]) -> str:
     return "; ".join(
@@ -26,6 +28,11 @@ def continued(folder: Path, wanted: Manifest) -> Manifest:
     # A folder without attempts belongs to nobody yet: its engine may never have started.
     if attempted:
         stored = read_manifest(folder)
+        if stored.version != wanted.version:
+            raise BadInput(
+                f"{folder} is from the first release, so it can be reported but not continued: "
+                "choose another folder with --out."
+            )
         if changes := differences(stored.fingerprinted, wanted.fingerprinted):
             raise BadInput(
                 f"{folder} holds a different study: {changes}. "
@@ -34,7 +41,7 @@ def continued(folder: Path, wanted: Manifest) -> Manifest:
         arms = {arm.name: arm for arm in stored.arms if arm.name in attempted}
         later = {arm.name: arm.added_later for arm in stored.arms}
         for arm in wanted.arms:
-            if arm.name in measured and not stored.same_arm(arms[arm.name], arm):
+            if arm.name in measured and arms[arm.name].fingerprint != arm.fingerprint:
                 raise BadInput(
                     f"{folder} holds attempts of '{arm.name}' from before its code or settings "
                     "changed. Give the arm another name, or choose another folder with --out."
@@ -43,7 +50,6 @@ def continued(folder: Path, wanted: Manifest) -> Manifest:
             arms[arm.name] = arm.model_copy(update={"added_later": added_later})
         setup = stored.setup if measured else None
         wanted = wanted.model_copy(update={"arms": list(arms.values()), "setup": setup})
-        wanted.defaults = stored.defaults
         wanted.format = max(wanted.format, stored.format)
     return wanted
 

@@ -11,12 +11,12 @@ from rig.core.errors import BadInput
 from rig.core.files import BUNDLED
 from rig.record.folder import safe_name
 from rig.record.reader import L, Record, read_lines
-from rig.record.schema import Attempt, Manifest, Preload, Relayed, Start
+from rig.record.schema import Attempt, Manifest, Preload, RequestText, Start
 from rig.record.scrub import HOST, Scrubber, file_in
 from rig.record.trajectories import Trajectories
-from rig.study.load import PATH_KEYS
-from rig.study.policy_text import links
-from rig.study.settings import TaskSettings
+from rig.settings.load import PATH_KEYS
+from rig.settings.policy_text import links
+from rig.settings.study import TaskSettings
 
 OWN_FILES = "<prefix-rig>"  # stands for the folder of the bundled studies, tasks and templates
 NAMES = ("name", "arm", "task", "id", "repo", "copy_of")  # the fields by which lines are joined
@@ -49,7 +49,7 @@ class Clean:
 
     def _all_text(self, record: Record) -> Iterator[Any]:
         if record.manifest.proxied:
-            yield from (line.texts for f in self.folders for line in read_lines(f, Relayed))
+            yield from (line.texts for f in self.folders for line in read_lines(f, RequestText))
             return
         attempts = sorted(record.attempts, key=lambda attempt: (attempt.task, attempt.valid))
         if record.manifest.source in ("replayed", "predicted"):  # each holds its whole recording
@@ -93,7 +93,7 @@ class Clean:
         if isinstance(line, Attempt):
             texts["lost_facts"] = [fact | {"fact": ""} for fact in fields.pop("lost_facts")]
             fields["trajectory"] = line.trajectory and self.file_name(line.trajectory)
-        elif isinstance(line, Preload | Relayed):
+        elif isinstance(line, Preload | RequestText):
             texts = {
                 key: self.scrubber.value(fields.pop(key))
                 for key in fields.keys() & {"text", "texts"}

@@ -14,11 +14,12 @@ from typing import IO, Any, Self
 from rig.core.errors import BadInput
 from rig.core.files import PRIVATE, opener, write_whole
 from rig.core.ids import digest
+from rig.core.messages import Exchange
 from rig.record.claim import changed_conditions
 from rig.record.reader import L, read_lines, read_manifest
 from rig.record.schema import MANIFEST, ArmEntry, Attempt, Line, PackedViews, Start, policy_file
 from rig.record.trajectories import Packer
-from rig.record.views import Exchange, pack
+from rig.record.views import pack
 
 LOCK = ".lock"
 OVERWRITTEN_BYTES = 64
@@ -140,16 +141,7 @@ class RunFolder:
                 f"{self.folder} was measured on a different set-up: {changes}. "
                 "Choose another folder with --out."
             )
-        elif manifest.source == "predicted" and manifest.defaults == 1 and _not_plain(start):
-            raise BadInput(
-                f"{self.folder} was predicted with the rules of full attention, which are wrong "
-                "for this model. Predict it again, in another folder."
-            )
         self.commit(start)
-
-
-def _not_plain(start: Start) -> bool:
-    return set(start.details["layout"]["groups"]) != {"full"}
 
 
 def _mend_last_line(path: Path) -> None:

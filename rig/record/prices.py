@@ -9,7 +9,7 @@ from pydantic import Field
 from rig.core.errors import BadInput, unknown
 from rig.core.files import BUNDLED, read_mapping, validate
 from rig.record.schema import Call
-from rig.study.settings import Count, Section
+from rig.settings.study import Count, Section
 
 Price = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 PARTS = ("uncached", "cache_read", "cache_write", "output")

@@ -1,7 +1,6 @@
-"""Reads a run folder, finished or not."""
+"""Reads the files of a run folder, finished or not."""
 
 import json
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -12,10 +11,12 @@ from pydantic import ValidationError
 
 from rig.core.errors import BadInput
 from rig.core.files import read_text, validate
+from rig.record.migration import migrate
 from rig.record.schema import (
     FORMAT,
     MANIFEST,
     PROXY_FORMAT,
+    VERSION,
     Attempt,
     Block,
     Burst,
@@ -62,6 +63,9 @@ def read_manifest(folder: Path) -> Manifest:
     manifest = validate(Manifest, data, str(path))
     if registry := manifest.study.get("tasks", {}).get("registry"):  # it may hold a login
         manifest.study["tasks"]["registry"] = registry.rpartition("@")[2]
+    if manifest.version > VERSION:
+        raise BadInput(f"{path} is from a later release. Upgrade prefix-rig.")
+    migrate(manifest, folder)
     return manifest
 
 
@@ -91,37 +95,3 @@ def read_attempts(folder: Path) -> Iterator[Attempt]:
             if attempt.valid and attempt.together > len(block):
                 attempt.valid, attempt.invalid_reason = False, "its block was cut off in writing"
             yield attempt
-
-
-def read_record(folder: Path) -> Record:
-    # Attempts come first: in a run in progress, all that they refer to was written before them.
-    attempts = list(read_attempts(folder))
-    manifest = read_manifest(folder)
-    if manifest.proxied:
-        from rig.record.proxied import proxied_record  # it builds on this module
-
-        return proxied_record(folder, manifest)
-    calls: dict[str | None, list[Call]] = defaultdict(list)
-    for call in read_lines(folder, Call):
-        calls[call.attempt_id].append(call)
-    seen = set()
-    for attempt in (attempt for attempt in attempts if attempt.valid):
-        if attempt.key in seen:
-            raise BadInput(f"{folder} holds {attempt.task} under {attempt.arm} twice.")
-        seen.add(attempt.key)
-        if (found := len(calls[attempt.attempt_id])) != attempt.calls:
-            raise BadInput(
-                f"{folder / Call.file} has {found} calls of attempt {attempt.attempt_id}, "
-                f"which made {attempt.calls}. Was the folder edited, or copied during the run?"
-            )
-    return Record(
-        manifest=manifest,
-        starts=list(read_lines(folder, Start)),
-        blocks=list(read_lines(folder, Block)),
-        attempts=attempts,
-        calls=dict(calls),
-        grades={(grade.task, grade.patch): grade for grade in read_lines(folder, Grade)},
-        preloads=list(read_lines(folder, Preload)),
-        waits=list(read_lines(folder, Wait)),
-        bursts=list(read_lines(folder, Burst)),
-    )

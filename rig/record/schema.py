@@ -1,15 +1,17 @@
 """The files of a run folder. docs/record.md describes each field.
 
-A release may add fields, with defaults. Any other change needs a new FORMAT and a migration.
+A release may add fields, with defaults. Any other change needs a new VERSION and a migration.
 """
 
 from typing import Any, ClassVar, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import AliasChoices, BaseModel, Field
 
 from rig.core.messages import MAIN
-from rig.study.settings import Load
+from rig.settings.study import Load
 
+VERSION = 3
+# The kinds of folder. This one has a file for each trajectory.
 FORMAT = 1
 PACKED_FORMAT = 2  # the same, with views.jsonl in the place of trajectories/
 # A proxy's: calls.jsonl and requests.jsonl, from which the attempts are worked out. In format 3,
@@ -240,7 +242,7 @@ Keys = list[str | tuple[int, int]]
 """Each is a key, or the start and the length of a run of another line's keys."""
 
 
-class Relayed(Line):
+class RequestText(Line):
     """What the proxy saw of one call. Messages and tools go by keys, each with its text once."""
 
     file = "requests.jsonl"
@@ -314,8 +316,8 @@ class ArmEntry(BaseModel):
     edits: bool
     """Whether the policy is meant to change prompts."""
     added_later: bool = False
-    mislabelled: str | None = Field(default=None, exclude=True)
-    """The fingerprint that the second release gave the same behaviour. It is never stored."""
+    sources: str | None = None
+    """The fingerprint under which its files were stored, if a migration has given it another."""
 
     @property
     def uncached(self) -> bool:
@@ -333,8 +335,7 @@ class TaskEntry(BaseModel):
 
 class Manifest(BaseModel):
     format: int = FORMAT
-    defaults: int = 1
-    """2 since agents at once share a cache, and predictions have a scheduler."""
+    version: int = Field(default=1, validation_alias=AliasChoices("version", "defaults"))
     name: str
     source: Source
     study: dict[str, Any]
@@ -349,11 +350,6 @@ class Manifest(BaseModel):
     profile: dict[str, Any] | None = None
     prices: dict[str, Any] | None = None
     setup: Start | None = None
-
-    def same_arm(self, stored: ArmEntry, wanted: ArmEntry) -> bool:
-        """Whether the attempts of one of its arms are of the behaviour that is wanted now."""
-        second = self.defaults > 1 and stored.fingerprint == wanted.mislabelled
-        return second or stored.fingerprint == wanted.fingerprint
 
     @property
     def proxied(self) -> bool:

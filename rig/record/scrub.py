@@ -15,15 +15,20 @@ from rig.record.secrets import START
 
 KEY, HOST, HOME, FOLDER = "KEY-REMOVED", "host.invalid", "~", "FOLDER-REMOVED"
 PIECE = 8  # characters of a key that count as a leak, where an edit has cut it
-PLAIN_WORDS = re.compile(r"[A-Z]?[a-z_-]+")
+PLAIN_WORDS = re.compile(r"[A-Z]?[a-z_:/.-]+|[A-Z_]+")
+FIELD = re.compile(r"[a-z_]+")  # such a key is part of a format, whatever a text sets it to
 USER = r"\w[\w.@-]*"
 LOGIN = re.compile(r"[^\W\d][\w@ -]{2,}(\.\w{5,})?")
+MOUNTS = "var|usr|export|data|nfs|gpfs|lustre|ceph|cluster|net|nas|storage|shared|scratch|mnt"
 HOMES = (
-    rf"(?:/mnt/[a-z]|/[a-z]|/var|/export|[A-Z]:)?(?:/home|/Users)/{USER}"
-    rf"|[A-Za-z]:\\+Users\\+(?:{USER}(?: {USER})+(?=\\)|{USER})"
+    rf"(?:/mnt/[a-z]|/[a-z]|/(?:{MOUNTS})\d*|[A-Z]:)?"
+    rf"(?:/home\d*(?:/users|/people|/[A-Z]{{2,}}(?=/))?|/Users)/{USER}"
+    rf"|(?:[A-Za-z]:\\+[Uu]sers|\\+wsl[\w$.]*\\+[\w.-]+\\+home)\\+"
+    rf"(?:{USER}(?: {USER})+(?=\\)|{USER})"
 )
 # Agents name a project's folder after its whole path, with dashes for the slashes.
-DASHED = r"(?:(?:[A-Z]-|-mnt-[a-z])?-(?:home|Users|root))-[\w.-]+|--(?:home|Users)-[\w.-]+--"
+DASHED = rf"(?:[A-Z]-|-mnt-[a-z]|-(?:{MOUNTS}))?-(?:home|Users|root)-[\w.-]+"
+DASHED += r"|--(?:home|Users)-[\w.-]+--"
 ABSOLUTE = re.compile(r"""(?<![\w:/.~<>-])(?!/testbed/)(?:~|/[^\s/'",;:]+)(?:/[^\s/'",;:]+)+/?""")
 LOG_FILE = re.compile(r"[^/]*\.(?:jsonl?|ndjson|traj|parquet|db)\b")
 
@@ -44,7 +49,9 @@ class Scrubber:
         self._hosts = [name for name in names if len(name) > 7 or re.search(r"[\d.-]", name)]
         self._home = home = str(Path.home()).rstrip("/") or "/root"
         self._dashed_home = re.sub(r"\W", "-", home)
-        self._homes = re.compile(rf"{START}(?:{HOMES}|{re.escape(home)}(?![\w-]))")
+        self._homes = re.compile(
+            rf"(?:{START}|(?<=-[IL])|(?<=\s[ab]))(?:{HOMES}|{re.escape(home)}(?![\w-]))"
+        )
         self._folders = re.compile(rf"{START}(?:{DASHED}|{self._dashed_home}-[\w.-]+)")
         self._users, self._spared = set[str](), set(spared)
         self._secrets: set[str] = set()
@@ -65,7 +72,7 @@ class Scrubber:
         if hash(text) not in self._read:
             shaped, named = (
                 list(secrets.by_shape(text)),
-                [each for each in secrets.by_context(text) if KEY not in each],
+                [s for s in secrets.by_context(text) if KEY not in s and s not in self._spared],
             )
             for secret in shaped + named:
                 self._remember(secret, secret in shaped)
@@ -112,7 +119,7 @@ class Scrubber:
             rules += [("home paths", self._folders, FOLDER), ("home paths", self._homes, HOME)]
         for name in filter(text.__contains__, sorted(self._users, key=len, reverse=True)):
             # In any other spelling, such as a URL's, or cut off. Alone, a plain name may be a word.
-            lead = r"(?:home|Users)(?:[/\\-]+|%2F|%5C)"
+            lead = r"(?:home|Users|pytest-of)(?:[/\\-]+|%2F|%5C)"
             lead += "" if name.isalpha() or text in self._spared else r"|(?<![^\W_])"
             rules.append(
                 ("home paths", rf"(?:{lead}){re.escape(name)}(?:-[\w.-]+)?(?![^\W_])", HOME)
@@ -125,7 +132,7 @@ class Scrubber:
         return text
 
     def _may_hold_home(self, text: str) -> bool:
-        signs = ("home", "Users", "-root-", self._home, self._dashed_home)
+        signs = ("home", "Users", "\\users", "-root-", self._home, self._dashed_home)
         return any(sign in text for sign in signs)
 
     def _words_with_pieces(self, text: str) -> set[str]:
@@ -183,7 +190,10 @@ def _each_text(value: Any, change: Callable[[str], str]) -> Any:
                 value = value if changed == inner else json.dumps(changed)
         return change(value)
     if isinstance(value, dict):
-        return {change(key): _each_text(item, change) for key, item in value.items()}
+        return {
+            key if FIELD.fullmatch(key) else change(key): _each_text(item, change)
+            for key, item in value.items()
+        }
     if isinstance(value, list) and set(map(type, value)) != {int}:
         return [_each_text(item, change) for item in value]
     return value

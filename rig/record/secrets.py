@@ -22,25 +22,33 @@ WORD = re.compile(r"[a-z]{1,15}\d{0,2}|(?:[A-Z][a-z]{2,})+|\w{0,4}|\d{1,8}")
 PRIVATE_KEY = re.compile(
     r"-----BEGIN [A-Z ]*PRIVATE KEY(?s:.{0,9999}?PRIVATE KEY(?: BLOCK)?-----|[\w\s+/=:,\\-]*)"
 )
-QUOTE, VALUE = r"""\\*["']?""", r"[\w+/.~-]"
-# Each is tried only on a text that holds one of its words. Its first group is the secret.
+# In a private key: its whole lines, and its last.
+ENCODED = re.compile(
+    r"(?<!\\)[A-Za-z0-9+/]{32,}=*|(?<!\\)[A-Za-z0-9+/]{8,}=*(?=(?:\s|\\+n)+-----END)"
+)
+QUOTE = r"""\\*["']"""
+# Each is tried only on a text that holds one of its words. Its group is the secret.
 BY_CONTEXT = {
-    ("://",): r"://([^/\s:@]*:[^/\s@]+|[\w-]{16,})@",
-    ("Bearer ", "bearer ", "Basic "): rf"(?:[Bb]earer|: Basic) ({VALUE}{{16,}}=*)",
-    # As a shell or a .env file sets it.
-    ("KEY=", "TOKEN=", "SECRET=", "PASSWORD=", "PASSWD="): (
-        rf"(?:_KEY|APIKEY|TOKEN|SECRET|PASSWORD|PASSWD)={QUOTE}"
-        r"""(?![$/~<{(\[%]|[\w.]+[(\[])([^\s"'\\]{8,})"""
-    ),
-    # As code or a header does, where only a value of letters and digits is taken for one.
-    ("key", "Key", "KEY", "oken", "OKEN", "ecret", "ECRET", "assword", "ASSWORD"): (
-        r"(?:[_-](?:key|Key|KEY)|apikey|apiKey|[Tt]oken|TOKEN|[Ss]ecret|SECRET|[Pp]assword|PASSWORD)"
-        rf"{QUOTE} ?[:=] ?{QUOTE}(?=[\w+/-]*\d[A-Za-z])(?=[\w+/-]*[A-Za-z]\d)"
-        r"([\w+/-]{12,}=*)(?![\w(.\[])"
+    ("://",): r"://([^/\s:@]*:[^/\s]+|[\w-]{16,})@",
+    ("mysql",): r"mysql\w* [^\n]*? -p([^\s$]{6,})",
+    ("curl ",): rf"\s(?:-u|--user) (?:{QUOTE})?([\w.@-]+:[^\s$\"'\\]{{6,}})",
+    ("earer ", "uthorization"): (
+        r"(?:[Bb]earer|uthorization\W+(?:Basic|[Tt]oken)) (?![a-z/]+\b)([\w+/.~-]{16,}=*)"
     ),
 }
+# A value that is set under a name: in a shell, a file of settings, code, a flag or a URL.
+SET = re.compile(
+    r"(?P<name>(?:pass(?:word|wd)|_pass|_pwd|secret|token|key|auth|session)(?:[_-][a-z0-9]{1,6}){0,2})"
+    rf"(?P<sign>(?:{QUOTE})?]?(?:: ?str)? *(?:=>|[:=]) *| |>|\W+value\W*: *)"
+    rf"""(?:{QUOTE}(?P<quoted>[^\n"'\\]{{8,200}}){QUOTE}|(?:{QUOTE})?(?P<bare>[^\s"'\\<]{{8,}}))""",
+    re.IGNORECASE,
+)
+SET_WORDS = ("pass", "pwd", "secret", "token", "key", "auth", "session")
+PLAINLY_SECRET = re.compile(r"pass|pwd|secret|api.?key|(access|auth).token", re.IGNORECASE)
+NO_LITERAL = re.compile(r"[$/~<{(\[%*]|[\w.]+[(\[]|\w+://")
+MIXED = re.compile(r"(?=.*\d[A-Za-z])(?=.*[A-Za-z]\d)[\w+/.-]{12,}=*")
 SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD|PASSWD)S?\d*(_|$)", re.IGNORECASE)
-ABOUT_A_SECRET = re.compile(r"_(NAME|PATH|FILE|DIR|URL|TYPE|MODEL)$", re.IGNORECASE)
+ABOUT_A_SECRET = re.compile(r"_(NAME|PATH|FILE|DIR|URL|ENDPOINT|TYPE|MODEL)$", re.IGNORECASE)
 
 
 def in_environment() -> set[str]:
@@ -56,21 +64,47 @@ def by_shape(text: str) -> Iterator[str]:
     for word in {word for word in text.split() if len(word) >= SHORTEST_SHAPE}:
         yield from (_in_word if len(word) <= LONGEST_CACHED else _in_word.__wrapped__)(word)
     if "PRIVATE KEY" in text:
-        yield from PRIVATE_KEY.findall(text)
+        yield from ENCODED.findall("\n".join(PRIVATE_KEY.findall(text)))
 
 
 def by_context(text: str) -> Iterator[str]:
     for words, pattern in BY_CONTEXT.items():
         if any(word in text for word in words):
             yield from re.findall(pattern, text)
+    if any(word in lower for lower in [text.lower()] for word in SET_WORDS):
+        yield from filter(None, map(_value_of, SET.finditer(text)))
+
+
+def _value_of(found: re.Match[str]) -> str | None:
+    """The more plainly a name says that it holds a secret, the less random the value must look."""
+    before = found.string[max(0, found.start() - 20) : found.start()]
+    name = re.split(r"[^\w-]", before)[-1] + found["name"]
+    value = found["quoted"] or re.split(r"&\w+=|[,;)]+$", found["bare"])[0]
+    if (
+        found["sign"] == " " and name[:2] != "--" and not MIXED.fullmatch(value)
+    ) or ABOUT_A_SECRET.search(name):
+        return None
+    if NO_LITERAL.match(value) or (" " in value and not name.isupper()):
+        return None
+    as_in_shell = name.isupper() and found["sign"].strip(" ") in ("=", ":")
+    if not PLAINLY_SECRET.search(name):
+        random = not _of_words(value) and (MIXED.fullmatch(value) or as_in_shell)
+        # Alone, these names are too common in data.
+        common = name.lower() in ("key", "session") or name.lower().endswith("_id")
+        return value if random and (not common or found["sign"] == "=") else None
+    if _of_words(value) or not re.search(r"[^A-Za-z_.]", value):  # in code, a variable's name
+        return value if as_in_shell and found["sign"] in ("=", ": ") and "." not in value else None
+    return value
+
+
+def _of_words(text: str) -> bool:
+    return all(map(WORD.fullmatch, re.split(r"[-_./ ]", text)))
 
 
 @lru_cache(maxsize=100_000)
 def _in_word(word: str) -> list[str]:
     # A name such as sk-learn-fix-ridge has a key's start, but is made of words.
-    found = [
-        key for key in SHAPES.findall(word) if not all(map(WORD.fullmatch, re.split("[-_]", key)))
-    ]
+    found = [key for key in SHAPES.findall(word) if not _of_words(key)]
     if re.search(r"\d|[A-Z]{8}", word):
         found += (match[0] for match in _known_shapes().finditer(word))
     return found

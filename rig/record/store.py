@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+from rig.core.messages import Exchange
 from rig.record.reader import L, Record
 from rig.record.schema import Attempt, Block, Call, Line, Manifest, Start
-from rig.record.views import Exchange
 
 
 class Store(Protocol):
@@ -35,33 +35,39 @@ class MemoryStore:
 
     folder = Path()
 
-    def __init__(self, manifest: Manifest) -> None:
-        self._manifest = manifest
-        self._lines: dict[type[Line], list[Any]] = defaultdict(list)
+    def __init__(self, exchanges: dict[str, Sequence[Exchange]] | None = None) -> None:
+        """The text of each attempt's calls is kept only if there are `exchanges` to put it in."""
+        self._exchanges = exchanges
+        self.lines: list[Line] = []
 
     def append(self, line: Line) -> None:
-        self._lines[type(line)].append(line)
+        self.lines.append(line)
 
     def commit(self, *lines: Line) -> None:
-        for line in lines:
-            self.append(line)
+        self.lines += lines
 
     def record_start(self, start: Start) -> None:
         self.append(start)
 
     def read(self, kind: type[L]) -> Iterator[L]:
-        return iter(self._lines[kind])
+        return (line for line in self.lines if isinstance(line, kind))
 
     def save(self, name: str, text: str) -> None:
         pass
 
-    def save_trajectory(self, attempt: Attempt, document: object, calls: object) -> None:
-        return None
+    def save_trajectory(
+        self, attempt: Attempt, document: object, calls: Sequence[Exchange]
+    ) -> None:
+        if self._exchanges is not None:
+            self._exchanges[attempt.attempt_id] = calls
 
-    def record(self) -> Record:
-        calls = defaultdict(list)
-        for call in self._lines[Call]:
-            calls[call.attempt_id].append(call)
-        starts, blocks, attempts = (self._lines[kind] for kind in (Start, Block, Attempt))
-        manifest = self._manifest.model_copy(update={"setup": starts[0]})
-        return Record(manifest, starts, blocks, attempts, dict(calls), {}, [])
+
+def record_of(manifest: Manifest, lines: Sequence[Line]) -> Record:
+    kinds: dict[type[Line], list[Any]] = defaultdict(list)
+    for line in lines:
+        kinds[type(line)].append(line)
+    calls = defaultdict(list)
+    for call in kinds[Call]:
+        calls[call.attempt_id].append(call)
+    manifest = manifest.model_copy(update={"setup": kinds[Start][0]})
+    return Record(manifest, kinds[Start], kinds[Block], kinds[Attempt], dict(calls), {}, [])

@@ -14,9 +14,9 @@ from typing import Any
 
 from rig.core.errors import BadInput
 from rig.core.files import read_text
+from rig.record.proxy_text import Requests
 from rig.record.reader import read_lines
-from rig.record.relayed import Requests
-from rig.record.schema import Attempt, PackedViews, Relayed
+from rig.record.schema import Attempt, PackedViews, RequestText
 
 MAX_BYTES = 2_000_000_000
 
@@ -64,7 +64,7 @@ class Trajectories:
                 f"{self._folder} names a trajectory outside itself: {attempt.trajectory}"
             )
         try:
-            if attempt.trajectory == Relayed.file:
+            if attempt.trajectory == RequestText.file:
                 return self._relayed.trajectory(attempt.attempt_id)
             if attempt.trajectory != PackedViews.file:
                 document: dict[str, Any] = json.loads(read_text(path, MAX_BYTES))

@@ -2,29 +2,9 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from rig.core.messages import MAIN, Message
-
-
-@dataclass
-class Exchange:
-    """One request and its reply. Each has a line in calls.jsonl, in the same order."""
-
-    prompt: list[Message] | None = None
-    tools: list[dict[str, Any]] | None = None
-    reply: Message | None = None
-    new: int | None = None
-    """How many of the last messages entered the history after the previous reply."""
-    salt: str = ""
-    prompt_ids: list[int] | None = None
-    output_ids: list[int] | None = None
-    history: int | None = None
-    """How many messages the whole history had. None in a policy's own call, and in a log."""
-    conversation: str = MAIN
-    hashed: dict[str, Any] | None = None
-    """In a log without text: see `Request.hashed`."""
+from rig.core.messages import Exchange, Message, same_start
 
 
 def pack(calls: Sequence[Exchange]) -> dict[str, Any]:
@@ -41,15 +21,15 @@ def pack(calls: Sequence[Exchange]) -> dict[str, Any]:
         table.append(item)
         return alike[-1]
 
-    packed: list[dict[str, Any]] = [
-        vars(call)
-        | {
-            "prompt": [place(message) for message in call.prompt or ()] or None,
-            "tools": call.tools and place(call.tools),
-            "reply": call.reply and place(call.reply),
-        }
-        for call in calls
-    ]
+    packed: list[dict[str, Any]] = []
+    before: list[Message] = []
+    prompt: list[int] = []
+    for call in calls:
+        kept = same_start(call.prompt or [], before)
+        before = call.prompt or []
+        prompt = prompt[:kept] + [place(message) for message in before[kept:]]
+        tools, reply = (item and place(item) for item in (call.tools, call.reply))
+        packed.append(vars(call) | {"prompt": prompt or None, "tools": tools, "reply": reply})
     return {"items": table, "calls": packed}
 
 

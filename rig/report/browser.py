@@ -7,24 +7,22 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import chain
-from operator import eq, indexOf
 from typing import Any
 
 from rig.core.errors import BadInput
-from rig.core.messages import MAIN, Message
+from rig.core.messages import MAIN, Message, same_start
 from rig.record.clean import Clean
 from rig.record.reader import Record
 from rig.record.schema import Attempt, Call
-from rig.report.marks import Marker, previous_calls
-from rig.stats.rows import Row
+from rig.results.marks import Marker, previous_calls
+from rig.results.rows import Column, Row
 
 BUDGET_BYTES = 6_000_000
 MOST_WITH_TEXT = 1000  # attempts
 MOST_CALLS = 200_000
 LIMITS: Sequence[int] = (20_000, 4000, 1500, 600, 200, 0)  # characters of a message
 EXCERPT_BEFORE, EXCERPT_AFTER = 40, 160
-TOTALS = ("wall_s", "net_energy_j", "cost", "resolved", "score")
+TOTALS: tuple[Column, ...] = ("wall_s", "net_energy_j", "cost", "resolved", "score")
 Shown = tuple[str, str]
 """A role and a text."""
 
@@ -109,7 +107,7 @@ class _Task:
         return [(role, _clipped(text, limit)) for role, text in self._texts] if limit else None
 
     def describe(self, attempt: Attempt) -> dict[str, Any]:
-        row = self._rows.get(attempt.attempt_id, {})
+        row = self._rows.get(attempt.attempt_id, Row())
         # As in the tables, the time and energy of a task that ran on a slowed machine are withheld.
         shown = TOTALS if row.get("timed") else TOTALS[2:]
         return {
@@ -119,7 +117,7 @@ class _Task:
             "invalid": None if attempt.valid else attempt.invalid_reason or "no reason was given",
             "slowed": row.get("timed") is False,
             "file": attempt.trajectory,
-            "totals": {key: row[key] for key in shown if _known(row.get(key))},
+            "totals": {key: row.get(key) for key in shown if _known(row.get(key))},
             "calls": list(self._calls(attempt)),
         }
 
@@ -149,7 +147,7 @@ class _Task:
             replies[index] = [] if view["reply"] is None else [places[view["reply"]]]
         for index, (call, base) in enumerate(zip(calls, previous_calls(calls), strict=True)):
             prompt, before = prompts[index], [] if base is None else prompts[base] + replies[base]
-            kept = _shared(prompt, before)
+            kept = same_start(prompt, before)
             edited = kept < len(before) if prompt and base is not None and prompts[base] else None
             marks = marker.marks(call, None if base is None else calls[base], edited)
             found = _figures(call) | {"base": base, "marks": marks or None}
@@ -177,23 +175,18 @@ class _Task:
         """The text around the first difference. The page may lack that part of a long message."""
         if (was, now) not in self._changes:
             sides = self._texts[was], self._texts[now]
-            at = _shared(sides[0][1], sides[1][1])
+            at = same_start(sides[0][1], sides[1][1])
             around = slice(max(0, at - EXCERPT_BEFORE), at + EXCERPT_AFTER)
             self._changes[was, now] = [self._place((role, text[around])) for role, text in sides]
         return self._changes[was, now]
 
 
-def _known(figure: float | None) -> bool:
+def _known(figure: Any) -> bool:
     return figure is not None and not math.isnan(figure)
 
 
 def _varies(loads: Sequence[object], key: str) -> bool:
     return len({getattr(load, key) for load in loads}) > 1
-
-
-def _shared(first: Sequence[object], second: Sequence[object]) -> int:
-    """How many items are the same from the start."""
-    return indexOf(chain(map(eq, first, second), [False]), False)
 
 
 def _figures(call: Call) -> dict[str, Any]:

@@ -14,8 +14,8 @@ from matplotlib.ticker import LogLocator
 from rig.core.files import write_whole
 from rig.core.terminal import plain, plain_console
 from rig.record.clean import scrubber_for
-from rig.report.chart import Chart, Series, as_json, has_points, known
-from rig.report.figures import COLOURS, STYLE
+from rig.report.charts import Chart, Series, as_json, has_points, known
+from rig.report.drawings import COLOURS, STYLE
 from rig.report.glossary import describe_policy
 from rig.report.templates import render
 from rig.report.terminal import PIPED_WIDTH, print_table

@@ -1,35 +1,89 @@
-"""The charts of a run."""
+"""A run's charts as plain data, which the pages and `--export` draw."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 
 from rig.record.reader import Record, read_lines
 from rig.record.schema import PowerSample
-from rig.report.chart import Chart, Series, Values, has_points, known
-from rig.report.columns import column_of, rho_text
-from rig.stats.document import Summary, Sweep
-from rig.stats.pairs import Pairs, paired
-from rig.stats.rows import Row, load_of
+from rig.report.table import in_order, rho_text
+from rig.results.document import Summary, Sweep, difference
+from rig.results.figures import Compared, Key, figure
+from rig.results.pairs import Pairs, paired
+from rig.results.rows import Row, load_of
 
+Values = list[float | None]
 BEST_FEW, MOST_SAMPLES, PAUSE_S = 5, 1500, 60
 RHOS = np.linspace(0, 1, 21)
 SWEPT = {"rho": "ρ that was set", "concurrency": "agents at once", "blocks": "blocks in the cache"}
-UNDER_LOAD = {
-    "uncached_tokens": ("Prefill", "uncached tokens an attempt"),
-    "achieved_rho": ("Hits that survive", "achieved ρ"),
-    "first_token_median_s": ("The usual wait", "first token, median, s"),
-    "first_token_p95_s": ("The long waits", "first token, 95th percentile, s"),
-    "attempts_per_hour": ("Throughput", "attempts an hour"),
+UNDER_LOAD: dict[Key, str] = {
+    "uncached_tokens": "Prefill",
+    "achieved_rho": "Hits that survive",
+    "first_token_median_s": "The usual wait",
+    "first_token_p95_s": "The long waits",
+    "attempts_per_hour": "Throughput",
 }
+CROSSED: dict[Compared, str] = {"model_s": "time", "net_energy_j": "energy"}
 BY_CALL = {
     "prompt": ("Prompt tokens", "tokens", "How much the model is sent."),
     "uncached": ("Uncached tokens", "tokens", "A peak is a long output or a broken prefix."),
     "first_token": ("Time to the first token", "seconds", "The wait in the queue and in prefill."),
 }
+
+
+@dataclass
+class Series:
+    name: str
+    """Of an arm, which gives it its colour."""
+    x: Values
+    y: Values
+    style: Literal["line", "dots", "joined dots"] = "line"
+    bounds: Sequence[list[float] | None] = ()
+    """The 95% interval of each y: a band around a line, and a bar through a dot."""
+    attempts: list[int] | None = None
+    """How many attempts each y is the mean of."""
+    label: str = ""
+    """What to add to the name, where an arm has two series in one chart."""
+    note: str = ""
+    """What the legend says after the name."""
+
+
+@dataclass
+class Chart:
+    name: str
+    title: str
+    caption: str
+    x_label: str
+    y_label: str
+    series: list[Series]
+    x_ticks: list[int] | None = None
+    """Given for a count that doubles, such as that of agents. The axis is then logarithmic."""
+    whole_x: bool = False
+    log_y: bool = False
+    rule: float | None = None
+    """The height of a line across the chart: zero, or a target."""
+    every_arm: bool = False
+    """Whether the arms that the reader did not pick are still drawn, in grey."""
+    spans: dict[str, list[Values]] = field(default_factory=dict)
+    """By arm, the stretches of x to shade. The series are then not those of arms."""
+
+
+def known(values: Iterable[float | None]) -> Values:
+    """As JSON can hold them: NaN becomes None, and digits that nobody reads are dropped."""
+    return [None if v is None or math.isnan(v) else float(f"{v:.8g}") for v in values]
+
+
+def as_json(chart: Chart) -> dict[str, Any]:
+    return vars(chart) | {"series": list(map(vars, chart.series))}
+
+
+def has_points(chart: Chart) -> bool:
+    return any(y is not None for series in chart.series for y in series.y)
 
 
 def charts(
@@ -49,14 +103,14 @@ def charts(
 
 def best_few(summary: Summary) -> list[str]:
     """The arms that a chart shows at first: the baseline, the recommended one and the cheapest."""
-    names = [arm["name"] for arm in sorted(summary["arms"], key=lambda a: a["rank"] or math.inf)]
+    names = [arm["name"] for arm in in_order(summary)]
     recommended = summary["recommendation"]["arm"] or summary["baseline"]
     chosen = list(dict.fromkeys([summary["baseline"], recommended, *names]))
     return chosen if len(chosen) <= BEST_FEW + 2 else chosen[:BEST_FEW]
 
 
 def _trade_off(summary: Summary) -> Iterator[Chart]:
-    cost = column_of(summary["ranked_by"], summary)
+    cost = figure(summary["ranked_by"], summary["prices"])
     ranked = [arm for arm in summary["arms"] if arm["rank"]]
     gains = {
         "tasks resolved": [a["resolved"] and a["resolved"] / a["attempts"] for a in ranked],
@@ -86,7 +140,7 @@ def _break_even(summary: Summary, arms: dict[str, list[Row]]) -> Chart:
         name, live = each["name"], summary["source"] == "measured"
         pairs = Pairs(*paired(arms[summary["baseline"]], arms[name], live), summary["intervals"])
         prompt, cached = pairs.delta("prompt_tokens"), pairs.delta("cached_tokens_alone")
-        line = each["delta_prompt_tokens"] - RHOS * each["delta_cached_tokens_alone"]
+        line = difference(each, "prompt_tokens").delta - RHOS * each["delta_cached_tokens_alone"]
         band = [pairs.method.mean(prompt - rho * cached) for rho in RHOS]
         note = "" if each["rho_star"] is None else f"ρ* = {rho_text(each['rho_star'])}"
         series.append(Series(name, known(RHOS), known(line), bounds=band, note=note))
@@ -102,26 +156,26 @@ def _break_even(summary: Summary, arms: dict[str, list[Row]]) -> Chart:
     return Chart("break_even", "Where each policy breaks even", caption, *axes, series, rule=0)
 
 
-def _runs_at_each_rho(sweep: Sweep, name: str, figure: str) -> Series:
+def _runs_at_each_rho(sweep: Sweep, name: str, key: Compared) -> Series:
     every = (each for point in sweep["points"] for each in point["contrasts"])
     mine = [c for c in every if c["name"] == name and c["achieved_rho"] is not None]
-    x, y = known(c["achieved_rho"] for c in mine), known(c[f"delta_{figure}"] for c in mine)
-    return Series(name, x, y, "dots", [c[f"delta_{figure}_ci"] for c in mine], label="run")
+    x, y = known(c["achieved_rho"] for c in mine), known(difference(c, key).delta for c in mine)
+    return Series(name, x, y, "dots", [difference(c, key).bounds for c in mine], label="run")
 
 
 def _crossings(sweep: Sweep) -> Iterator[Chart]:
     caption = "Each dot is a run at that ρ, with its 95% interval. The line is fitted to them."
-    for key, what, unit in (
-        ("model_s", "time", "model seconds"),
-        ("net_energy_j", "energy", "joules above idle"),
-    ):
+    for key, what in CROSSED.items():
         series = []
         for finding in sweep["findings"] if sweep["over"] == "rho" else ():
             if crossing := finding["crossings"][key]:
                 name, ends = finding["name"], known(finding["achieved_range"])
                 series.append(Series(name, ends, known(crossing["line"]), label="fitted line"))
                 series.append(_runs_at_each_rho(sweep, name, key))
-        title, axes = f"The break-even in {what}", ("achieved ρ", f"extra {unit} an attempt")
+        title, axes = (
+            f"The break-even in {what}",
+            ("achieved ρ", f"{figure(key).heading}: extra for an attempt"),
+        )
         yield Chart(f"rho_sweep.{key}", title, caption, *axes, series, rule=0)
 
 
@@ -130,14 +184,14 @@ def _under_load(sweep: Sweep) -> Iterator[Chart]:
     points = [point for point in sweep["points"] if point[over] is not None]
     x = known(point[over] for point in points)
     ticks = None if over == "rho" else [int(each or 0) for each in x]
-    for key, (title, label) in UNDER_LOAD.items():
+    for key, title in UNDER_LOAD.items():
         series = [
             Series(arm["name"], x, known(p["arms"][i][key] for p in points), "joined dots")
             for i, arm in enumerate(sweep["points"][0]["arms"])
         ]
         caption = "Each dot is the whole study, run at that load."
         name, title = f"concurrency.{key}", f"{title}, by load"
-        yield Chart(name, title, caption, SWEPT[over], label, series, ticks)
+        yield Chart(name, title, caption, SWEPT[over], figure(key).heading, series, ticks)
 
 
 def _by_call(record: Record, arms: dict[str, list[Row]]) -> Iterator[Chart]:

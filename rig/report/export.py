@@ -10,10 +10,10 @@ from typing import Any
 from rig.core.files import write_whole
 from rig.core.terminal import plain
 from rig.record.reader import Record
-from rig.report.figures import draw
+from rig.report.drawings import draw
 from rig.report.papers import as_latex, caption, difference_rows, latex_table, methods
 from rig.report.table import tables
-from rig.stats.document import Summary
+from rig.results.document import Summary
 
 
 def export(
@@ -26,11 +26,19 @@ def export(
     """Markdown and LaTeX have the tables as they are printed. CSV has every figure, unrounded."""
     for name, text in table_files(summary, record).items():
         write_whole(folder / name, text)
-    data = {"arms": summary["arms"], "contrasts": summary["contrasts"], "attempts": attempts}
+    data: dict[str, list[Any]] = {
+        "arms": summary["arms"],
+        "contrasts": summary["contrasts"],
+        "attempts": attempts,
+    }
     if summary["caching"]:
         data["caching"] = summary["caching"]
     for point in summary["sweep"]["points"] if summary["sweep"] else ():
-        load = {"rho": point["rho"], "concurrency": point["concurrency"], "blocks": point["blocks"]}
+        load: Any = {
+            "rho": point["rho"],
+            "concurrency": point["concurrency"],
+            "blocks": point["blocks"],
+        }
         data.setdefault("sweep_arms", []).extend(load | each for each in point["arms"])
         data.setdefault("sweep_contrasts", []).extend(load | each for each in point["contrasts"])
     for name, items in data.items():

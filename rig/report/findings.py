@@ -1,18 +1,16 @@
-"""What a sweep or a calibration found, in plain words."""
+"""What a sweep, a calibration, a repeat or an explanation found, in plain words."""
 
+from collections import defaultdict
 from collections.abc import Iterator
+from statistics import fmean
 from typing import Any
 
-from rig.core.grammar import singular
-from rig.stats.document import Figures, Summary
+from rig.core.grammar import counted
+from rig.record.prices import Prices
+from rig.results.document import Arm, Caveats, Summary
+from rig.results.figures import FIGURES
+from rig.results.subtotals import COUNTS
 
-FIGURES = {
-    "uncached_tokens": "uncached tokens",
-    "wall_s": "wall time",
-    "model_s": "model time",
-    "net_energy_j": "energy above idle",
-    "cost": "cost",
-}
 NO_CROSSING = {"always_saves": "it saves throughout", "always_costs": "it never saves"}
 
 
@@ -22,10 +20,10 @@ def about_sweep(summary: Summary) -> Iterator[str]:
         return
     for finding in sweep["findings"]:
         text = WORDS[sweep["over"]](finding)
-        yield singular(text if source == "measured" else f"{text} [{source}]")
+        yield text if source == "measured" else f"{text} [{source}]"
 
 
-def _crossings(finding: Figures) -> str:
+def _crossings(finding: dict[str, Any]) -> str:
     parts = []
     for figure, found in finding["crossings"].items():
         if found is None:
@@ -37,18 +35,18 @@ def _crossings(finding: Figures) -> str:
             interval = "95% interval {:.2f} to {:.2f}".format(*bounds) if bounds else "no interval"
             side = "below" if found["verdict"] == "saves_below" else "above"
             where = f"it saves {side} ρ = {found['rho']:.2f} ({interval})"
-        parts.append(f"In {FIGURES[figure]}, {where}.")
+        parts.append(f"In {FIGURES[figure].name}, {where}.")
     if not parts:
         return f"{finding['name']} has no crossing yet: that needs a pair with hits at every ρ."
     low, high = finding["achieved_range"]
     return " ".join([f"{finding['name']}, over achieved ρ from {low:.2f} to {high:.2f}:", *parts])
 
 
-def _agents(finding: Figures) -> str:
+def _agents(finding: dict[str, Any]) -> str:
     name, tried, first = finding["name"], finding["tried"], finding["pays_from"]
     if not tried:
         return f"{name} cannot be judged at any number of agents: no pair is complete."
-    start = f"In {FIGURES[finding['figure']]} on this cache, {name}"
+    start = f"In {FIGURES[finding['figure']].name} on this cache, {name}"
     listed = f"(tried: {', '.join(map(str, tried))})"
     if not finding["pays_at"]:
         return f"{start} does not pay with any number of agents {listed}."
@@ -60,10 +58,10 @@ def _agents(finding: Figures) -> str:
     return f"{start} pays from {first} agents, and not yet with {fewer} {listed}."
 
 
-def _sizes(finding: Figures) -> str:
+def _sizes(finding: dict[str, Any]) -> str:
     pays, tried = (", ".join(f"{n:,}" for n in finding[key]) for key in ("pays_at", "tried"))
     where = f"pays with {pays} blocks" if pays else "does not pay with any size of cache"
-    return f"In {FIGURES[finding['figure']]}, {finding['name']} {where} (tried: {tried})."
+    return f"In {FIGURES[finding['figure']].name}, {finding['name']} {where} (tried: {tried})."
 
 
 WORDS = {"rho": _crossings, "concurrency": _agents, "blocks": _sizes}
@@ -72,9 +70,10 @@ WORDS = {"rho": _crossings, "concurrency": _agents, "blocks": _sizes}
 def about_profile(profile: dict[str, Any]) -> Iterator[str]:
     largest = profile["largest"]
     yield (
-        f"{profile['model']} on {profile['conditions'].get('engine')}: {profile['calls']} calls, "
-        f"of up to {largest['prompt_tokens']:,.0f} prompt, {largest['uncached_tokens']:,.0f} "
-        f"uncached and {largest['output_tokens']:,.0f} output tokens."
+        f"{profile['model']} on {profile['conditions'].get('engine')}: "
+        f"{counted(profile['calls'], 'calls')}, of up to {largest['prompt_tokens']:,.0f} prompt, "
+        f"{largest['uncached_tokens']:,.0f} uncached and {largest['output_tokens']:,.0f} output "
+        "tokens."
     )
     for unit, fit in (
         ("Seconds", profile["seconds"]),
@@ -92,3 +91,91 @@ def about_profile(profile: dict[str, Any]) -> Iterator[str]:
         )
     yield f"Reading a cached token costs {profile['ratio']:.2g} of the time of prefilling it."
     yield from (f"Note: {note}" for note in profile["notes"])
+
+
+def repeated_text(found: dict[str, Any]) -> Iterator[str]:
+    if found["same_counts"]:
+        yield "Every count is the same as in the bundle."
+    elif found["expected_same"]:
+        yield "The counts differ from the bundle's, although the turns are fixed."
+    else:
+        yield "The counts differ, as they may with a live model or with several agents at once."
+    if found["same_inputs"] is False:
+        yield "The tasks or recordings are not those that the bundle has the hashes of."
+    for each in found["figures"]:
+        shown = FIGURES[each["figure"]]
+        change = "the same" if each["bundle"] == each["now"] else f"now {shown.number(each['now'])}"
+        yield (f"  {each['arm']}, {shown.name}: {shown.number(each['bundle'])}, {change}")
+
+
+def explanation_text(document: dict[str, Any], top: int) -> Iterator[str]:
+    for arm in document["arms"]:
+        total = arm["uncached_tokens"]
+        yield f"{arm['name']} [{document['source']}]: {total:,} uncached tokens in all"
+        for cause in arm["causes"]:
+            yield f"  {cause['tokens']:>12,}  {cause['tokens'] / total:6.1%}  {cause['cause']}"
+        if share := arm["fixed_prefix_share"]:
+            yield f"  The tools and system prompt are {share:.1%} of the prompt tokens."
+        for found in sorted(arm["breaks"], key=lambda found: -found["tokens"])[:top]:
+            where = f" in message {found['message']} ({found['role']})" if found["role"] else ""
+            yield (
+                f"  {found['task']}, call {found['call']}: {found['cause']}{where}, "
+                f"{found['tokens']:,} tokens"
+            )
+            for label, key in (("after", "before"), ("was", "was"), ("now", "after")):
+                if found[key] is not None:
+                    yield f"    {label:>5} {found[key]!r}"
+        yield from _rest(arm["breaks"], top, "breaks")
+        for fact in arm["lost_facts"][:top]:
+            yield (
+                f"  {fact['task']}: {fact['fact']!r} was dropped at call {fact['dropped']} "
+                f"and used at call {fact['used']}"
+            )
+        yield from _rest(arm["lost_facts"], top, "lost facts")
+        yield ""
+    for spike in sorted(document["provider_spikes"], key=lambda s: -s["uncached_tokens"])[:top]:
+        yield (
+            f"{spike['task']}, call {spike['call']}: the provider reported "
+            f"{spike['uncached_tokens']:,} uncached tokens, for {spike['growth']:,} new ones"
+        )
+    yield from _rest(document["provider_spikes"], top, "spikes")
+    yield from (f"Warning: {warning}" for warning in document["warnings"])
+    yield from (f"Note: {note}" for note in document["notes"])
+
+
+def _rest(items: list[Any], top: int, what: str) -> Iterator[str]:
+    if len(items) > top:
+        yield f"  ... and {counted(len(items) - top, 'more ' + what)}: see --top or --json."
+
+
+def about_marks(arm: Arm) -> Iterator[str]:
+    by_label = defaultdict(list)
+    for each in arm["marks"]:
+        by_label[each["mark"]].append(each)
+    for label, marks in by_label.items():
+        ours = [each["uncached_tokens"] for each in marks]
+        theirs = [each["baseline_uncached_tokens"] for each in marks]
+        beside = "" if None in theirs else f", where the baseline prefilled {fmean(theirs):,.0f}"
+        yield (
+            f"Under {arm['name']}, a call with {label} prefilled {fmean(ours):,.0f} tokens on "
+            f"average (from {min(ours):,} to {max(ours):,}){beside}. See marks in the JSON."
+        )
+
+
+def about_models(models: list[dict[str, Any]], prices: Prices | None) -> Caveats:
+    if not models[1:]:
+        return {"notes": [], "warnings": []}
+    notes, usual = [], models[0]["model"]
+    for each in models:
+        known = (key for key in COUNTS if each[key] is not None)
+        figures = [f"{each[key]:,.0f} {key.replace('_', ' ')}" for key in known]
+        figures += [] if each["cost"] is None else [f"a cost of {each['cost']:,.6g}"]
+        notes.append(
+            f"{each['model']} answered {counted(each['calls'], 'calls')}: {', '.join(figures)}."
+        )
+    unpriced = [each["model"] for each in models if prices and not prices.of(each["model"], usual)]
+    warning = (
+        f"The prices are taken as those of {usual}. There are none for {', '.join(unpriced)}, so "
+        "the whole cost is unknown. A price table takes them under 'models'."
+    )
+    return {"notes": notes, "warnings": [warning] if unpriced else []}

@@ -7,18 +7,16 @@ from rig.record.prices import Prices
 from rig.record.profile import Profile
 from rig.report import page_tables
 from rig.report.browser import pack_attempts
-from rig.report.chart import as_json
-from rig.report.charts import best_few, charts
-from rig.report.columns import column_of
+from rig.report.charts import as_json, best_few, charts
 from rig.report.findings import about_sweep
 from rig.report.glossary import TERMS, describe_policy, title
 from rig.report.self_checks import self_checks
 from rig.report.sentences import about_caching, about_the_run, costs, sentence
-from rig.report.table import table_rows
+from rig.report.table import in_order, table_rows
 from rig.report.templates import render
-from rig.stats.document import Summary
-from rig.stats.rows import attempt_rows, load_of
-from rig.stats.summary import ranked_as_recommended
+from rig.results.document import Summary
+from rig.results.figures import figure
+from rig.results.rows import attempt_rows, load_of
 
 MOST_UNFOLDED, FIRST_ROWS = 12, 8  # arms in a table
 
@@ -26,11 +24,10 @@ MOST_UNFOLDED, FIRST_ROWS = 12, 8  # arms in a table
 def page(summary: Summary, clean: Clean) -> str:
     """`summary` is that of the clean record."""
     record, folders = clean.record, clean.folders
-    summary = ranked_as_recommended(summary)
     prices = Prices(**summary["prices"]) if summary["prices"] else None
     profile = Profile(**summary["profile"]) if summary["profile"] else None
     rows = attempt_rows(record, prices, profile)
-    names = [arm["name"] for arm in page_tables.in_order(summary)]
+    names = [arm["name"] for arm in in_order(summary)]
     contrasts = sorted(summary["contrasts"], key=lambda each: names.index(each["name"]))
     return render(
         "page.html",
@@ -40,7 +37,7 @@ def page(summary: Summary, clean: Clean) -> str:
         terms=TERMS,
         policies={arm.name: describe_policy(arm.policy) for arm in record.manifest.arms},
         load=next((row["load"] for row in rows if load_of(row) == record.manifest.loads[0]), None),
-        cost=column_of(summary["ranked_by"], summary),
+        cost=figure(summary["ranked_by"], summary["prices"]),
         ranking=page_tables.ranking(summary),
         break_evens=page_tables.break_evens(summary),
         latency=page_tables.latency(summary),
@@ -59,6 +56,6 @@ def page(summary: Summary, clean: Clean) -> str:
         leading=names if len(names) <= MOST_UNFOLDED else {*names[:FIRST_ROWS], *best_few(summary)},
         first_shown=best_few(summary),
         viewer=pack_attempts(clean, rows),
-        cost_unit=column_of("cost", summary).unit,
+        cost_unit=figure("cost", summary["prices"]).unit,
         manifest=json.dumps(record.manifest.model_dump(mode="json"), indent=2, ensure_ascii=False),
     )

@@ -1,17 +1,14 @@
 """The page's tables, which have arms as rows."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from rig.report.columns import UNKNOWN, Column, column_of, rho_text
-from rig.stats.document import Figures, Summary
+from rig.report.table import QUALITY, UNDER_LOAD, cell, in_order, rho_text
+from rig.results.document import Arm, Contrast, Summary, difference
+from rig.results.figures import UNKNOWN, Compared, Figure, Key, figure
 
-COSTS = ("uncached_tokens", "cost", "wall_s", "net_energy_j", "peak_prompt_tokens")
-QUALITY = ("facts_kept", "corrections_kept", "reasons_kept")
-OF_A_LIVE_MODEL = ("score", "resolved")
-LATENCY = ("first_token_median_s", "first_token_p95_s", "attempts_per_hour")
-UNDER_LOAD = ("achieved_rho", "uncached_tokens", "cost", *LATENCY, "net_energy_j", "preemptions")
+COSTS: list[Key] = ["uncached_tokens", "cost", "wall_s", "net_energy_j", "peak_prompt_tokens"]
+LATENCY: list[Key] = ["first_token_median_s", "first_token_p95_s", "attempts_per_hour"]
 LOADS = {"rho": "ρ = {:g}", "concurrency": "{} at once", "blocks": "{:,} blocks"}
 SAVES = {
     "saves_below": "where ρ is under ρ*",
@@ -48,14 +45,10 @@ class Table:
     """The name under which each figure is shown, by its key."""
 
 
-def in_order(summary: Summary) -> list[Figures]:
-    return sorted(summary["arms"], key=lambda arm: arm["rank"] or math.inf)
-
-
 def ranking(summary: Summary) -> Table:
-    cost = column_of(summary["ranked_by"], summary)
-    live = OF_A_LIVE_MODEL if summary["source"] == "measured" else ()
-    keys = [key for key in (*QUALITY, *live, "retriever_recall", *COSTS) if key != cost.key]
+    cost = figure(summary["ranked_by"], summary["prices"])
+    live: list[Key] = ["score", "resolved"] if summary["source"] == "measured" else []
+    keys: list[Key] = [*QUALITY, *live, "retriever_recall", *(k for k in COSTS if k != cost.key)]
     several = len(summary["arms"]) > 1
     keys += [] if several else ["prompt_tokens", "cached_tokens", "coverage"]
     columns = _filled(summary, summary["arms"], [*keys, "attempts"])
@@ -63,9 +56,9 @@ def ranking(summary: Summary) -> Table:
     lines = []
     for arm in in_order(summary):
         bar = arm[cost.key] / largest if arm[cost.key] and several else None
-        cells = [Cell(cost.cell(arm), bar=bar)]
-        cells += [_against_baseline(summary, arm, cost)] if several else []
-        cells += [Cell(column.cell(arm)) for column in columns]
+        cells = [Cell(cell(cost, arm), bar=bar)]
+        cells += [_against_baseline(summary, arm)] if several else []
+        cells += [Cell(cell(column, arm)) for column in columns]
         rank = f"{arm['rank']}." if arm["rank"] else "unranked"
         lines.append(Line(arm["name"], cells, rank if several else ""))
     against = [f"Against {summary['baseline']}"] if several else []
@@ -73,43 +66,43 @@ def ranking(summary: Summary) -> Table:
     return Table(headings, lines, _terms([cost, *columns]))
 
 
-def _against_baseline(summary: Summary, arm: Figures, cost: Column) -> Cell:
+def _against_baseline(summary: Summary, arm: Arm) -> Cell:
     if arm["name"] == summary["baseline"]:
         return Cell("baseline")
     contrast = next((each for each in summary["contrasts"] if each["name"] == arm["name"]), None)
     if contrast is None:
         return Cell("not compared", "its caching differs")
     base = next(each for each in summary["arms"] if each["name"] == summary["baseline"])
-    cell = _difference(contrast, cost)
-    delta = contrast[f"delta_{cost.key}"]
+    found, delta = _difference(contrast, key := summary["ranked_by"]), difference(contrast, key)[0]
     if not (arm["rank"] and base["rank"]):  # their means are of different work
-        return Cell(cell.text, f"{cell.below}; pairs: {contrast['pairs']}".lstrip("; "))
-    if not delta or base[cost.key] <= 0:
-        return cell
-    return Cell(f"{cell.text} ({delta / base[cost.key]:+.1%})", cell.below)
+        return Cell(found.text, f"{found.below}; pairs: {contrast['pairs']}".lstrip("; "))
+    if not delta or base[key] <= 0:
+        return found
+    return Cell(f"{found.text} ({delta / base[key]:+.1%})", found.below)
 
 
-def _difference(contrast: Figures, column: Column) -> Cell:
-    delta, bounds = contrast[f"delta_{column.key}"], contrast[f"delta_{column.key}_ci"]
-    interval = " to ".join(column.number(bound, "+") for bound in bounds or ())
-    return Cell(column.number(delta, "+"), "" if delta is None else interval or "no interval")
+def _difference(contrast: Contrast, key: Compared) -> Cell:
+    delta, bounds, _ = difference(contrast, key)
+    interval = " to ".join(figure(key).number(bound, "+") for bound in bounds or ())
+    return Cell(figure(key).number(delta, "+"), "" if delta is None else interval or "no interval")
 
 
 def break_evens(summary: Summary) -> Table:
     contrasts = {each["name"]: each for each in summary["contrasts"]}
-    columns = [column_of(key, summary) for key in ("prompt_tokens", "uncached_tokens")]
+    keys: list[Compared] = ["prompt_tokens", "uncached_tokens"]
+    columns = list(map(figure, keys))
     # What an arm forgets stands beside its saving, so that neither is quoted without the other.
     kept, lines = _filled(summary, summary["arms"], ["facts_kept"]), []
     for arm in (arm for arm in in_order(summary) if arm["name"] in contrasts):
         each = contrasts[arm["name"]]
-        cells = [Cell(SAVES[each["verdict"]]), _rho_star(each), *(Cell(k.cell(arm)) for k in kept)]
-        lines.append(Line(each["name"], cells + [_difference(each, one) for one in columns]))
+        cells = [Cell(SAVES[each["verdict"]]), _rho_star(each), *(Cell(cell(k, arm)) for k in kept)]
+        lines.append(Line(each["name"], cells + [_difference(each, key) for key in keys]))
     headings = [column.heading for column in kept]
     headings += [f"{column.label} against {summary['baseline']}" for column in columns]
     return Table(["Saves prefill", "ρ*", *headings], lines, _terms(columns))
 
 
-def _rho_star(contrast: Figures) -> Cell:
+def _rho_star(contrast: Contrast) -> Cell:
     if (rho := contrast["rho_star"]) is None:
         return Cell(UNKNOWN if contrast["verdict"] == "unknown" else "none")
     interval = " to ".join(map(rho_text, contrast["rho_star_ci"] or ()))
@@ -121,7 +114,7 @@ def latency(summary: Summary) -> Table:
     keys = LATENCY if summary["concurrency"] > 1 else LATENCY[:2]
     columns = _filled(summary, summary["arms"], keys)
     arms = in_order(summary) if columns else []
-    lines = [Line(arm["name"], [Cell(column.cell(arm)) for column in columns]) for arm in arms]
+    lines = [Line(arm["name"], [Cell(cell(column, arm)) for column in columns]) for arm in arms]
     return Table([column.heading for column in columns], lines, _terms(columns))
 
 
@@ -133,7 +126,7 @@ def loads(summary: Summary) -> Table:
     lines = [
         Line(
             arm["name"],
-            [Cell(column.cell(arm)) for column in columns],
+            [Cell(cell(column, arm)) for column in columns],
             "unlimited:" if load is None else f"{LOADS[sweep['over']].format(load)}:",
         )
         for load, arm in every
@@ -141,9 +134,11 @@ def loads(summary: Summary) -> Table:
     return Table([column.heading for column in columns], lines, _terms(columns))
 
 
-def _filled(summary: Summary, arms: list[Figures], keys: Sequence[str]) -> list[Column]:
-    return [column_of(key, summary) for key in keys if any(a.get(key) is not None for a in arms)]
+def _filled(summary: Summary, arms: list[Arm], keys: Sequence[Key]) -> list[Figure]:
+    return [
+        figure(key, summary["prices"]) for key in keys if any(a.get(key) is not None for a in arms)
+    ]
 
 
-def _terms(columns: list[Column]) -> dict[str, str]:
+def _terms(columns: list[Figure]) -> dict[str, str]:
     return {column.key: column.label for column in columns}

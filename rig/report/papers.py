@@ -1,22 +1,19 @@
 """What a paper needs: a table of the differences with their intervals, LaTeX, and the methods."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
+from rig.core.grammar import counted
 from rig.core.terminal import plain
 from rig.record.reader import Record
 from rig.report.glossary import describe_policy
-from rig.stats.document import Figures, Summary
-from rig.stats.words import counted, unit_of
-from rig.study.settings import Study
+from rig.report.table import rho_text
+from rig.results.document import Bounds, Number, Summary, difference
+from rig.results.figures import UNKNOWN, Compared, figure
+from rig.settings.study import Study
 
-DIFFERENCES = {
-    "prompt_tokens": "Δ prompt",
-    "uncached_tokens": "Δ uncached",
-    "cost": "Δ cost",
-    "wall_s": "Δ wall time",
-    "net_energy_j": "Δ energy above idle",
-}
+DIFFERENCES: list[Compared] = ["prompt_tokens", "uncached_tokens", "cost", "wall_s", "net_energy_j"]
 TURNS = {
     "measured": "The model's replies were live",
     "scripted": "The replies were scripted, so the results say nothing of quality",
@@ -43,24 +40,29 @@ LATEX = {c: f"\\{c}" for c in "&%$#_{}"} | {
 
 def difference_rows(summary: Summary) -> list[list[str]]:
     """Each arm less the baseline, for an attempt, with the 95% interval where there is one."""
+    contrasts, shown = summary["contrasts"], {k: figure(k, summary["prices"]) for k in DIFFERENCES}
     columns = {
-        f"delta_{figure}": f"{label}, {unit_of(figure, summary['prices'])}"
-        for figure, label in DIFFERENCES.items()
-    } | {"delta_quality_points": "Δ quality, points", "rho_star": "ρ*"}
-    known = [key for key in columns if any(each[key] is not None for each in summary["contrasts"])]
-    header = [f"Against {summary['baseline']}", "Pairs", *(columns[key] for key in known)]
-    return [header] + [
-        [each["name"], str(each["pairs"]), *(_with_interval(each, key) for key in known)]
-        for each in summary["contrasts"]
+        f"Δ {each.name}{f', {each.unit}' * bool(each.unit)}": [
+            _with_interval(*difference(c, key)[:2], partial(each.number, sign="+"))
+            for c in contrasts
+        ]
+        for key, each in shown.items()
+    }
+    columns["Δ quality, points"] = [
+        _with_interval(c["delta_quality_points"], c["delta_quality_points_ci"], "{:+.1f}".format)
+        for c in contrasts
+    ]
+    columns["ρ*"] = [_with_interval(c["rho_star"], c["rho_star_ci"], rho_text) for c in contrasts]
+    known = {heading: cells for heading, cells in columns.items() if set(cells) - {UNKNOWN}}
+    return [[f"Against {summary['baseline']}", "Pairs", *known]] + [
+        [each["name"], str(each["pairs"]), *(cells[i] for cells in known.values())]
+        for i, each in enumerate(contrasts)
     ]
 
 
-def _with_interval(contrast: Figures, key: str) -> str:
-    if (value := contrast[key]) is None:
-        return "n/a"
-    form = ".2f" if key == "rho_star" else "+,.0f" if abs(value) >= 100 else "+.3g"
-    bounds = contrast.get(f"{key}_ci")
-    return f"{value:{form}}" + (f" ({bounds[0]:{form}} to {bounds[1]:{form}})" if bounds else "")
+def _with_interval(value: Number, bounds: Bounds, text: Callable[[float], str]) -> str:
+    interval = f" ({text(bounds[0])} to {text(bounds[1])})" if bounds else ""
+    return UNKNOWN if value is None else text(value) + interval
 
 
 def caption(summary: Summary) -> str:
@@ -111,8 +113,8 @@ def _statements(summary: Summary, record: Record) -> Iterator[str]:
     yield (
         f"We used prefix-rig{f' {version}' if version else ''} with {summary['model']}{revision} "
         "on "
-        f"{summary['engine']}, for {counted(summary['valid_attempts'], 'attempt')} at "
-        f"{counted(len(tasks), 'task')} under {counted(len(manifest.arms), 'arm')}, with "
+        f"{summary['engine']}, for {counted(summary['valid_attempts'], 'attempts')} at "
+        f"{counted(len(tasks), 'tasks')} under {counted(len(manifest.arms), 'arms')}, with "
         f"{summary['baseline']} as the baseline. {TURNS[summary['source']]}."
     )
     policies = {re.split(r"[:-](?=\d|\w+=)", arm.policy)[0]: arm for arm in reversed(manifest.arms)}
@@ -131,15 +133,17 @@ def _statements(summary: Summary, record: Record) -> Iterator[str]:
             for key in ("uncached", "cache_read", "cache_write", "output")
             if prices[key] is not None
         )
-        yield f"Prices for {counted(prices['per_tokens'], 'token')} were: {', '.join(rates)}."
-    if first := next((c for c in summary["contrasts"] if c["delta_prompt_tokens_ci"]), None):
+        yield f"Prices for {counted(prices['per_tokens'], 'tokens')} were: {', '.join(rates)}."
+    if first := next(
+        (c for c in summary["contrasts"] if difference(c, "prompt_tokens").bounds), None
+    ):
         yield (
             f"Arms were compared on complete pairs, with 95% {summary['intervals']} intervals over "
-            f"{counted(first['clusters'], 'cluster')}, by {first['clustered_by']}."
+            f"{counted(first['clusters'], 'clusters')}, by {first['clustered_by']}."
         )
     if summary["invalid"]:
         yield (
-            f"Faults made {counted(len(summary['invalid']), 'further attempt')} invalid, which no "
+            f"Faults made {counted(len(summary['invalid']), 'further attempts')} invalid, which no "
             "figure counts."
         )
     yield from (f"A warning of the rig: {warning}" for warning in summary["warnings"])
@@ -152,7 +156,7 @@ def _protocol(summary: Summary, record: Record) -> Iterator[str]:
     if summary["source"] == "measured":
         yield (
             f"The agent was mini-swe-agent, at temperature {agent.temperature:g}, with at most "
-            f"{counted(agent.max_calls, 'call')} and {agent.max_seconds:,} s an attempt."
+            f"{counted(agent.max_calls, 'calls')} and {agent.max_seconds:,} s an attempt."
         )
     agents = summary["concurrency"]
     shared = study.protocol.shares_cache(agents)
@@ -161,6 +165,6 @@ def _protocol(summary: Summary, record: Record) -> Iterator[str]:
         f"each {'block of one arm' if shared else 'attempt'} started with a cold prefix cache."
     )
     if size := manifest.setup and manifest.setup.conditions.get("block_size"):
-        yield f"The cache's blocks held {counted(size, 'token')}."
+        yield f"The cache's blocks held {counted(size, 'tokens')}."
     if summary["rho"] < 1:
         yield f"Each call kept its cache with a chance of {summary['rho']:g}."

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rig.record.reader import Record
+from rig.report.doubts import MISSED_SHARE, beside_provider, missed_hits
 from rig.report.sentences import costs
-from rig.stats.document import Summary
-from rig.stats.doubts import MISSED_SHARE, beside_provider, missed_hits
-from rig.stats.rows import Row
-from rig.stats.verdicts import counter_against_samples
+from rig.report.verdicts import counter_against_samples
+from rig.results.document import Summary
+from rig.results.rows import Row
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,21 @@
 """A contrast in plain words."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
-from rig.stats.contrast import BREAK_EVENS
-from rig.stats.document import Figures, Summary
-from rig.stats.intervals import MIN_CLUSTERS
-from rig.stats.quality import GATE_POINTS
-from rig.stats.words import cost_unit, counted
+from rig.core.grammar import counted
+from rig.report.table import rho_text
+from rig.results.contrast import BREAK_EVENS
+from rig.results.document import Contrast, Summary, break_even, difference
+from rig.results.figures import Compared, figure
+from rig.results.intervals import MIN_CLUSTERS
+from rig.results.quality import GATE_POINTS
 
-COSTS = {
-    "uncached_tokens": ("uncached tokens", "+,.0f"),
-    "wall_s": ("s", "+,.2f"),
-    "net_energy_j": ("J above idle", "+,.1f"),
-    "cost": ("in cost", "+,.4g"),
+COSTS: dict[Compared, str] = {
+    "uncached_tokens": "",
+    "wall_s": "",
+    "net_energy_j": " above idle",
+    "cost": " in cost",
 }
 GAINS = {
     "cost": "It is cheaper",
@@ -29,13 +30,13 @@ WHERE = {
 }
 
 
-def sentence(contrast: Figures, source: str = "measured") -> str:
+def sentence(contrast: Contrast, source: str = "measured") -> str:
     """The verdict on one policy. It carries its source, because it will be quoted alone."""
     name = contrast["name"]
     if contrast["verdict"] == "unknown":
         lack = "no pair is complete" if contrast["pairs"] == 0 else "its cached tokens are unknown"
         text = f"{name} cannot be judged: {lack}."
-    elif contrast["verdict"] == "same" and not contrast["delta_uncached_tokens"]:
+    elif contrast["verdict"] == "same" and not difference(contrast, "uncached_tokens").delta:
         text = f"{name} sends and prefills exactly as many tokens as the baseline."
     else:
         text = (
@@ -45,8 +46,11 @@ def sentence(contrast: Figures, source: str = "measured") -> str:
     return text if source == "measured" else f"{text} [{source}]"
 
 
-def _tokens(contrast: Figures) -> str:
-    sent, prefilled = contrast["delta_prompt_tokens"], contrast["delta_uncached_tokens"]
+def _tokens(contrast: Contrast) -> str:
+    sent, prefilled = (
+        difference(contrast, "prompt_tokens").delta,
+        difference(contrast, "uncached_tokens").delta,
+    )
     return (
         f"sends {_change(contrast['prompt_ratio'], sent)} tokens "
         f"{'but' if sent * prefilled < 0 else 'and'} "
@@ -54,11 +58,11 @@ def _tokens(contrast: Figures) -> str:
     )
 
 
-def _scope(contrast: Figures) -> str:
+def _scope(contrast: Contrast) -> str:
     """What happened at this load is said apart from ρ*, which comes from the hits when alone."""
     if not contrast.get("load"):
         return "."
-    delta = contrast["delta_prompt_tokens"] - contrast["delta_cached_tokens_alone"]
+    delta = difference(contrast, "prompt_tokens").delta - contrast["delta_cached_tokens_alone"]
     alone = _change(contrast["uncached_ratio_alone"], delta)
     return f" {contrast['load']}. Alone, with a cache that loses nothing, it prefills {alone}."
 
@@ -75,12 +79,7 @@ def _change(ratio: float | None, delta: float) -> str:
     return f"{percent:.2g}% {direction}" if percent < 1 else f"{percent:.0f}% {direction}"
 
 
-def _digits(rho: float) -> int:
-    """Enough that a break-even inside the range does not read as 0 or 1."""
-    return 2 if 0.005 <= rho < 0.995 else 4
-
-
-def _verdict(contrast: Figures) -> str:
+def _verdict(contrast: Contrast) -> str:
     these, seen = (
         ("those", "those hits") if contrast.get("load") else ("these", "the hits seen here")
     )
@@ -91,7 +90,7 @@ def _verdict(contrast: Figures) -> str:
     if contrast["verdict"] == "always_costs":
         return f"It never saves prefill, whatever share of {these} hits your cache serves."
     rho = contrast["rho_star"]
-    digits = _digits(rho)
+    digits = len(rho_text(rho).partition(".")[2])
     side = "under" if contrast["verdict"] == "saves_below" else "over"
     if bounds := contrast["rho_star_ci"]:
         interval = f", 95% interval {bounds[0]:.{digits}f} to {bounds[1]:.{digits}f}"
@@ -105,10 +104,10 @@ def _verdict(contrast: Figures) -> str:
     )
 
 
-def _doubt(contrast: Figures) -> str:
+def _doubt(contrast: Contrast) -> str:
     if contrast["pairs"] is None:
         return ""
-    if (bounds := contrast["delta_uncached_tokens_ci"]) is None:
+    if (bounds := difference(contrast, "uncached_tokens").bounds) is None:
         return f" Too few tasks for an interval: {contrast['clusters']}, of {MIN_CLUSTERS} needed."
     if bounds[0] < 0 < bounds[1]:
         return (
@@ -118,7 +117,7 @@ def _doubt(contrast: Figures) -> str:
     return ""
 
 
-def _quality(contrast: Figures) -> str:
+def _quality(contrast: Contrast) -> str:
     if contrast["gate"] is None:
         return ""
     low, high = contrast["delta_quality_points_ci"]
@@ -140,27 +139,27 @@ def _quality(contrast: Figures) -> str:
     return text
 
 
-def costs(contrast: Figures, prices: dict[str, Any] | None = None) -> str:
+def costs(contrast: Contrast, prices: dict[str, Any] | None = None, with_rho: bool = True) -> str:
     """The measured differences for an attempt, each with its interval."""
     parts = []
-    for figure, (label, form) in COSTS.items():
-        if (delta := contrast[f"delta_{figure}"]) is not None:
-            bounds = contrast[f"delta_{figure}_ci"]
-            label = f"{cost_unit(prices)} {label}" if figure == "cost" else label
-            form = "+,.0f" if abs(delta) >= 1000 else form
-            interval = f" ({bounds[0]:{form}} to {bounds[1]:{form}})" if bounds else ""
-            parts.append(f"{delta:{form}} {label}{interval}")
+    for key, what in COSTS.items():
+        (delta, bounds, _), shown = difference(contrast, key), figure(key, prices)
+        if delta is not None:
+            interval = " to ".join(shown.number(bound, "+") for bound in bounds or ())
+            parts.append(shown.amount(delta, "+") + what + f" ({interval})" * bool(bounds))
     text = f"An attempt: {', '.join(parts)}." if parts else ""
-    for label, gain in GAINS.items():
-        if where := WHERE.get(contrast[f"{label}_verdict"]):
-            rho, bounds = contrast[f"{label}_rho_star"], contrast[f"{label}_rho_star_ci"]
-            where += "" if rho is None else f" {rho:.{_digits(rho)}f}"
+    for label, key in BREAK_EVENS.items() if with_rho else ():
+        verdict, rho, bounds = break_even(contrast, label)
+        if where := WHERE.get(verdict):
+            where += "" if rho is None else f" {rho_text(rho)}"
             where += " ({:.2f} to {:.2f})".format(*bounds) if bounds else ""
-            low, high = contrast[f"delta_{BREAK_EVENS[label]}_ci"] or (0, 0)
+            low, high = difference(contrast, key).bounds or (0, 0)
             doubt = ", though that may be chance" * (not bounds and low < 0 < high)
-            text += f" {gain} {where}{doubt}."
+            text += f" {GAINS[label]} {where}{doubt}."
     if (kept := contrast.get("facts_kept")) is not None and kept < 1:
-        text += f" It keeps {math.floor(kept * 100)}% of the facts that the agent later used."
+        text += (
+            f" It keeps {figure('facts_kept').number(kept)} of the facts that the agent later used."
+        )
     return text
 
 
@@ -170,13 +169,15 @@ def about_caching(summary: Summary) -> Iterator[str]:
         state = "off" if each["name"] in uncached else "on"
         topic = "on against off" if each["changes"] == "caching" else f"{state} in both"
         text = f"Prefix caching {topic}: {each['name']}, against {each['baseline']},"
-        if each["delta_uncached_tokens"] is None:
+        if difference(each, "uncached_tokens").delta is None:
             yield f"{text} cannot be judged: no pair is complete."
             continue
         # With no hits on one side or both, a break-even in ρ would mislead.
-        no_rho = each | {f"{label}_verdict": "unknown" for label in GAINS}
         load = f" {each['load']}" if each["load"] else ""
-        text += f" {_tokens(each)}{load}.{_quality(each)} {costs(no_rho, summary['prices'])}"
+        text += (
+            f" {_tokens(each)}{load}.{_quality(each)} "
+            f"{costs(each, summary['prices'], with_rho=False)}"
+        )
         yield text if summary["source"] == "measured" else f"{text} [{summary['source']}]"
 
 
@@ -188,12 +189,12 @@ def about_the_run(summary: Summary) -> Iterator[str]:
         )
         if twin["arm_better"] is not None:
             differ = twin["arm_better"] + twin["baseline_better"]
-            text += f" They disagree on {differ} of {counted(twin['pairs'], 'task')}."
+            text += f" They disagree on {differ} of {counted(twin['pairs'], 'tasks')}."
         yield text
     done = summary["valid_attempts"]
     if done < summary["planned_attempts"]:
         hours = summary["study_hours"]
         whole = f" At this pace, the whole study takes {hours:,.2f} hours." if hours else ""
-        yield f"{done} of {summary['planned_attempts']} attempts are done.{whole}"
+        yield f"{done} of {counted(summary['planned_attempts'], 'attempts')} are done.{whole}"
     if summary["index_s"] is not None:
         yield f"Building the indexes took {summary['index_s']:,.1f} s, which no arm is charged."

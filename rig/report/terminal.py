@@ -6,14 +6,13 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from rig.core.grammar import singular
 from rig.core.terminal import plain, plain_console
 from rig.report.findings import about_sweep
 from rig.report.glossary import TERMS, describe_policy, title
 from rig.report.sentences import about_caching, about_the_run, costs, sentence
-from rig.report.table import RANKED_BY, RANKING, tables
-from rig.stats.document import Summary
-from rig.stats.words import cost_unit
+from rig.report.table import beside_rank, tables
+from rig.results.document import Summary
+from rig.results.figures import figure
 
 ARM_WIDTH = 14
 PADDING = 3
@@ -27,7 +26,7 @@ def print_report(summary: Summary) -> None:
         console.width = PIPED_WIDTH
 
     def say(text: str) -> None:
-        console.print(singular(plain(text)), soft_wrap=True)
+        console.print(plain(text), soft_wrap=True)
 
     found, answer = tables(summary), summary["recommendation"]
     say(f"{title(summary)} ({summary['engine'] or 'no engine yet'})\n")
@@ -43,10 +42,8 @@ def print_report(summary: Summary) -> None:
     if "ranking" in found:
         print_table(console, found["ranking"], words="Arm")
         say(f"* No other arm is both cheaper and smaller at its peak. [{summary['source']}]")
-        say(f"{RANKED_BY[answer['by']]}: {TERMS[answer['by']]}")
-        for key, (label, _) in RANKING.items():
-            if label in found["ranking"][0]:
-                say(f"{label}: {TERMS[key]}")
+        for each in (figure(answer["by"]), *beside_rank(summary)):
+            say(f"{each.label}: {each.meaning}")
         say(f"\n{TERMS['rho_star']}")
         say(f"Against {summary['baseline']}, with 95% intervals ({summary['intervals']}):")
     order = [row[1] for row in found.get("ranking", ())]
@@ -54,7 +51,7 @@ def print_report(summary: Summary) -> None:
         say(f"{sentence(contrast, summary['source'])}\n  {costs(contrast, summary['prices'])}\n")
     for text in about_caching(summary):
         say(f"{text}\n")
-    unit = f" Costs are in {cost_unit(summary['prices'])}." * bool(summary["prices"])
+    unit = f" Costs are in {figure('cost', summary['prices']).unit}." * bool(summary["prices"])
     say(f"Counts of attempts and errors are totals; the other figures are means per attempt.{unit}")
     for rows in _side_by_side(found["table"], console.width):
         print_table(console, rows, words=rows[0][0])

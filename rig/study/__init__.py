@@ -1,1 +1,1 @@
-"""A study's settings, and their YAML."""
+"""The live study: the agent, its tasks and their sandboxes, and made-up work for calibration."""

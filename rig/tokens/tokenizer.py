@@ -6,19 +6,18 @@ from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain
-from operator import eq
+from itertools import accumulate, chain
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 import tokenizers
 
-from rig.core.arrays import Ids
+from rig.core.arrays import Ids, Joined
 from rig.core.errors import BadInput
 from rig.core.files import read_text
 from rig.core.ids import digest
-from rig.core.messages import Message, Tools, copy_message
-from rig.study.settings import NO_MODEL, Study
+from rig.core.messages import Exchange, Message, Tools, copy_message, same_start
+from rig.settings.study import NO_MODEL, Study
 from rig.tokens.convert import converted
 from rig.tokens.template import ChatTemplate
 
@@ -30,7 +29,8 @@ QUESTION: Message = {"role": "user", "content": "Go on."}
 
 
 class Tokenizer:
-    """Gives exactly the ids of rendering and tokenizing each prompt in full.
+    """Gives exactly the ids of rendering and tokenizing each prompt in full. A message that it has
+    been given must not be changed in place.
 
     A tokenizer cuts text at special tokens before it does anything else, so the stretches between
     them are tokenized once each. With a separable template, messages are rendered once each too.
@@ -99,6 +99,7 @@ class Tokenizer:
         """Drop the remembered text, which bounds memory and gives each attempt the same start."""
         self._stretches: dict[str, Ids] = {}
         self._opening: _Opening | None = None
+        self._joined = Joined()
         self._replies: dict[Key, tuple[Message, Tools, Ids]] = {}
         self._shortened: dict[tuple[str, float], str] = {}
 
@@ -154,8 +155,25 @@ class Tokenizer:
 
     def prompt_ids(self, messages: list[Message], tools: Tools) -> Ids:
         if self.template.separable and (parts := self._by_message(messages, tools)):
-            return np.frombuffer(b"".join(parts), np.int32)
+            return self._joined.of(parts)
         return np.frombuffer(self._by_stretch([self.template.render(messages, tools)])[0], np.int32)
+
+    def message_starts(self, messages: list[Message], tools: Tools) -> list[int] | None:
+        """The token at which each message starts, if the template renders each by itself."""
+        parts = self._by_message(messages, tools) if self.template.separable else None
+        return [end // 4 for end in accumulate(map(len, parts[:-2]), initial=0)] if parts else None
+
+    def ids_of(self, sent: Exchange) -> tuple[Ids, Ids]:
+        """A request's prompt and its reply."""
+        if hashed := sent.hashed:  # a block's number stands for each of its tokens. 0 is a reply's
+            numbers = np.array(hashed["blocks"], np.int32) % (self.vocabulary_size - 1) + 1
+            prompt = np.repeat(numbers, hashed["size"])[: hashed["prompt_tokens"]]
+            return prompt, np.zeros(hashed["output_tokens"], np.int32)
+        reply = np.array(sent.output_ids or [], np.int32)
+        if not sent.prompt:
+            return np.array(sent.prompt_ids, np.int32), reply
+        prompt = self.prompt_ids(sent.prompt, sent.tools)
+        return prompt, self.reply_ids(sent.reply, sent.tools) if sent.reply else reply
 
     def reply_ids(self, reply: Message, tools: Tools) -> Ids:
         """The tokens that a model would write to give this reply, its end token included."""
@@ -210,10 +228,8 @@ class Tokenizer:
             opening = _Opening(copy_message(messages[0]), tools_text, head, texts[1], tail_ids)
             self._opening = opening
         # Most messages are where they were in the last prompt. Of the rest, most have been seen.
-        rest = messages[1:]
-        same = [*map(eq, rest, opening.last_messages), *[False] * len(rest)][: len(rest)]
-        changed = [i for i, unchanged in enumerate(same) if not unchanged]
-        new = [rest[i] for i in changed if opening.find(rest[i]) is None]
+        kept = same_start(rest := messages[1:], opening.last_messages)
+        new = [message for message in rest[kept:] if opening.find(message) is None]
         if new:
             if not (texts := self.template.pieces([opening.first, *new], tools)):
                 return None
@@ -222,15 +238,12 @@ class Tokenizer:
             ):
                 piece = _Piece(copy_message(message), text, ids if self._at_cut(text) else None)
                 opening.known.setdefault(_key(message), []).append(piece)
-        for kept in (opening.last_messages, opening.last_ids):
-            kept[len(rest) :] = []
-            kept += [None] * (len(rest) - len(kept))
-        for i in changed:
-            found = opening.find(rest[i])
-            assert found
-            opening.last_messages[i], opening.last_ids[i] = found.message, found.ids
-        parts: list[Any] = [opening.head, *opening.last_ids, opening.tail]
-        return None if None in parts else parts
+        pieces = cast(list[_Piece], list(map(opening.find, rest[kept:])))
+        if opening.tail is None or any(piece.ids is None for piece in pieces):
+            return None
+        opening.last_messages[kept:] = rest[kept:]
+        opening.last_ids[kept:] = [piece.ids for piece in pieces]
+        return [opening.head, *opening.last_ids, opening.tail]
 
     def _at_cut(self, text: str) -> bool:
         return not text or bool(self.marker and text.startswith(self.marker))

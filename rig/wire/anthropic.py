@@ -163,11 +163,17 @@ class Anthropic(Wire):
 
     def usage(self, response: Json) -> Usage | None:
         usage = response.get("usage") or {}
-        if (fresh := count(usage, "input_tokens")) is None:
+        # A compaction on the server is paid for too, and is counted only among the iterations.
+        parts = [usage, *(i for i in usage.get("iterations") or () if i["type"] == "compaction")]
+
+        def total(name: str) -> int | None:
+            known = [n for part in parts if (n := count(part, f"{name}_tokens")) is not None]
+            return sum(known) if known else None
+
+        if (fresh := total("input")) is None:
             return None
-        read, written = (count(usage, f"cache_{way}_input_tokens") for way in ("read", "creation"))
-        prompt = fresh + (written or 0) + (read or 0)
-        return Usage(prompt, read, count(usage, "output_tokens"), written)
+        read, written = total("cache_read_input"), total("cache_creation_input")
+        return Usage(fresh + (written or 0) + (read or 0), read, total("output"), written)
 
     def assembled(self, events: Iterable[Json]) -> Json:
         response: Json = {"usage": {}}

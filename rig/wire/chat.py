@@ -49,10 +49,11 @@ def _clean_call(call: Json, place: int) -> Json:
 def openai_usage(usage: Any) -> Usage | None:
     if not isinstance(usage, dict) or (prompt := count(usage, "prompt_tokens")) is None:
         return None
-    cached = count(usage.get("prompt_tokens_details") or {}, "cached_tokens")
+    details = usage.get("prompt_tokens_details") or {}
+    cached, written = count(details, "cached_tokens"), count(details, "cache_write_tokens")
     for name in ("prompt_cache_hit_tokens", "cache_read_input_tokens", "cached_tokens"):
         cached = count(usage, name) if cached is None else cached
-    written = count(usage, "cache_creation_input_tokens")
+    written = count(usage, "cache_creation_input_tokens") if written is None else written
     return Usage(prompt, cached, count(usage, "completion_tokens"), written)
 
 
@@ -122,12 +123,13 @@ class Chat(Wire):
         response: Json = {}
         message: Json = {"content": ""}
         calls: dict[int, Json] = {}
-        finished = False
+        finish_reason, token_ids = None, list[int]()
         for event in events:
             response |= {key: event[key] for key in ("model", "usage", "error") if event.get(key)}
             for choice in (c for c in event.get("choices") or () if not c.get("index")):
-                finished |= bool(choice.get("finish_reason"))
-                delta = choice.get("delta") or {}
+                finish_reason = choice.get("finish_reason") or finish_reason
+                token_ids += choice.get("token_ids") or ()
+                delta = choice.get("delta") or {"content": choice.get("text")}
                 for key in ("content", *REASONING):
                     message[key] = message.get(key, "") + text_of(delta.get(key), None)
                 for part in delta.get("tool_calls") or ():
@@ -136,8 +138,9 @@ class Chat(Wire):
                     function = part.get("function") or {}
                     call["function"]["name"] = function.get("name") or call["function"]["name"]
                     call["function"]["arguments"] += function.get("arguments") or ""
-        response["ended"] = finished
-        return response | {"choices": [{"message": message | {"tool_calls": [*calls.values()]}}]}
+        message["tool_calls"] = [*calls.values()]
+        whole = {"message": message, "finish_reason": finish_reason, "token_ids": token_ids}
+        return response | {"ended": bool(finish_reason), "choices": [whole]}
 
     def question(self, body: Json, max_tokens: int) -> Json:
         limit = "max_completion_tokens" if "max_completion_tokens" in body else "max_tokens"

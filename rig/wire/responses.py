@@ -70,8 +70,9 @@ def read_reply(items: list[Json], gaps: Gaps) -> Message:
 def responses_usage(usage: Json) -> Usage | None:
     if (prompt := count(usage, "input_tokens")) is None:
         return None
-    cached = count(usage.get("input_tokens_details") or {}, "cached_tokens")
-    return Usage(prompt, cached, count(usage, "output_tokens"))
+    details = usage.get("input_tokens_details") or {}
+    cached, written = count(details, "cached_tokens"), count(details, "cache_write_tokens")
+    return Usage(prompt, cached, count(usage, "output_tokens"), written)
 
 
 def _call_id(item: Json) -> str:

@@ -1,1 +1,0 @@
-"""What programs and the command line call."""

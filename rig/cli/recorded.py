@@ -1,0 +1,188 @@
+"""Replaying and predicting recorded turns, for programs and for the command line."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rig.cli.finish import finish
+from rig.core.errors import BadInput
+from rig.core.files import validate
+from rig.core.hub import is_on_this_machine
+from rig.logs.load import load_recordings
+from rig.logs.trace import Trace
+from rig.logs.workload import TraceWorkload
+from rig.measure.loop.job import Job
+from rig.measure.loop.plan import TASKS_PER_SEAT
+from rig.record.reader import read_manifest
+from rig.record.schema import MANIFEST
+from rig.record.whole import read_record
+from rig.report.for_programs import Results
+from rig.settings.load import override
+from rig.settings.study import NO_MODEL, ArmSettings, EngineSettings, ProtocolSettings, Study
+from rig.settings.vllm_flags import flag
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NO_MODEL_GIVEN = "No --model was given, so tokens are those of"
+NEEDS_MODEL = (
+    "how many tokens a cache holds depends on the model. Name the one that you serve with --model, "
+    "or give --profile, --study or --url."
+)
+BYTES_FLAGS = ("--kv-cache-memory-bytes", "--kv-offloading-size")
+EVERY_CALL = 10**6
+SPLIT_SWEEP = "split:every=5/10/20/40"
+FROM_A_RUN = ("model", "revision", "tokenizer", "chat_template", "chat_template_kwargs")
+Paths = str | Path | Sequence[str | Path]
+
+
+def study_for(
+    paths: Sequence[str | Path],
+    policies: Sequence[str],
+    settings: Mapping[str, Any],
+    predicting: bool,
+) -> tuple[Study, list[str]]:
+    """The settings for fixed turns, and what a reader must be told of their defaults."""
+    base: dict[str, Any] = {"model": DEFAULT_MODEL, "chat_template": "chatml.jinja"}
+    notes = [f"{NO_MODEL_GIVEN} {DEFAULT_MODEL}."]
+    if predicting and settings.get("engine.url") and "model" not in settings:
+        settings = {**settings, "model": _served_model(str(settings["engine.url"]))}
+    if "model" in settings:
+        base, notes = {}, []
+    elif run := next((Path(path) for path in paths if Path(path, MANIFEST).is_file()), None):
+        stored, notes = study_of_run(run)
+        base = {key: stored.get(key) for key in FROM_A_RUN}
+        if not predicting:  # how its model is built, but never a program that a folder names
+            kept = ("random_weights", "one_pass_replies")
+            served = (
+                "engine.url" in settings or settings.get("engine.kind", "embedded") != "embedded"
+            )
+            base["engine"] = {} if served else {key: stored["engine"][key] for key in kept}
+    base["agent"] = {"replies": "scripted", "max_calls": EVERY_CALL}
+    fixed = {"engine.kind": "simulated"} if predicting else {}
+    study = override(base, {**settings, **fixed}, policies, "the settings")
+    if predicting and notes and flag(study.engine.args, *BYTES_FLAGS):
+        raise BadInput(NEEDS_MODEL)
+    if study.engine.kind == "simulated" and not predicting:
+        raise BadInput("a replay needs a real engine. For the simulated one, use rig predict.")
+    return study, notes
+
+
+def study_of_run(folder: Path) -> tuple[dict[str, Any], list[str]]:
+    """Its settings, and a note if the tokenizer of the model that a proxy saw is not to be had."""
+    manifest = read_manifest(folder)
+    if manifest.proxied:  # its calls tell which model served most
+        manifest = read_record(folder).manifest
+    model = manifest.study["model"]
+    if not manifest.proxied or is_on_this_machine(model):
+        notes = manifest.setup.notes if manifest.setup else []
+        return manifest.study, [note for note in notes if note.startswith(NO_MODEL_GIVEN)]
+    note = f"{NO_MODEL_GIVEN} {DEFAULT_MODEL}, not of {model}."
+    return manifest.study | {"model": DEFAULT_MODEL, "chat_template": "chatml.jinja"}, [note]
+
+
+def _served_model(url: str) -> str:
+    from rig.measure.engines.client import Client
+
+    client = Client(validate(EngineSettings, {"url": url}, "--url").url or "", timeout_s=30)
+    try:
+        model = client.json("GET", "/v1/models")["data"][0]
+        return str(model.get("root") or model["id"])
+    except (LookupError, TypeError):
+        raise BadInput(f"{url} names no model. Give one with --model.") from None
+
+
+def make_job(
+    paths: Paths,
+    policies: Sequence[str],
+    settings: Mapping[str, Any],
+    predicting: bool,
+    untangle: bool = False,
+) -> Job:
+    """Request logs become conversations if a policy is to be tried on them, or with `untangle`."""
+    if predicting:
+        policies = [SPLIT_SWEEP if policy == "split" else policy for policy in policies]
+    paths = [paths] if isinstance(paths, str | Path) else paths
+    study, notes = study_for(paths, policies, settings, predicting)
+    recordings = load_recordings(paths, study.agent.max_calls, study.protocol.estimate_prefix)
+    if untangle or set(policies) - {"eager"}:
+        recordings.untangle()
+    requests = [request for trace in recordings.traces for request in trace.requests]
+    if requests:
+        study = _as_it_stands(study, recordings.traces)
+    only_ids = requests and not any(request.messages for request in requests)
+    if only_ids and predicting and not {"model", "engine.url"} & settings.keys():
+        study, notes = study.model_copy(update={"model": NO_MODEL, "chat_template": None}), []
+    if predicting:
+        study = study.model_copy(update={"protocol": _for_predicting(study)})
+    other_model = not predicting or (
+        {"model", "engine.url"} & settings.keys() and not study.engine.hosted
+    )
+    study = _with_bound_thinking(study, recordings.traces, own_model=not other_model)
+    workload = TraceWorkload(recordings, "predicted" if predicting else "replayed", notes)
+    if (agents := max(study.protocol.concurrency)) > len(workload.tasks):
+        workload = workload.with_agents(TASKS_PER_SEAT * agents)
+    protocol = study.protocol
+    if predicting and agents > 1 and not protocol.arrival_s and not protocol.take_turns:
+        recorded = (
+            not protocol.tool_pause_s
+            if protocol.recorded_pauses is None
+            else protocol.recorded_pauses
+        )
+        workload.spread_s = workload.usual_pause_s if recorded else protocol.tool_pause_s
+    name = "predict" if predicting else "replay"
+    return Job(name, study, workload, [task.id for task in workload.tasks])
+
+
+def _for_predicting(study: Study) -> ProtocolSettings:
+    protocol, (most, *more) = study.protocol, study.protocol.concurrency
+    if most == 1 and not more and protocol.cache_scope != "block":
+        # All arms of one recording in a row, so that its text is tokenized once.
+        return protocol.model_copy(update={"shards": EVERY_CALL})
+    if study.engine.blocks and not more and not protocol.rho[1:]:
+        # Fewer agents too, to tell from how many on a policy pays.
+        fewer = [2**power for power in range((most - 1).bit_length())]
+        return protocol.model_copy(update={"concurrency": [*fewer, most]})
+    return protocol
+
+
+def _with_bound_thinking(study: Study, traces: list[Trace], own_model: bool) -> Study:
+    """Thinking is bound for the logs' own model, and not for another that is given their turns."""
+    every = [each for trace in traces for each in trace.conversations]
+    wanted = own_model if study.protocol.bound_thinking is None else study.protocol.bound_thinking
+    for trace in every:
+        trace.binds_thinking &= wanted and any("reasoning" in message for message in trace.messages)
+    if not any(trace.binds_thinking for trace in every):
+        return study
+    protocol = study.protocol.model_copy(update={"bound_thinking": True})
+    return study.model_copy(update={"protocol": protocol})
+
+
+def _as_it_stands(study: Study, traces: list[Trace]) -> Study:
+    if conversation := next((trace for trace in traces if trace.turns), None):
+        log = next(trace for trace in traces if trace.requests)
+        raise BadInput(
+            f"{log.id} is a request log and {conversation.id} a trajectory. Give one kind only, "
+            "or a --policy."
+        )
+    return study.model_copy(update={"arms": [ArmSettings(name="recorded", policy="eager")]})
+
+
+def predict(
+    paths: Paths,
+    *,
+    out: str | Path | None = None,
+    policies: Sequence[str] = (),
+    settings: Mapping[str, Any] | None = None,
+) -> Results:
+    """Do what `rig predict` does. `settings` are a study's, by dotted key."""
+    return finish(make_job(paths, policies, settings or {}, predicting=True), out)
+
+
+def replay(
+    paths: Paths,
+    *,
+    out: str | Path | None = None,
+    policies: Sequence[str] = (),
+    settings: Mapping[str, Any] | None = None,
+) -> Results:
+    """Do what `rig replay` does. `settings` are a study's, by dotted key."""
+    return finish(make_job(paths, policies, settings or {}, predicting=False), out)

@@ -1,0 +1,53 @@
+"""Spreads work over the processor's cores."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from multiprocessing import get_context
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import TypeVar
+
+from rig.core.errors import RigError
+
+T = TypeVar("T")
+R = TypeVar("R")
+MOST_CORES = 8  # each needs a tokenizer of its own
+
+
+def on_cores(work: Callable[[Sequence[T]], list[R]], items: Sequence[T]) -> list[R]:
+    """What `work(items)` gives. The first share is done here and shows the progress, and each
+    other in a fork. A program with threads cannot fork safely, and then does it all itself."""
+    forks = sys.platform == "linux" and threading.active_count() == 1
+    cores = min(len(os.sched_getaffinity(0)), MOST_CORES, len(items)) if forks else 1
+    ends = [len(items) * core // cores for core in range(1, cores + 1)]
+
+    def in_fork(share: Sequence[T], parent: Connection) -> None:
+        ours.close()  # so that sending fails once the parent is gone
+        sys.stderr = Path(os.devnull).open("w")  # noqa: SIM115
+        try:
+            parent.send(work(share))
+        except Exception as error:
+            parent.send(error)
+
+    context, children = get_context("fork"), []
+    try:
+        for start, end in pairwise(ends):
+            ours, theirs = context.Pipe(duplex=False)
+            (child := context.Process(target=in_fork, args=[items[start:end], theirs])).start()
+            children.append((child, ours))
+            theirs.close()
+        found = work(items[: ends[0]])
+        for _, pipe in children:
+            if isinstance(answer := pipe.recv(), Exception):
+                raise answer
+            found += answer
+        return found
+    except EOFError:
+        raise RigError("a part of the work was killed, perhaps for lack of memory.") from None
+    finally:
+        for child, _ in children:
+            child.kill()
+            child.join()

@@ -1,0 +1,112 @@
+"""The log that Codex writes, one event a line."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from rig.core.messages import Usage
+from rig.logs.builder import RESTARTED, Builder, time_of
+from rig.logs.formats import Lines, any_object_has
+from rig.logs.trace import Trace
+from rig.wire import RESPONSES
+from rig.wire.parts import count, text_of
+from rig.wire.responses import TOOLS, read_item, role_of
+
+Event = dict[str, Any]
+# Codex adds these in the user's name. They begin no turn.
+CONTEXT = (
+    "<environment_context>",
+    "<user_instructions>",
+    "# AGENTS.md",
+    "<turn_aborted>",
+    "<user_shell_command>",
+    "<skill>",
+    "<subagent_notification>",
+)
+
+
+class Codex:
+    def __init__(self) -> None:
+        self._events: list[Event] = []
+        self._instructions = ""
+        self._undone = 0
+
+    def feed(self, event: Event) -> None:
+        kind, payload = event["type"], event["payload"]
+        if kind == "session_meta" and not self._events:
+            stated = (payload.get("base_instructions") or {}).get("text")
+            self._instructions = stated or payload.get("instructions") or ""
+        elif payload.get("type") == "thread_rolled_back":
+            starts = [i for i, each in enumerate(self._events) if _begins_turn(each)]
+            if undone := starts[len(starts) - min(payload["num_turns"], len(starts)) :]:
+                del self._events[undone[0] :]
+                self._undone += len(undone)
+        else:
+            if kind == "response_item":
+                read_item(payload, None)  # so that a line of a wrong shape is named
+            self._events.append(event)
+
+    def traces(self) -> Iterator[Trace]:
+        log, total = self._opened(), None
+        log.gaps["turns that were rolled back, left out"] += self._undone
+        for event in self._events:
+            payload, log.now_s = event["payload"], time_of(event.get("timestamp"))
+            if event["type"] == "compacted":
+                yield log.finish()
+                log = self._after_compaction(payload)
+            elif event["type"] == "response_item":
+                _add_item(log, payload)
+            elif payload.get("type") == "token_count" and (info := payload.get("info")):
+                repeated, total = info == total, info
+                if log.trace.turns and not log.trace.turns[-1].usage and not repeated:
+                    log.trace.turns[-1].usage = _usage(info["last_token_usage"])
+        yield log.finish()
+
+    def _opened(self) -> Builder:
+        log = Builder()
+        if self._instructions:
+            log.say("system", self._instructions)
+        return log
+
+    def _after_compaction(self, payload: Event) -> Builder:
+        log = self._opened()
+        log.gaps[RESTARTED] += 1
+        for item in payload.get("replacement_history") or ():
+            _add_item(log, item)
+        log.trace.turns.clear()
+        if not payload.get("replacement_history"):
+            log.say("user", payload.get("message") or "")
+        return log
+
+
+def _begins_turn(event: Event) -> bool:
+    item = event["payload"]
+    if event["type"] != "response_item" or item.get("role") != "user":
+        return False
+    return not text_of(item["content"], None).lstrip().startswith(CONTEXT)
+
+
+def _add_item(log: Builder, item: Event) -> None:
+    if item.get("type") == TOOLS and not log.trace.turns:
+        log.trace.tools = [*(log.trace.tools or ()), *map(RESPONSES.read_tool, item["tools"])]
+        return
+    if "role" not in item and role_of(item) in ("user", "system"):
+        log.gaps[f"items of type '{item['type']}', left out"] += 1
+        return
+    message = read_item(item, log.gaps)
+    if message["role"] == "tool":
+        log.result(message["tool_call_id"], message["content"])
+    elif message["role"] != "assistant":
+        log.say(message["role"], message["content"])
+    elif log.last_reply:
+        log.add_to_reply(message)
+    else:
+        log.reply(message)
+
+
+def _usage(usage: Event) -> Usage | None:
+    if (prompt := count(usage, "input_tokens")) is None:
+        return None
+    return Usage(prompt, count(usage, "cached_input_tokens"), count(usage, "output_tokens"))
+
+
+FORMAT = Lines(any_object_has("payload", "type"), Codex)

@@ -1,0 +1,60 @@
+"""Gemini CLI's session files, as JSON or as lines, and its checkpoints."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rig.logs.formats import Document, Lines, Stored, any_object_has
+from rig.logs.formats.gemini.contents import is_contents, read_checkpoint
+from rig.logs.formats.gemini.session import Session
+from rig.logs.trace import Trace
+from rig.wire.parts import Json
+
+CHECKPOINT_KEYS = ("history", "clientHistory")  # of /chat save, and of /restore
+COPIED = "sessions that go on in the .jsonl file of the same name, left out"
+
+
+class Sessions:
+    def __init__(self) -> None:
+        self._sessions: list[Session] = []
+
+    def feed(self, line: Json) -> None:
+        if "projectHash" in line:
+            self._sessions.append(Session())
+        if not self._sessions:
+            raise ValueError("a session must begin with its sessionId and projectHash")
+        self._sessions[-1].feed(line)
+
+    def traces(self) -> Iterator[Trace]:
+        return (trace for session in self._sessions for trace in session.traces())
+
+
+class Checkpoint:
+    def __init__(self) -> None:
+        self._contents: list[Json] = []
+
+    def feed(self, line: Json) -> None:
+        self._contents.append(line)
+
+    def traces(self) -> Iterator[Trace]:
+        yield read_checkpoint(self._contents)
+
+
+def _contents_of(data: Json) -> Any:
+    return next((data[key] for key in CHECKPOINT_KEYS if is_contents(data.get(key))), None)
+
+
+def _was_copied(path: Path) -> bool:
+    """Resuming a .json session copies it to a .jsonl file, and goes on there."""
+    return path.match("session-*.json") and path.with_suffix(".jsonl").is_file()
+
+
+FORMAT = (
+    Stored(_was_copied, lambda path: [Trace(gaps=Counter({COPIED: 1}))]),
+    Lines(any_object_has("sessionId", "projectHash"), Sessions),
+    Lines(is_contents, Checkpoint),
+    Document(
+        lambda data: bool(_contents_of(data)), lambda data: read_checkpoint(_contents_of(data))
+    ),
+)

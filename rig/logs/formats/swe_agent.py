@@ -1,0 +1,29 @@
+"""SWE-agent's trajectories."""
+
+from typing import Any
+
+from rig.logs.builder import Builder
+from rig.logs.formats import Document
+from rig.logs.trace import Trace
+from rig.wire.chat import clean_message
+from rig.wire.parts import count
+
+
+def read_swe_agent(data: dict[str, Any]) -> Trace:
+    log, action = Builder(), None
+    for raw in data["history"]:
+        message = clean_message(raw, log.gaps)
+        if message["role"] == "assistant":
+            log.reply(message, is_call=not raw.get("is_demo"))
+            action = None if raw.get("is_demo") else raw.get("action") or ""
+        elif message["role"] == "user" and log.last_reply and action is not None:
+            log.observe(action.strip(), message["content"])
+        else:
+            log.add(message)  # its call ids repeat, so results go by position
+            if raw.get("is_demo"):
+                log.trace.actions.pop(len(log.trace.messages) - 1, None)
+    log.note_uncounted(count((data.get("info") or {}).get("model_stats") or {}, "api_calls"))
+    return log.finish()
+
+
+FORMAT = Document(lambda data: "history" in data and "messages" not in data, read_swe_agent)

@@ -1,0 +1,83 @@
+"""A log of requests: as it stands, or untangled into conversations for a policy to be tried on."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+
+from rig.core.errors import BadInput
+from rig.core.messages import MAIN, Request
+from rig.logs.builder import Builder, seconds_between
+from rig.logs.threads import Prefixes, Thread, Untangler
+from rig.logs.trace import Trace, Turn
+from rig.wire.base import Piece
+
+NO_REPLY = "requests without their reply, which therefore is not cached"
+
+
+def log_of(requests: Iterable[Request], gaps: Counter[str]) -> Trace:
+    """In the order of their times, if all have one."""
+    ordered = list(requests)
+    if None not in (request.sent_s for request in ordered):
+        ordered.sort(key=lambda request: request.sent_s or 0)
+    if len({request.model for request in ordered}) > 1:  # each model has a cache of its own
+        ordered = [replace(r, salt=f"{r.model} {r.salt or ''}") for r in ordered]
+    trace = Trace(gaps=Counter(gaps))
+    trace.gaps[NO_REPLY] = sum(not (r.reply or r.output_ids or r.hashed) for r in ordered)
+    for before, request in zip([None, *ordered], ordered, strict=False):
+        trace.requests.append(replace(request, pause_s=_pause_s(before, request)))
+    return trace
+
+
+def _pause_s(before: Request | None, request: Request) -> float | None:
+    return seconds_between(before.end_s or before.sent_s, request.sent_s) if before else None
+
+
+def untangled(log: Trace) -> list[Trace]:
+    """A trace for each user. Its rewinds and edited histories are further conversations of it."""
+    if not all(request.messages for request in log.requests):
+        raise BadInput(
+            f"{log.id} holds no text, so no policy can be tried on it. Leave out --policy."
+        )
+    untangler = Untangler()
+    attempts: dict[str, list[tuple[Thread, Request]]] = {}
+    for logged in (request for request in log.requests if not request.by_policy):
+        request = logged
+        if unedited := logged.unedited:  # the usage is that of the edited prompt
+            request = replace(logged, messages=unedited.messages, tools=unedited.tools, usage=None)
+        thread = untangler.place(Prefixes(request.messages or [], request.tools, request.salt))
+        thread.reply = request.reply
+        attempts.setdefault(thread.attempt, []).append((thread, request))
+    traces = [_attempt(calls) for calls in attempts.values()]
+    for number, trace in enumerate(traces, 1):
+        trace.id = trace.repo = f"{log.id}, conversation {number}"
+    return traces
+
+
+def _attempt(calls: list[tuple[Thread, Request]]) -> Trace:
+    latest = dict(calls)
+    traces = {thread: _messages_of(thread, request) for thread, request in latest.items()}
+    main, *others = traces.values()
+    for before, (thread, request) in zip([None, *(r for _, r in calls)], calls, strict=False):
+        trace, length = traces[thread], len(request.messages or ())
+        # Where the log has no response, the next request shows what it was.
+        kept = [m for m in trace.messages[length : length + 1] if m["role"] == "assistant"]
+        reply = request.reply or next(iter(kept), None)
+        main.gaps["calls whose reply is not in the log, taken as one token"] += reply is None
+        trace.turns.append(Turn(length, reply, request.usage, _pause_s(before, request)))
+    main.gaps["requests that rewound or edited their history, each starting a branch"] += len(
+        others
+    )
+    main.others, main.order = others, [thread.name for thread, _ in calls] if others else []
+    return main
+
+
+def _messages_of(thread: Thread, request: Request) -> Trace:
+    log = Builder()
+    log.add_request(
+        [Piece(message, None) for message in request.messages or ()], bool(request.tools)
+    )
+    log.answered_by(request.model)
+    parent = None if thread.name == MAIN else thread.parent
+    return replace(
+        log.trace, turns=[], gaps=Counter(), tools=request.tools, name=thread.name, parent=parent
+    )

@@ -1,0 +1,256 @@
+"""The work of `rig replay` and `rig predict`: recorded turns, sent again. No command is run."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from copy import copy
+from dataclasses import replace
+from functools import cached_property
+from itertools import product, takewhile
+from os.path import commonprefix
+from random import Random
+from typing import Any, TypeVar
+
+from rig.core.checklist import Checklist
+from rig.core.grammar import counted
+from rig.core.ids import digest
+from rig.core.messages import MAIN, Action, Message, Request
+from rig.logs.load import Recordings
+from rig.logs.trace import Trace, Turn
+from rig.measure.call.branches import Conversations
+from rig.measure.call.conversation import Conversation
+from rig.measure.call.stand_ins import OtherAgent
+from rig.measure.engines.base import ContextOverflow
+from rig.measure.workload import Work, Workload
+from rig.policies.guard import OutOfTime
+from rig.policies.view import Recording
+from rig.record.schema import NOT_READ, Source, TaskEntry
+from rig.tokens.template_checks import check_template_on_recordings
+from rig.tokens.tokenizer import Tokenizer
+
+Call = TypeVar("Call", Turn, Request)
+PAUSES_VARY = 0.25
+COPIES = (
+    "Each recording stands for {} agents. Their prompts differ from where the recordings' tasks "
+    "do, so they share no more of the cache than different tasks would."
+)
+
+
+class RecordedWork:
+    tool_s = 0.0
+    patch = None
+
+    def __init__(self, trace: Trace, conversations: Conversations) -> None:
+        self._trace, self._all = trace, conversations
+        self.format_errors = 0
+        conversations.preload = trace.preload
+        self._named = {MAIN: conversations.begin(_recording(trace))}
+
+    def play(self) -> str:
+        try:
+            for request in self._trace.requests:
+                self._named[MAIN].as_recorded(request)
+            actions: dict[str, dict[int, Action]] = defaultdict(dict)
+            for trace, turn in self._trace.calls():
+                conversation, seen = self._conversation_of(trace), actions[trace.name]
+                new = range(len(conversation.history), turn.history)
+                seen.update((i, trace.actions[i]) for i in new if i in trace.actions)
+                history = trace.messages[: turn.history]
+                conversation.fixed(history, seen, trace.tools, turn.reply, turn.pause_s)
+                following = trace.messages[turn.history : turn.history + 1]
+                self.format_errors += any(message["role"] != "assistant" for message in following)
+        except ContextOverflow:
+            return "ContextOverflow"
+        except OutOfTime:
+            return "TimeExceeded"
+        return "Completed"
+
+    def _conversation_of(self, trace: Trace) -> Conversation:
+        if trace.name not in self._named:
+            parent = self._named.get(trace.parent or MAIN, self._named[MAIN])
+            self._named[trace.name] = self._all.branch(parent, trace.name, _recording(trace))
+        return self._named[trace.name]
+
+    def trajectory(self) -> dict[str, Any]:
+        trace = self._trace
+        others = [
+            _stored(each) | {"name": each.name, "parent": each.parent} for each in trace.others
+        ]
+        return _stored(trace) | ({"conversations": others, "order": trace.order} if others else {})
+
+
+def _recording(trace: Trace) -> Recording:
+    turns = trace.turns
+    lengths, replies = [turn.history for turn in turns], [turn.reply for turn in turns]
+    return Recording(trace.messages, trace.actions, lengths, replies, trace.binds_thinking)
+
+
+def _stored(trace: Trace) -> dict[str, Any]:
+    last = [turn.reply for turn in trace.turns[-1:] if turn.reply]
+    info: dict[str, Any] = {"tools": trace.tools, "preload": trace.preload}
+    info["pauses_s"] = [turn.pause_s for turn in trace.turns]
+    info |= {"binds_thinking": True} if trace.binds_thinking else {}
+    messages = trace.messages + last
+    turns = [(turn.history, turn.reply) for turn in trace.turns]
+    if turns != [
+        (i, message) for i, message in enumerate(messages) if message["role"] == "assistant"
+    ]:
+        info["turns"] = turns  # some call left no reply in the history, or some reply was no call
+    for i, action in trace.actions.items():
+        if messages[i]["role"] == "user":  # nothing else may show that it is an observation
+            extra = {"command": action.command, "returncode": action.exit_status}
+            messages[i] = messages[i] | {"extra": extra | {"raw_output": action.output}}
+    return {"trajectory_format": "mini-swe-agent-1.1", "info": info, "messages": messages}
+
+
+class TraceWorkload(Workload):
+    def __init__(self, recordings: Recordings, source: Source, notes: Sequence[str] = ()) -> None:
+        self.recordings = recordings
+        self._traces = {trace.id: trace for trace in recordings.traces}
+        self.source, self.memories = source, {}
+        self.tasks = [
+            TaskEntry(id=t.id, repo=t.repo, content=_content(t)) for t in recordings.traces
+        ]
+        self.details: dict[str, Any] = {"recordings": _reported(recordings)}
+        self.notes = [
+            *notes,
+            *(f"In the recordings: {counted(n, what)}." for what, n in recordings.gaps.items()),
+        ]
+        self.warnings = [NOT_READ + problem for problem in recordings.problems]
+
+    def fingerprint(self) -> str:
+        """Of the content alone, so that renaming a file changes nothing."""
+        contents = sorted(str(task.content) for task in self.tasks)
+        return digest(contents + ["agents start apart"] * bool(self.spread_s))
+
+    def keep_names(self, stored: Sequence[TaskEntry]) -> None:
+        """A recording is known by its content."""
+        by_content = defaultdict(list)
+        for task in self.tasks:
+            by_content[task.content].append(self._traces[task.id])
+        self._traces = {task.id: by_content[task.content].pop(0) for task in stored}
+        self.tasks = list(stored)
+        for task in stored:
+            self._traces[task.id] = replace(self._traces[task.id], id=task.copy_of or task.id)
+
+    def with_agents(self, count: int) -> "TraceWorkload":
+        """The same work with at least `count` attempts, as whole sets of copies."""
+        more, copies = copy(self), math.ceil(count / len(self.tasks))
+        more.tasks, more._traces = list(self.tasks), dict(self._traces)
+        for number, task in product(range(1, copies), self.tasks):
+            name, content = f"{task.id}, copy {number}", digest([task.content, number])
+            more.tasks.append(TaskEntry(id=name, repo=task.repo, content=content, copy_of=task.id))
+            more._traces[name] = replace(self._traces[task.id], copy=number)
+        if copies > 1:
+            more.notes = [*self.notes, COPIES.format(copies)]
+        return more
+
+    def out_of_step(self, length_s: float) -> "TraceWorkload":
+        """The same work for a server that has long been in use. Its agents are at any point of
+        conversations of this length, and no two keep the same time."""
+        random, apart = Random(0), copy(self)
+
+        def varied(call: Call) -> Call:
+            factor = random.uniform(1 - PAUSES_VARY, 1 + PAUSES_VARY)
+            return replace(call, pause_s=call.pause_s and call.pause_s * factor)
+
+        def with_own_pauses(trace: Trace) -> Trace:
+            turns, requests = list(map(varied, trace.turns)), list(map(varied, trace.requests))
+            others = list(map(with_own_pauses, trace.others))
+            return replace(trace, turns=turns, requests=requests, others=others)
+
+        apart._traces = {name: with_own_pauses(trace) for name, trace in self._traces.items()}
+        apart.spread_s = length_s
+        return apart
+
+    @property
+    def usual_pause_s(self) -> float:
+        """The length of the pause that an agent is in, at a moment chosen at random."""
+        pauses = [call.pause_s or 0 for call in _calls(self.recordings)]
+        return sum(pause**2 for pause in pauses) / (sum(pauses) or 1)
+
+    def original(self, task: str) -> str:
+        return self._traces[task].id
+
+    @cached_property
+    def _common(self) -> int:
+        """How many characters all the recordings' tasks begin with."""
+        first = {_task_text(trace) for trace in self.recordings.traces}
+        return len(commonprefix(list(first))) if len(first) > 1 else 0  # noqa: RUF071
+
+    def check_template(self, tokenizer: Tokenizer, checks: Checklist) -> None:
+        traces = [each for trace in self.recordings.traces for each in trace.conversations]
+        prompts = [trace.messages for trace in traces if trace.messages]
+        prompts += [r.messages for trace in traces for r in trace.requests if r.messages]
+        checks.do("chat template", lambda: check_template_on_recordings(tokenizer, prompts))
+
+    def pretokenize(self, task: str, tokenizer: Tokenizer) -> None:
+        # The whole recording is one batch, which the tokenizer spreads over all cores.
+        trace = self._traces[task]
+        last = [turn.reply for turn in trace.turns[-1:] if turn.reply]
+        if trace.messages:
+            tokenizer.prompt_ids(trace.messages + last, trace.tools)
+
+    def work(self, task: str, conversations: Conversations) -> AbstractContextManager[Work]:
+        trace = self._traces[task]
+        if trace.copy:
+            conversations.shared.other_agent = OtherAgent(
+                trace.copy, _up_to_task(trace, self._common)
+            )
+        return nullcontext(RecordedWork(trace, conversations))
+
+
+def _calls(recordings: Recordings) -> list[Turn | Request]:
+    calls: list[Turn | Request] = [turn for trace in recordings.traces for _, turn in trace.calls()]
+    return calls + [request for trace in recordings.traces for request in trace.requests]
+
+
+def _reported(recordings: Recordings) -> dict[str, Any]:
+    """The providers' own counts, in their own tokens, over the calls that have them."""
+    calls = _calls(recordings)
+    usages = [call.usage for call in calls if call.usage]
+
+    def total(name: str) -> int | None:
+        counts = [getattr(usage, name) for usage in usages]
+        return sum(counts) if counts and None not in counts else None
+
+    return {
+        "trajectories": len(recordings.traces),
+        "gaps": dict(recordings.gaps),
+        "problems": recordings.problems,
+        "without_times": sum(
+            {turn.pause_s for turn in trace.turns} | {r.pause_s for r in trace.requests} <= {None}
+            for trace in recordings.traces
+        ),
+        "estimated_prefix_tokens": recordings.estimated_tokens,
+        "calls": len(calls),
+        "calls_with_usage": len(usages),
+        **{name: total(name) for name in ("prompt_tokens", "cached_tokens", "output_tokens")},
+    }
+
+
+def _content(trace: Trace) -> str:
+    lengths = [turn.history for turn in trace.turns]
+    content = [trace.messages, lengths, trace.turns[-1:], trace.tools, trace.requests]
+    content += [
+        request.hashed or request.reply
+        for request in trace.requests
+        if request.hashed or request.reply
+    ]
+    return digest(content + [[_content(other), other.parent] for other in trace.others])
+
+
+def _task_text(trace: Trace) -> str:
+    return next((m["content"] for m in _first_prompt(trace) if m["role"] == "user"), "")
+
+
+def _first_prompt(trace: Trace) -> list[Message]:
+    return trace.messages or next((request.messages or [] for request in trace.requests), [])
+
+
+def _up_to_task(trace: Trace, common: int) -> list[Message]:
+    """Its first prompt, cut off where another task would differ."""
+    opening = list(takewhile(lambda message: message["role"] != "user", _first_prompt(trace)))
+    cut = {"role": "user", "content": _task_text(trace)[:common] + "\ue000"}
+    return [*opening, cut] if _first_prompt(trace) else []

@@ -1,0 +1,1 @@
+"""Takes measurements: the loop, the path of a call, the engines and the meters."""

@@ -1,0 +1,38 @@
+"""Engines: what answers a prompt, and says how much of it came from the cache."""
+
+from importlib import import_module
+
+from rig.core.errors import BadInput, unknown
+from rig.core.registry import members
+from rig.measure.engines.base import Engine
+from rig.settings.study import Study
+
+KINDS = "rig.measure.engines.kinds"
+# The settings that only some engines take, and the message for the others.
+ONLY_FOR = {
+    "engine.url": "the {} engine has no URL. Add --engine vllm.",
+    "engine.block_size": "block_size is for rig predict. vLLM takes it in engine.args.",
+    "engine.blocks": "blocks is for rig predict and for vLLM.",
+    "engine.version": "engine.version is for rig predict. A server tells its own.",
+    "engine.hosted": "engine.hosted is for rig predict.",
+    "protocol.blocks": "only rig predict sweeps blocks. Replay each size into a folder of its own.",
+    "engine.random_weights": "random_weights is for the embedded engine.",
+    "agent.force_tool_call": "agent.force_tool_call needs a server as engine.",
+    "agent.sampling": "agent.sampling needs a server as engine.",
+    "protocol.concurrency": "the {} engine keeps one prompt. Concurrency needs a server.",
+}
+
+
+def engine_for(study: Study) -> type[Engine]:
+    """The study's kind of engine, if that can run the study."""
+    kind = study.engine.kind
+    if kind not in members(KINDS):
+        raise BadInput(unknown("engine.kind", kind, members(KINDS)))
+    engine: type[Engine] = import_module(f"{KINDS}.{kind}").ENGINE
+    for key, refusal in ONLY_FOR.items():
+        section, name = key.split(".")
+        given = getattr(study, section).model_dump(exclude_defaults=True)
+        if name in given and key not in engine.takes:
+            raise BadInput(refusal.format(kind))
+    engine.check(study)
+    return engine

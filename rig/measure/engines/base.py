@@ -1,0 +1,133 @@
+"""The interface of every engine."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+from rig.cache.layout import Layout
+from rig.core.arrays import Ids
+from rig.core.clock import Clock
+from rig.core.errors import BadInput, RigError
+from rig.core.messages import MAIN, Message, Tools
+from rig.settings.study import Study
+from rig.tokens.tokenizer import Tokenizer
+
+
+class EngineFault(RigError):
+    """The engine failed, through no fault of the policy or the model."""
+
+
+class Refused(EngineFault):
+    """The engine is up, and rejected the request."""
+
+
+class Busy(EngineFault):
+    """The engine asks its clients to come back later."""
+
+    def __init__(self, text: str, retry_after_s: float) -> None:
+        super().__init__(text)
+        self.retry_after_s = retry_after_s
+
+
+class ContextOverflow(RigError):
+    """The prompt does not fit the context, so the engine computed nothing."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    prompt_tokens: int
+    cached_tokens: int | None
+    output_tokens: int
+    first_token_s: float | None
+    finish_reason: str | None
+    message: Message = field(default_factory=dict)
+    """The answer to `chat`."""
+    token_ids: list[int] = field(default_factory=list)
+    """What `extend` left in the cache behind the prompt."""
+    written_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class EngineFacts:
+    max_context: int
+    block_size: int | None
+    """The unit in which the cache hits, in tokens."""
+    conditions: dict[str, Any]
+    """What must stay the same for two measurements to share a table."""
+    details: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    gpu_uuids: list[str] | None = None
+    """The cards it runs on, or None where it cannot tell."""
+    pids: set[int] = field(default_factory=set)
+    layout: Layout | None = None
+    """None where the rig has no model of this cache."""
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """An engine's own account of its work, for all of its clients."""
+
+    prompt_tokens: float
+    output_tokens: float
+    busy: bool = False
+    kv_usage: float | None = None
+    preemptions: float | None = None
+    born: float | None = None
+    """Changes when the engine is restarted."""
+
+
+class Engine(ABC):
+    """Requests under different salts should share no cache entry. No method retries."""
+
+    clock = Clock()
+    writes_the_reply = True
+    """Whether `extend` leaves the given reply in the cache, and not tokens of its own."""
+    takes: ClassVar[set[str]] = set()
+    """The settings that it accepts, of those that only some engines do."""
+    conversation = MAIN
+    """Whose request comes next. Only an engine that keeps one cache for each needs it."""
+    uncached = False
+    """Set while an arm without prefix caching runs. It takes effect at the next reset."""
+    restarts_to_switch = False
+    """Whether `uncached` takes effect only at the next start."""
+    how_uncached = "the engine kept nothing from one call to the next"
+    """In words, for the report."""
+
+    def __init__(self, study: Study, tokenizer: Tokenizer, log: Path) -> None:
+        """An engine that the rig launches writes its output to `log`."""
+        self._study = study
+        self._tokenizer = tokenizer
+
+    @classmethod
+    def check(cls, study: Study) -> None:
+        """Refuse a study that this engine cannot run, before anything starts."""
+
+    @abstractmethod
+    def start(self) -> EngineFacts:
+        """Get ready for requests, for the first time or after `stop`."""
+
+    def stop(self) -> None:
+        """Release all that `start` took, even if it failed halfway."""
+
+    @abstractmethod
+    def extend(self, prompt: Ids, reply: Ids, salt: str) -> Reply:
+        """Continue `prompt` by as many tokens as `reply` has, with those or with any others."""
+
+    def chat(
+        self, messages: list[Message], tools: Tools, max_tokens: int, salt: str, prose: bool = False
+    ) -> Reply:
+        """Let the model answer. For `prose`, the tools stay in the prompt and none is called."""
+        raise BadInput(f"the {self._study.engine.kind} engine has no live model.")
+
+    def reset(self) -> bool:
+        """Empty the cache, or give False if the engine offers no way to."""
+        return False
+
+    def traffic(self) -> Traffic | None:
+        """None where the engine does not tell, or can have no other client."""
+        return None
+
+    def prompt_text(self, messages: list[Message], tools: Tools) -> str | None:
+        """The prompt that `chat` would make of these, where the engine tells."""
+        return None

@@ -1,0 +1,250 @@
+"""A model in this process, which keeps the KV cache of each conversation's last request."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from copy import deepcopy
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rig.cache.layout import Layout
+from rig.cache.shape import Shape
+from rig.core.arrays import Ids, common_prefix
+from rig.core.clock import now_s
+from rig.core.errors import BadInput, missing_extra
+from rig.core.messages import MAIN, Message, Tools
+from rig.core.registry import LazyModule
+from rig.measure.engines.base import ContextOverflow, Engine, EngineFacts, EngineFault, Reply
+from rig.settings.study import Study
+from rig.tokens.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    import torch
+    import transformers
+else:  # they take seconds to import, and a plan or a refusal needs neither
+    torch, transformers = LazyModule("torch"), LazyModule("transformers")
+
+CHUNK_TOKENS = 2048  # bounds the attention mask's memory
+MOST_PARKED = 8
+TOOL_CALL = re.compile(r"\s*<tool_call>(.*?)</tool_call>", re.DOTALL)
+
+
+class EmbeddedEngine(Engine):
+    takes = {"engine.random_weights"}
+
+    def __init__(self, study: Study, tokenizer: Tokenizer, log: Path) -> None:
+        super().__init__(study, tokenizer, log)
+        if not find_spec("torch"):
+            raise missing_extra("the embedded engine", "embedded")
+        self._model: Any = None
+        self._cache: Any = None
+        self._cache_argument = "past_key_values"
+        self._held: list[int] = []
+        self._holder = MAIN
+        self._parked: dict[str, tuple[Any, list[int]]] = {}
+        """The caches of the attempt's other conversations, with their tokens."""
+        self._salt: str | None = None
+        self._max_context = 0
+
+    def start(self) -> EngineFacts:
+        settings = self._study.engine
+        layers = set(Shape(self._tokenizer.model_config).layer_types)
+        if others := layers - {"full_attention", "sliding_attention"}:
+            raise BadInput(
+                f"the embedded engine cannot cut back the cache of {', '.join(sorted(others))} "
+                f"layers, which '{self._study.model}' has. Use --engine vllm."
+            )
+        device = _device(settings.device, self._study.meters.gpus)
+        on_gpu = device.type == "cuda"
+        self._model = _load(self._study, device)
+        if "cache" in inspect.signature(self._model.forward).parameters:
+            self._cache_argument = "cache"  # its name in newer transformers than vLLM allows
+        config = self._model.config.get_text_config()
+        self._max_context = settings.max_context or config.max_position_embeddings
+        notes = []
+        if settings.random_weights:
+            notes.append("The weights are random: the work is real, but no text means anything.")
+        if settings.one_pass_replies and self._study.source != "measured":
+            notes.append(
+                "Each fixed reply was taken in one forward pass, not decoded token by token. "
+                "Token counts are unaffected; time and energy leave out most of decoding."
+            )
+        return EngineFacts(
+            max_context=self._max_context,
+            block_size=1,
+            layout=Layout(1, caching=settings.prefix_caching),
+            conditions={
+                "engine": f"embedded, transformers {transformers.__version__}",
+                "device": torch.cuda.get_device_name(device) if on_gpu else "cpu",
+                "dtype": str(self._model.dtype),
+            },
+            details={"torch": torch.__version__, "threads": torch.get_num_threads()},
+            notes=notes,
+            pids={os.getpid()},
+            gpu_uuids=[_uuid(device.index)] if on_gpu else [],
+        )
+
+    def stop(self) -> None:
+        self._model = self._cache = self._salt = None
+        self._parked = {}
+        torch.cuda.empty_cache()
+
+    def reset(self) -> bool:
+        self._salt = None
+        return True
+
+    def chat(
+        self, messages: list[Message], tools: Tools, max_tokens: int, salt: str, prose: bool = False
+    ) -> Reply:
+        prompt = self._tokenizer.prompt_ids(messages, tools)
+        ends = {self._tokenizer.end_id, *np.ravel(self._model.generation_config.eos_token_id)}
+        limit = min(max_tokens, self._max_context - len(prompt))
+
+        def decode(logits: torch.Tensor) -> list[int]:
+            ids = [self._choose(logits)]
+            while ids[-1] not in ends and len(ids) < limit:
+                ids.append(self._choose(self._feed(ids[-1:])))
+            return ids
+
+        cached, first_token_s, ids = self._request(prompt, 1, salt, decode)
+        ended = ids[-1] in ends
+        message = parse_reply(
+            self._tokenizer.decode(ids[:-1] if ended else ids),
+            None if prose else tools,
+            len(prompt),
+        )
+        reason = "stop" if ended else "length"
+        return Reply(len(prompt), cached, len(ids), first_token_s, reason, message, ids)
+
+    def extend(self, prompt: Ids, reply: Ids, salt: str) -> Reply:
+        if max(prompt.max(), reply.max()) >= self._model.get_input_embeddings().num_embeddings:
+            raise BadInput(f"these token ids are not those of '{self._study.model}'.")
+        ids: list[int] = reply.tolist()
+        step = len(ids) if self._study.engine.one_pass_replies else 1
+
+        def take(_: torch.Tensor) -> list[int]:
+            fed = ids[:-1]  # as in decoding, the last token never goes through the model
+            for start in range(0, len(fed), step):
+                self._feed(fed[start : start + step])
+            return ids
+
+        cached, first_token_s, _ = self._request(prompt, len(ids), salt, take)
+        return Reply(len(prompt), cached, len(ids), first_token_s, "length", token_ids=ids)
+
+    def _request(
+        self, prompt: Ids, room: int, salt: str, write: Callable[[torch.Tensor], list[int]]
+    ) -> tuple[int, float, list[int]]:
+        """Prefill what the cache lacks, then `write`. Gives the hit, prefill time and output."""
+        if len(prompt) + room > self._max_context:
+            raise ContextOverflow(f"{len(prompt)} tokens, in a context of {self._max_context}")
+        start_s = now_s()
+        if salt != self._salt or self.uncached or not self._study.engine.prefix_caching:
+            self._cache, self._held, self._salt = transformers.DynamicCache(), [], salt
+            self._holder, self._parked = self.conversation, {}
+        elif self.conversation != self._holder:
+            self._switch(prompt)
+        # The last token is always computed, because its logits are not kept.
+        cached = common_prefix(prompt[:-1], np.array(self._held, np.int32))
+        if cached < len(self._held):
+            self._cache.crop(cached - len(self._held))
+            del self._held[cached:]
+        try:
+            logits = self._feed(prompt[cached:].tolist())
+            return cached, now_s() - start_s, write(logits)
+        except RuntimeError as error:  # out of memory, most often
+            self._salt = None
+            raise EngineFault(f"the embedded engine failed: {error}") from None
+
+    def _switch(self, prompt: Ids) -> None:
+        """Put the cache aside, and go on from a copy of the one that shares most with `prompt`."""
+        self._parked[self._holder] = self._cache, self._held
+        kept = self._parked.values()
+        best = max(kept, key=lambda each: common_prefix(prompt, np.array(each[1], np.int32)))
+        with torch.inference_mode():
+            self._cache, self._held = deepcopy(best)
+        self._holder = self.conversation
+        for name in [self._holder, *list(self._parked)[:-MOST_PARKED]]:
+            self._parked.pop(name, None)
+
+    def _feed(self, ids: list[int]) -> torch.Tensor:
+        """Add tokens to the cache, and give the next token's logits once the device is done."""
+        cache = {self._cache_argument: self._cache}
+        with torch.inference_mode():
+            for start in range(0, len(ids), CHUNK_TOKENS):
+                chunk = torch.tensor([ids[start : start + CHUNK_TOKENS]], device=self._model.device)
+                output = self._model(chunk, **cache, use_cache=True, logits_to_keep=1)
+        self._held += ids
+        if self._cache.get_seq_length() != len(self._held):
+            raise BadInput(f"'{self._study.model}' keeps no plain KV cache. Use --engine vllm.")
+        logits: torch.Tensor = output.logits[0, -1].float().cpu()
+        return logits
+
+    def _choose(self, logits: torch.Tensor) -> int:
+        if temperature := self._study.agent.temperature:
+            return int(torch.multinomial((logits / temperature).softmax(-1), 1))
+        return int(logits.argmax())
+
+
+def parse_reply(text: str, tools: Tools, serial: int) -> Message:
+    """Take Hermes-style tool calls out of a reply. One that is not valid JSON stays text."""
+    calls: list[dict[str, Any]] = []
+
+    def take(match: re.Match[str]) -> str:
+        with suppress(ValueError, KeyError, TypeError):
+            call = json.loads(match[1])
+            function = {"name": str(call["name"]), "arguments": json.dumps(call["arguments"])}
+            calls.append(
+                {"id": f"call_{serial}_{len(calls)}", "type": "function", "function": function}
+            )
+            return ""
+        return match[0]
+
+    content = TOOL_CALL.sub(take, text) if tools else text
+    return {"role": "assistant", "content": content} | ({"tool_calls": calls} if calls else {})
+
+
+def _uuid(index: int) -> str:
+    return f"GPU-{torch.cuda.get_device_properties(index).uuid}"
+
+
+def _device(wanted: str, uuids: list[str]) -> torch.device:
+    if wanted == "cpu" or not torch.cuda.is_available():
+        if wanted == "cuda" or uuids:
+            raise BadInput("the study asks for a GPU, but torch is not using a CUDA device.")
+        return torch.device("cpu")
+    for index in range(torch.cuda.device_count()):
+        if uuids in ([], [_uuid(index)]):
+            return torch.device("cuda", index)
+    raise BadInput(
+        "the embedded engine runs on one card: meters.gpus must name one that CUDA sees."
+    )
+
+
+def _load(study: Study, device: torch.device) -> Any:
+    dtype = study.engine.dtype
+    if dtype == "auto" and device.type == "cpu":
+        dtype = "float32"  # most processors only emulate half precision
+    transformers.utils.logging.disable_progress_bar()
+    try:
+        config = transformers.AutoConfig.from_pretrained(study.model, revision=study.revision)
+        models = transformers.AutoModelForCausalLM
+        if study.engine.random_weights:
+            torch.manual_seed(0)
+            with device:
+                model = models.from_config(config, dtype=config.dtype if dtype == "auto" else dtype)
+        else:
+            model = models.from_pretrained(study.model, revision=study.revision, dtype=dtype)
+        return model.to(device).eval()
+    except (OSError, ValueError, ImportError, torch.OutOfMemoryError) as error:
+        raise BadInput(f"cannot load the model '{study.model}': {error}") from None
+
+
+ENGINE = EmbeddedEngine

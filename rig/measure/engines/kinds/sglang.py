@@ -1,0 +1,55 @@
+"""SGLang, attached to by URL."""
+
+from rig.core.messages import Message, Tools
+from rig.measure.engines.base import EngineFacts, Reply, Traffic
+from rig.measure.engines.served import ServedEngine
+
+# Its template may make a few more tokens of a prompt than ours, and it reserves some.
+MARGIN_TOKENS = 64
+
+
+class SglangEngine(ServedEngine):
+    keeps_unused_tools = False
+
+    def start(self) -> EngineFacts:
+        self._find_model()
+        info = self._client.json("GET", "/server_info")  # has secrets too: take named keys only
+        self._refuse_ranks(info.get("dp_size") or 1)
+        rules = ["page_size", "speculative_algorithm", "kv_cache_dtype", "chunked_prefill_size"]
+        rules += ["enable_hierarchical_cache"]
+        return EngineFacts(
+            max_context=self._max_context,
+            block_size=info.get("page_size"),
+            layout=self._plain_layout(info.get("page_size")),
+            conditions={
+                "engine": f"SGLang {info.get('version')}",
+                "max_context": self._max_context,
+                **{name: info.get(name) for name in rules},
+            },
+        )
+
+    def chat(
+        self, messages: list[Message], tools: Tools, max_tokens: int, salt: str, prose: bool = False
+    ) -> Reply:
+        # It refuses a prompt that fits if the output's cap does not, where vLLM lowers the cap.
+        room = self._max_context - len(self._tokenizer.prompt_ids(messages, tools)) - MARGIN_TOKENS
+        return super().chat(messages, tools, max(1, min(max_tokens, room)), salt, prose)
+
+    def reset(self) -> bool:
+        self._client.post("/flush_cache")  # answers 400 if it cannot
+        return True
+
+    def traffic(self) -> Traffic | None:
+        # Its gauges of running requests lag by many steps, so only the counters are believed.
+        prompt, output, usage, retracted = self._totals(
+            "sglang:prompt_tokens_total",
+            "sglang:generation_tokens_total",
+            "sglang:token_usage",
+            "sglang:num_retracted_requests_total",
+        )
+        if prompt is None or output is None:
+            return None
+        return Traffic(prompt, output, kv_usage=usage, preemptions=retracted)
+
+
+ENGINE = SglangEngine

@@ -1,0 +1,105 @@
+"""The engine of `rig predict`: a cache and a scheduler without a model."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from rig.cache.layout import Hosted, Layout
+from rig.cache.request import Request
+from rig.cache.scheduler import Scheduler
+from rig.cache.unbounded import HostedCache, unbounded
+from rig.core.arrays import Ids
+from rig.core.errors import BadInput
+from rig.core.grammar import counted
+from rig.core.ids import digest
+from rig.measure.engines import ONLY_FOR
+from rig.measure.engines.base import ContextOverflow, Engine, EngineFacts, Reply
+from rig.measure.engines.layouts import describe_layout, layout_for
+from rig.measure.engines.simulation import Simulation, StepCosts
+from rig.record.profile import load_profile
+from rig.settings.study import Study
+from rig.tokens.tokenizer import Tokenizer
+
+
+class SimulatedEngine(Engine):
+    takes = set(ONLY_FOR)
+    clock: Simulation
+
+    def __init__(self, study: Study, tokenizer: Tokenizer, log: Path) -> None:
+        super().__init__(study, tokenizer, log)
+        protocol, self._log = study.protocol, log
+        self.scheduled = max(protocol.concurrency) > 1 and not protocol.take_turns
+        """Whether requests overlap. If not, each is served before the next is made."""
+        timeable = self.scheduled and study.profile and not study.engine.hosted
+        self.profile = load_profile(study.profile) if study.profile and timeable else None
+        self._steps = self.profile.steps if self.profile else None
+        self.clock = Simulation(StepCosts(self._steps), timed=self._steps is not None)
+
+    def start(self) -> EngineFacts:
+        study, profile = self._study, self.profile
+        self._max_context, known = study.engine.max_context or 2**31, None
+        if study.engine.url:
+            self._max_context, known = self._ask_server()
+        elif profile and profile.layout and profile.model == study.model:
+            known = Layout.from_stored(profile.layout)
+        layout = layout_for(study, self._tokenizer.model_config, known)
+        if hosted := study.engine.hosted:
+            rules = Hosted(**hosted.model_dump(), marker=self._tokenizer.marker_id)
+            layout = Layout(1, hosted=rules)
+        self._layout = layout
+        size, blocks = layout.block_size, "/".join(map(str, study.protocol.blocks)) or layout.blocks
+        name = (
+            f"a model of vLLM's cache ({blocks or 'unlimited'} blocks of {counted(size, 'tokens')})"
+        )
+        conditions = {
+            "engine": "a model of a hosted cache" if hosted else name,
+            "block_size": size,
+            "layout": digest(layout.identity),
+            "steps": self._steps and digest(self._steps.model_dump()),
+        }
+        notes = [describe_layout(layout, self.scheduled)]
+        return EngineFacts(self._max_context, size, conditions, notes=notes, layout=layout)
+
+    def _ask_server(self) -> tuple[int, Layout | None]:
+        """Only for its settings. It is sent no prompt."""
+        from rig.measure.engines.kinds.vllm import VllmEngine
+
+        asked = self._study.engine.model_copy(update={"blocks": None, "max_context": None})
+        study = self._study.model_copy(update={"engine": asked})
+        server = VllmEngine(study, self._tokenizer, self._log)
+        try:
+            facts = server.start()
+        finally:
+            server.stop()
+        if facts.block_size is None:
+            raise BadInput(f"{asked.url}/metrics does not describe a cache of vLLM's.")
+        return self._study.engine.max_context or facts.max_context, facts.layout
+
+    def resize(self, blocks: int) -> None:
+        self._layout = replace(self._layout, blocks=blocks)
+
+    def reset(self) -> bool:
+        layout = replace(self._layout, caching=False) if self.uncached else self._layout
+        self._cache = Scheduler(layout) if layout.blocks else unbounded(layout)
+        if self.scheduled:
+            self.clock.reset(layout)
+        return True
+
+    def extend(self, prompt: Ids, reply: Ids, salt: str) -> Reply:
+        layout, tokens = self._layout, len(prompt) + len(reply)
+        if tokens > self._max_context:
+            raise ContextOverflow(f"{len(prompt)} tokens, in a context of {self._max_context}")
+        # vLLM would not start with a context larger than its cache, so this is an overflow too.
+        if layout.blocks and layout.blocks_for(tokens - 1) >= layout.blocks:
+            raise ContextOverflow(
+                f"{tokens} tokens, in a cache of {counted(layout.blocks, 'blocks')}"
+            )
+        if isinstance(cache := self._cache, HostedCache):
+            cached = cache.request(prompt, reply, salt, self.clock.now())
+            return Reply(len(prompt), cached, len(reply), None, None, written_tokens=cache.written)
+        if not self.clock.running:
+            return Reply(len(prompt), cache.request(prompt, reply, salt), len(reply), None, None)
+        first_token_s = self.clock.serve(request := Request(prompt, reply, salt, layout.block_size))
+        return Reply(len(prompt), request.cached, len(reply), first_token_s, None)
+
+
+ENGINE = SimulatedEngine

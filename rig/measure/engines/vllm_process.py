@@ -1,0 +1,171 @@
+"""A `vllm serve` that the rig starts and stops, and what its installation needs of the machine."""
+
+import os
+import re
+import shutil
+import socket
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from rig.core.errors import BadInput, missing_extra
+from rig.core.files import PRIVATE, opener
+from rig.core.process import ProcessGroup, run_command
+from rig.measure.engines.base import EngineFault
+from rig.settings.study import Study
+
+CUDA_HOME = "/usr/local/cuda"
+USUAL_CUDA = 13  # of the release that scripts/install-vllm installs
+HOST = "127.0.0.1"
+ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_SERVER_DEV_MODE": "1",  # for /reset_prefix_cache
+    # Its workers' own sockets stay on loopback too.
+    "VLLM_HOST_IP": HOST,
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+
+
+def find_program(name: str) -> str:
+    beside_rig = str(Path(sys.executable).parent)
+    if found := shutil.which(name, path=beside_rig) or shutil.which(name):
+        return found
+    raise BadInput(
+        f"there is no program '{name}'. Run scripts/install-vllm, or name one in another "
+        f"environment with --set engine.program=PATH, or attach to a server with --url. "
+        f"Otherwise {missing_extra('starting vLLM', 'vllm')}"
+    )
+
+
+class Installation:
+    """One that is missing, or is not a Python environment, is taken for the usual one."""
+
+    def __init__(self, program: str) -> None:
+        self._prefix = None
+        with suppress(BadInput):
+            self._prefix = Path(find_program(program)).resolve().parents[1]
+
+    def _find(self, path: str) -> Path | None:
+        found = self._prefix.glob(f"lib*/python*/*-packages/{path}") if self._prefix else ()
+        return next(iter(found), None)
+
+    @property
+    def cuda(self) -> int | None:
+        """The major version of CUDA that it was built for, or None for a CPU build."""
+        if (file := self._find("torch/version.py")) is None:
+            return USUAL_CUDA
+        built_for = re.search(r"^cuda\b.*= *['\"](\d+)", file.read_text(), re.MULTILINE)
+        return int(built_for[1]) if built_for else None
+
+    @property
+    def python_headers(self) -> str:
+        """The folder in which its Python has Python.h, if that was installed."""
+        own = self._prefix and self._prefix / "bin/python"
+        asked = "import sysconfig; print(sysconfig.get_path('include'))"
+        python = str(own) if own and own.is_file() else sys.executable
+        return run_command([python, "-I", "-c", asked], 60).output.strip()
+
+    @property
+    def has_flashinfer_kernels(self) -> bool:
+        """Whether they were downloaded, or a compiler can build them."""
+        homes = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), CUDA_HOME]
+        compiler = shutil.which("nvcc") or any(Path(h, "bin/nvcc").exists() for h in homes if h)
+        return bool(compiler or self._find("flashinfer_cubin"))
+
+
+class VllmProcess:
+    def __init__(self, study: Study, log: Path) -> None:
+        self._study = study
+        self._log = log
+        self._log_start = 0
+        self._program = find_program(study.engine.program)
+        self._group: ProcessGroup | None = None
+        self.command: list[str] = []
+
+    def launch(self, uncached: bool = False) -> str:
+        """Start the server, and give the URL at which it will answer."""
+        port = _free_port(self._study.engine.port)
+        self.command = [self._program, *serve_arguments(self._study, port)]
+        self.command += ["--no-enable-prefix-caching"] * uncached  # the last of such flags holds
+        env = os.environ | ENVIRONMENT
+        # vLLM builds kernels with programs from its own environment.
+        env["PATH"] = f"{Path(self._program).resolve().parent}{os.pathsep}{env.get('PATH', '')}"
+        if self._study.meters.gpus:
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(self._study.meters.gpus)
+        with open(self._log, "ab", opener=opener(PRIVATE)) as log:
+            self._log_start = log.tell()
+            self._group = ProcessGroup(self.command, log, env)
+        return f"http://{HOST}:{port}"
+
+    def wait_until(self, ready: Callable[[], object]) -> None:
+        timeout_s = self._study.engine.start_timeout_s
+        deadline = time.monotonic() + timeout_s
+        while time.monotonic() < deadline:
+            assert self._group
+            if (status := self._group.leader.poll()) is not None:
+                raise EngineFault(f"vLLM exited with status {status} while starting.{self.tail()}")
+            with suppress(EngineFault):
+                ready()
+                return
+            time.sleep(0.25)
+        raise EngineFault(
+            f"vLLM was not ready after {timeout_s:g} s (engine.start_timeout_s).{self.tail()}"
+        )
+
+    def pids(self) -> set[int]:
+        assert self._group
+        leader = psutil.Process(self._group.leader.pid)
+        return {leader.pid, *(child.pid for child in leader.children(recursive=True))}
+
+    def tail(self) -> str:
+        """The end of this launch's log, led by its first errors: the last ones only repeat them."""
+        with self._log.open("rb") as log:
+            log.seek(max(self._log_start, self._log.stat().st_size - 200_000))
+            lines = log.read().decode(errors="replace").splitlines()
+        causes = [line for line in lines[:-20] if "Error: " in line][-3:]
+        shown = [*causes, "..."] * bool(causes) + lines[-20:]
+        return f"\nThe end of {self._log}:\n" + "\n".join(f"  {line[:400]}" for line in shown)
+
+    def stop(self) -> None:
+        if self._group:
+            self._group.stop(grace_s=15)
+            self._group = None
+
+
+def serve_arguments(study: Study, port: int) -> list[str]:
+    caching = "enable" if study.engine.prefix_caching else "no-enable"
+    optional = {
+        "--revision": study.revision,
+        "--tokenizer": study.tokenizer,
+        "--chat-template": study.chat_template,
+        "--max-model-len": study.engine.max_context,
+        "--num-gpu-blocks-override": study.engine.blocks,
+        "--dtype": None if study.engine.dtype == "auto" else study.engine.dtype,
+    }
+    return [
+        *("serve", study.model, f"--{caching}-prefix-caching", "--enable-prompt-tokens-details"),
+        # Otherwise the model's own file sets sampling defaults, and may cap the output.
+        *("--generation-config", "vllm"),
+        *(part for flag, value in optional.items() if value for part in (flag, str(value))),
+        *study.engine.args,
+        # Last, so that no abbreviation among the user's arguments can override them.
+        *("--host", HOST, "--port", str(port)),
+    ]
+
+
+def _free_port(wanted: int | None) -> int:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((HOST, wanted or 0))
+        except OSError as error:
+            raise BadInput(
+                f"port {wanted} is busy or not allowed ({error.strerror}). Leave engine.port out "
+                f"to get a free one, or attach to a server there with --url http://{HOST}:{wanted}."
+            ) from None
+        return int(probe.getsockname()[1])

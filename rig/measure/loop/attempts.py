@@ -1,0 +1,233 @@
+"""Plays attempts under the meters, and writes each one's line: its status, time and joules."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from rig.core.errors import RigError
+from rig.core.ids import digest, new_id
+from rig.measure.call.branches import Conversations
+from rig.measure.call.conversation import Shared
+from rig.measure.call.sender import Sender
+from rig.measure.loop.plan import cache_kept
+from rig.measure.loop.progress import Progress
+from rig.measure.loop.seats import REST_INVALID
+from rig.measure.loop.session import Session
+from rig.measure.meters.station import Reading
+from rig.measure.review.attempt import TaskMemory, review
+from rig.measure.review.hits import Hits
+from rig.measure.review.repeatable import UNREPEATABLE, is_repeatable
+from rig.measure.workload import Work, Workload
+from rig.policies.spec import Policy
+from rig.record.folder import patch_file
+from rig.record.schema import ALONE, CUT_SHORT, Attempt, Block, Preload
+from rig.record.store import Store
+from rig.settings.study import ProtocolSettings, Study
+
+REPEAT_CHECKS = 3
+
+
+@dataclass(frozen=True)
+class Arm:
+    policy: Policy
+    preloads: dict[str, Preload]
+    """By task. Empty for an arm without a preload."""
+    tried_again: list[str] = field(default_factory=list)
+    """The tasks on which a user's policy has been run a second time, to see if it repeats."""
+
+
+class _Running:
+    """One attempt. It is set up before the meters start, and written down after they stop."""
+
+    work: Work
+    conversations: Conversations
+
+    def __init__(self, sender: Sender, memory: TaskMemory, protocol: ProtocolSettings) -> None:
+        self.sender, self.memory = sender, memory
+        self.status: str | None = None
+        self.fault: BaseException | None = None
+        self.start_s: float | None = None
+        self.end_s: float | None = None
+        self.paused_s = 0.0
+        self.findings: dict[str, Any] = {}
+        self._pause_s, self._recorded_pauses = protocol.tool_pause_s, protocol.recorded_pauses
+        if self._recorded_pauses is None:
+            self._recorded_pauses = sender.source == "predicted" and not self._pause_s
+        self._wait_for_turn: Callable[[], None] = lambda: None
+
+    def run(self, wait_for_turn: Callable[[], None]) -> None:
+        """Whatever the model does ends in a status. An exception is never the model's doing."""
+        self._wait_for_turn, clock = wait_for_turn, self.sender.engine.clock
+        self.start_s = clock.stamp()
+        try:
+            self.status = self.work.play()
+        except BaseException as fault:
+            self.status, self.fault = type(fault).__name__, fault
+            if isinstance(fault, RigError):
+                fault.task = self.sender.task
+            raise
+        finally:
+            self.end_s = clock.stamp()
+            self.conversations.close()
+
+    def before_call(self, recorded_pause_s: float | None) -> None:
+        pause_s = self._pause_s
+        if self._recorded_pauses and recorded_pause_s is not None:
+            pause_s = recorded_pause_s
+        if self.sender.calls and pause_s:
+            self.sender.engine.clock.sleep(pause_s)
+            self.paused_s += pause_s
+        self._wait_for_turn()
+
+
+@dataclass(frozen=True)
+class BlockRunner:
+    """Runs the attempts of one block."""
+
+    study: Study
+    workload: Workload
+    session: Session
+    store: Store
+    progress: Progress
+    block: Block
+    arm: Arm
+
+    def run(self, tasks: Sequence[str]) -> list[Attempt]:
+        """These are valid, or are run again, together. Each that began gets a line in any case."""
+        lines: list[Attempt] = []
+        reference_s = self.session.start_cold(self.block.block, self.block.arm)
+        shared_salt = new_id() if self.study.protocol.shares_cache(self.block.concurrency) else None
+        # Calls that overlap cannot be metered one by one, so such attempts are metered as a whole.
+        groups = [tasks] if self.block.concurrency > 1 else [[task] for task in tasks]
+        try:
+            for group in groups:
+                self._measure(group, shared_salt, lines)
+        except BaseException as fault:
+            reason = str(fault) if all(line.valid for line in lines) else REST_INVALID
+            for line in (line for line in lines if line.valid):
+                line.valid, line.invalid_reason = False, reason or "interrupted"
+                self.progress.again(line)
+            if lines[1:]:
+                self.progress.say(
+                    f"None of the {len(lines)} attempts that began in this block counts."
+                )
+            raise
+        finally:
+            for line in lines:
+                line.together, line.reference_s = len(lines), reference_s
+            self.store.commit(*lines)
+        return lines
+
+    def _measure(self, tasks: Sequence[str], salt: str | None, lines: list[Attempt]) -> None:
+        self.progress.doing(f"{', '.join(tasks[:3])} under {self.block.arm}")
+        reading, fault = Reading(), None
+        with ExitStack() as workspaces:
+            plays = [self._set_up(task, salt or new_id(), workspaces) for task in tasks]
+            try:
+                with self.session.meters.measure(play.sender.calls for play in plays) as reading:
+                    self.session.run_together(self.block.concurrency, plays, _Running.run)
+                for play in plays:
+                    play.findings = self._review(play, cold=salt is None)
+            except BaseException as error:
+                fault = error
+        began = [play for play in plays if play.status or play.start_s is not None]
+        for play in began:
+            share = self._share(reading, len(began), play is began[0], str(play.sender.task))
+            share |= play.findings
+            share["flags"] = [*reading.flags, *sorted(play.conversations.shared.flags)]
+            lines.append(self._line(play, play.fault or fault, share))
+            if not fault:
+                self.progress.finished(lines[-1])
+        if fault:
+            raise fault
+
+    def _set_up(self, task: str, salt: str, workspaces: ExitStack) -> _Running:
+        block, engine, source = self.block, self.session.engine, self.workload.source
+        sender = Sender(engine, self.store.append, source, block.block, block.arm, task, new_id())
+        play = _Running(sender, self.session.memory_for(task), self.study.protocol)
+        preload = self.arm.preloads.get(task)
+        kept = cache_kept(block.rho, [self.study.protocol.seed, task, block.repeat])
+        shared = Shared(play.memory.tokenizer, salt, self.study.agent, play.before_call, kept)
+        play.conversations = Conversations(
+            self.arm.policy, sender, shared, preload.text if preload else ""
+        )
+        play.work = workspaces.enter_context(self.workload.work(task, play.conversations))
+        return play
+
+    def _review(self, play: _Running, cold: bool) -> dict[str, Any]:
+        """What is worked out about an attempt after it has ended, outside its measured time."""
+        conversations, sender, arm = play.conversations, play.sender, self.arm
+        whole = play.status not in CUT_SHORT and not any(call.error for call in sender.calls)
+        if whole and not arm.policy.built_in and len(arm.tried_again) < REPEAT_CHECKS:
+            arm.tried_again.append(str(sender.task))
+            if not is_repeatable(conversations[0], self.study.agent.max_seconds):
+                conversations.shared.flags.add(UNREPEATABLE)
+        tokenizer, layout = play.memory.tokenizer, self.session.layout
+        hits = partial(Hits, conversations.shared.exchanges, sender.calls, tokenizer, layout)
+        alone = (self.block.rho, self.block.concurrency, self.block.blocks) == ALONE
+        return review(conversations, play.memory) | self.session.review_hits(hits, alone, cold)
+
+    def _share(self, reading: Reading, among: int, first: bool, task: str) -> dict[str, Any]:
+        """An attempt's equal share of what the meters read. The first gets all the preemptions."""
+        energy, idle_w = reading.energy, self.block.idle_w
+        totals = {
+            "energy_j": energy.gross_j,
+            "net_energy_j": energy.above(idle_w),
+            "counter_j": energy.counter_j,
+            "sampled_j": energy.sampled_j,
+            "kv_occupancy_s": reading.kv_occupancy_s,
+            "recomputed_tokens": reading.recomputed_tokens,
+            "offloaded_tokens": reading.offloaded_tokens,
+        }
+        share: dict[str, Any] = {key: total and total / among for key, total in totals.items()}
+        share["preemptions"] = reading.preemptions and reading.preemptions * first
+        if preload := self.arm.preloads.get(task):
+            share |= charge_search(share["energy_j"], share["net_energy_j"], preload, idle_w)
+        return share
+
+    def _line(self, play: _Running, fault: BaseException | None, share: dict[str, Any]) -> Attempt:
+        block, sender, work = self.block, play.sender, play.work
+        conversations = play.conversations
+        patch = None if fault or work.patch is None else digest(work.patch)
+        if patch:
+            self.store.save(patch_file(patch), work.patch or "")
+        line = Attempt(
+            attempt_id=str(sender.attempt_id),
+            block=block.block,
+            arm=block.arm,
+            task=str(sender.task),
+            repeat=block.repeat,
+            rho=block.rho,
+            concurrency=block.concurrency,
+            blocks=block.blocks,
+            source=sender.source,
+            status=play.status or type(fault).__name__,
+            valid=fault is None,
+            invalid_reason=(str(fault) or "interrupted") if fault else None,
+            calls=len(sender.calls),
+            format_errors=work.format_errors,
+            changed_prompts=sum(each.view.changed_prompts for each in conversations),
+            saved_files=sum(each.saved_files for each in conversations),
+            start_s=play.start_s,
+            end_s=play.end_s,
+            tool_s=None if play.start_s is None else work.tool_s + play.paused_s,
+            patch=patch,
+            **share,
+        )
+        line.trajectory = self.store.save_trajectory(
+            line, work.trajectory, conversations.shared.exchanges
+        )
+        return line
+
+
+def charge_search(
+    gross_j: float | None, net_j: float | None, preload: Preload, idle_w: float | None
+) -> dict[str, Any]:
+    """A preload's search ran once, before the engine started. Each attempt that uses it pays."""
+    charged = {"preload": preload.sha256, "preload_s": preload.query_s}
+    if preload.query_net_j is None or idle_w is None or gross_j is None or net_j is None:
+        return charged | {"energy_j": None, "net_energy_j": None}
+    gross_j += preload.query_net_j + idle_w * preload.query_s
+    return charged | {"energy_j": gross_j, "net_energy_j": net_j + preload.query_net_j}

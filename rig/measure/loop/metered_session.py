@@ -1,0 +1,172 @@
+"""A real engine's session: it is probed before the work, and metered during it."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from rig.core.checklist import Caution, Checklist
+from rig.core.clock import now_s
+from rig.core.errors import BadInput, RigError
+from rig.core.messages import Message, Tools
+from rig.core.terminal import say
+from rig.measure.call.sender import Sender
+from rig.measure.engines.base import EngineFacts, Refused
+from rig.measure.loop.plan import PlannedBlock
+from rig.measure.loop.probes import (
+    CacheProbe,
+    check_attention,
+    check_tool_calls,
+    reference_seconds,
+    warm_up,
+)
+from rig.measure.loop.session import Session
+from rig.measure.machine import describe_host
+from rig.measure.meters.placement import Placement
+from rig.measure.meters.station import Meters
+from rig.measure.review.hits import Hits
+from rig.measure.workload import Workload
+from rig.record.schema import Start
+from rig.record.store import Store
+from rig.settings.load import CONFIGS
+from rig.settings.study import Study
+from rig.tokens.template_checks import check_template
+
+LISTEN_S = 0.5  # how long an attached server must be quiet
+UNKNOWN_BLOCK = 128  # tokens by which a server that tells no block size may round a hit down
+
+
+class MeteredSession(Session):
+    """A real engine is also probed and metered, and may fail."""
+
+    outlasts_faults = True
+    meters: Meters
+
+    def __init__(self, study: Study, workload: Workload, store: Store, checks: Checklist) -> None:
+        self._placement = Placement(study.meters.gpus)
+        # An attached server renders a live model's prompts, with a template that may not be ours.
+        self._their_template = bool(study.engine.url) and workload.source == "measured"
+        super().__init__(study, workload, store, checks)
+        self._needs_reset = False
+        self._restarted = False
+        self._quickest_s = math.inf
+
+    def restart(self) -> Start:
+        self._restarted = True
+        return super().restart()
+
+    def ready_block(
+        self, block: str, planned: PlannedBlock
+    ) -> tuple[bool, float | None, float | None]:
+        self._wait_for_quiet(self._study.protocol.patience_s)
+        reset = not self._study.engine.allow_other_traffic and self.engine.reset()
+        warm_up(self.sender(block, planned.arm), self.tokenizer, self._workload.tools)
+        if not self.meters.cards:
+            return reset, None, None
+        return reset, *self.meters.read_idle(self._study.protocol.idle_s)
+
+    def start_cold(self, block: str, arm: str) -> float | None:
+        reference_s = reference_seconds(self.sender(block, arm), self.tokenizer, self._quickest_s)
+        self._quickest_s = min(self._quickest_s, reference_s)
+        if self._needs_reset and not self.engine.reset():
+            raise Refused("the engine did not reset its cache.")
+        return reference_s
+
+    def review_hits(self, hits: Callable[[], Hits], alone: bool, cold: bool) -> dict[str, Any]:
+        try:
+            found = hits()
+        except BadInput:  # an attached server may have a template that the rig lacks
+            return {}
+        if cold:
+            found.refuse_surplus()
+        fields = {} if alone and not self._study.engine.blocks else found.when_alone()
+        if self.facts.layout is None:
+            return fields
+        slack = UNKNOWN_BLOCK if self.facts.block_size is None else 0
+        return fields | found.missed(slack if self.layout.plain else self.layout.block_size)
+
+    def sender(self, block: str | None = None, arm: str | None = None) -> Sender:
+        return Sender(self.engine, self._store.append, self._workload.source, block, arm)
+
+    def _check_template(self) -> None:
+        if not self._their_template:
+            super()._check_template()
+
+    def _examine(self, facts: EngineFacts) -> EngineFacts:
+        study, check = self._study, self._checks.do
+        self.meters = Meters(study, self.engine, facts, self._placement, self._store.append)
+        check("attention", lambda: check_attention(self.tokenizer, facts))
+        patience_s = study.protocol.patience_s if self._restarted else 0
+        if check("other work", lambda: self._wait_for_quiet(patience_s, LISTEN_S)):
+            self._probe(facts)
+        cards, notes = self.meters.cards, list(facts.notes)
+        if self.meters.why_no_energy:
+            say(f"Energy will not be measured: {self.meters.why_no_energy}.")
+            notes.append(f"Energy was not measured: {self.meters.why_no_energy}.")
+        elif unreadable := self._placement.unreadable:
+            self._checks.do("GPU", lambda: Caution(f"{unreadable}. Any work on it is not metered."))
+        if study.engine.url and self.engine.traffic() is None:
+            notes.append("The server gives no counters, so other clients could not be detected.")
+        described = {"gpus": {card.uuid: card.describe() for card in cards}}
+        return replace(
+            facts,
+            conditions=facts.conditions | {"gpus": [card.name for card in cards]},
+            details=describe_host() | facts.details | described,
+            notes=notes,
+        )
+
+    def _probe(self, facts: EngineFacts) -> None:
+        check, sender, tools = self._checks.do, self.sender(), self._workload.tools
+        cache = CacheProbe(self._study, sender, self.tokenizer, facts)
+        if check("cached tokens", cache.reports) and check("a repeat", cache.repeats):
+            check("isolation", cache.isolates)
+        self._needs_reset = cache.needs_reset
+        check("tool calls", lambda: check_tool_calls(self._study, sender, tools))
+        if self._their_template:
+            check("chat template", lambda: self._check_their_template(tools))
+        if self._checks.passed:
+            self._workload.meet_engine(sender, self.tokenizer, facts.max_context)
+
+    def _check_their_template(self, tools: Tools) -> str:
+        """Where the server does not show its prompts, ours stands for its template."""
+        if not self.engine.prompt_text([{"role": "user", "content": "Go on."}], tools):
+            return check_template(self.tokenizer.template.render, tools)
+        fix = (
+            "The server renders a live model's prompts itself, whatever template the rig is "
+            "given. Start the server with one that keeps them, as in: vllm serve MODEL "
+            f"--chat-template {CONFIGS / 'chatml.jinja'}. Or use --set agent.actions=text."
+        )
+        return check_template(self._as_served, tools, fix)
+
+    def _as_served(self, messages: list[Message], tools: Tools) -> str:
+        theirs = self.engine.prompt_text(messages, tools)
+        return theirs or self.tokenizer.template.render(messages, tools)
+
+    def _wait_for_quiet(self, patience_s: float, listen_s: float = 0) -> str:
+        """Add no load, and reset no cache, while someone else is using the engine or its cards."""
+        deadline = now_s() + patience_s
+        while other := self._other_work(listen_s):
+            if now_s() >= deadline:
+                raise RigError(other)
+            listen_s = LISTEN_S
+            time.sleep(listen_s)
+        return "none found"
+
+    def _other_work(self, listen_s: float) -> str | None:
+        if pids := self.meters.other_processes():
+            return f"process {min(pids)} computes on the GPU, and would be metered too. End it."
+        if self._study.engine.allow_other_traffic or not (before := self.engine.traffic()):
+            return None
+        time.sleep(listen_s)
+        after = self.engine.traffic() or before
+        grew = (
+            after.prompt_tokens + after.output_tokens > before.prompt_tokens + before.output_tokens
+        )
+        if before.busy or after.busy or grew:
+            return (
+                "the server has other traffic, so the rig will neither reset its cache nor add "
+                "load. To measure beside that traffic, without resets and with its effect in the "
+                "figures, set engine.allow_other_traffic=true."
+            )
+        return None

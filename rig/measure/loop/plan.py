@@ -1,0 +1,68 @@
+"""The order in which attempts are made, and which calls lose their cache on purpose."""
+
+import math
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count, product
+from typing import TypeVar
+
+from rig.core.ids import digest
+from rig.settings.study import Study
+
+T = TypeVar("T")
+TASKS_PER_SHARD = 10
+TASKS_PER_SEAT = 4  # a crowd thins out at the end of its block, so the block must be longer
+GOLDEN = (math.sqrt(5) - 1) / 2
+
+
+@dataclass(frozen=True)
+class PlannedBlock:
+    arm: str
+    repeat: int
+    shard: int
+    rho: float
+    concurrency: int
+    blocks: int | None
+    tasks: list[str]
+
+
+def count_shards(study: Study, tasks: int) -> int:
+    usual = math.ceil(tasks / TASKS_PER_SHARD)
+    if (seats := max(study.protocol.concurrency)) > 1:
+        usual = max(1, min(usual, tasks // (TASKS_PER_SEAT * seats)))
+    return min(tasks, study.protocol.shards or usual)
+
+
+def plan_blocks(
+    study: Study, all_tasks: int, tasks: Sequence[str], done: Container[object] = ()
+) -> list[PlannedBlock]:
+    """The blocks still to be run. `done` holds the keys of valid attempts.
+
+    Each shard is finished under all arms before the next begins, so that a run cut short leaves
+    complete pairs. The arms' order turns by one from shard to shard, so that none is always first.
+    A part of the study's tasks is cut into shards of the size that the whole would have.
+    """
+    shards = math.ceil(count_shards(study, all_tasks) * len(tasks) / all_tasks)
+    arms = [arm.name for arm in study.arms]
+    blocks = []
+    rounds = product(range(1, study.protocol.repeats + 1), range(shards))
+    for turn, (repeat, shard) in enumerate(rounds):
+        part = tasks[shard * len(tasks) // shards : (shard + 1) * len(tasks) // shards]
+        for load, arm in product(_turned(study.protocol.loads, turn), _turned(arms, turn)):
+            if todo := [task for task in part if (arm, task, repeat, load) not in done]:
+                blocks.append(PlannedBlock(arm, repeat, shard + 1, *load, todo))
+    return blocks
+
+
+def _turned(items: list[T], turn: int) -> list[T]:
+    return items[turn % len(items) :] + items[: turn % len(items)]
+
+
+def cache_kept(rho: float, seed: object) -> Iterator[bool]:
+    """Whether each call keeps its cache, with chance `rho`. It never depends on the arm.
+
+    The draws step by the golden ratio from a random start, so an attempt's misses are spread
+    evenly, and those of a higher ρ are among a lower's.
+    """
+    start = int(digest(seed), 16) / 16**16
+    return ((start + call * GOLDEN) % 1 < rho for call in count(1))

@@ -1,0 +1,143 @@
+"""Probes that find out, before the night, whether the engine's counts would mean anything."""
+
+import re
+import time
+
+import numpy as np
+
+from rig.cache.shape import Shape
+from rig.core.arrays import Ids
+from rig.core.checklist import Caution
+from rig.core.clock import now_s
+from rig.core.errors import BadInput
+from rig.core.ids import new_id
+from rig.core.messages import Tools
+from rig.measure.call.sender import Sender
+from rig.measure.engines.base import EngineFacts, Refused
+from rig.record.schema import ALONE
+from rig.settings.study import Study
+from rig.tokens.tokenizer import Tokenizer
+
+FILLER = "The quick brown fox jumps over the lazy dog. "
+OTHER_FILLER = "Pack my box with five dozen liquor jugs. "
+REFERENCE_TOKENS = 30
+STATES_APART = (
+    1024  # at most, in tokens. SGLang's lie 256 apart by default, whatever its page's size
+)
+UNPARSED_CALL = re.compile(r"<tool_call>|<function=|\[TOOL_CALLS\]|<\|python_tag\|>")
+
+
+def check_attention(tokenizer: Tokenizer, facts: EngineFacts) -> str | None:
+    if facts.layout is None:
+        return Caution(
+            "The rig has no model of how this engine caches this model's layers, so hits are not "
+            "checked, and ρ* under load assumes full attention."
+        )
+    if facts.layout.plain:
+        return None
+    others = set(Shape(tokenizer.model_config).layer_types) - {"full_attention"}
+    return Caution(
+        f"The model has {', '.join(sorted(others))} layers, whose cache resumes only at places "
+        f"that vLLM kept, in blocks of {facts.block_size} tokens. Every call then prefills some "
+        "old text again, which hurts eager most: ratios to it are lower than with full attention."
+    )
+
+
+class CacheProbe:
+    def __init__(
+        self, study: Study, sender: Sender, tokenizer: Tokenizer, facts: EngineFacts
+    ) -> None:
+        self._study = study
+        self._sender = sender
+        unit = max(facts.block_size or 256, 32)
+        if "state" in Shape(tokenizer.model_config).groups:
+            unit = max(unit, STATES_APART)
+        size = min(2 * unit + 1, facts.max_context - 2)
+        self._prompts = [np.resize(tokenizer.encode(t), size) for t in (FILLER, OTHER_FILLER)]
+        self._salt = new_id()
+        self.needs_reset = False
+        """Whether only a reset, and no salt, gives an attempt a cold cache."""
+
+    def _cached(self, prompt: Ids, salt: str) -> int | None:
+        return self._sender.extend(prompt, prompt[:2], salt).cached_tokens
+
+    def reports(self) -> str:
+        if self._cached(self._prompts[0], self._salt) is None:
+            raise BadInput(
+                "the engine reports no cached tokens, so uncached prefill cannot be measured. "
+                "vLLM needs --enable-prompt-tokens-details, and SGLang --enable-cache-report."
+            )
+        return "the engine reports them"
+
+    def repeats(self) -> str:
+        cached = self._cached(self._prompts[0], self._salt)
+        wanted = self._study.engine.prefix_caching and not self._sender.engine.uncached
+        if cached and not wanted:
+            raise BadInput("the study has engine.prefix_caching off, and the server has it on.")
+        if not cached and wanted:
+            raise BadInput(
+                "a repeated prompt missed the cache, so prefix caching is off. Start vLLM with "
+                "--enable-prefix-caching, and with one data-parallel rank."
+            )
+        return f"{cached} of {len(self._prompts[0])} tokens hit"
+
+    def isolates(self) -> str:
+        if not self._cached(self._prompts[0], new_id()):
+            return "a new salt starts cold"
+        if self._study.protocol.loads != [ALONE]:
+            raise BadInput("the engine ignores cache_salt, which rho and concurrency rely on.")
+        if arms := self._study.uncached_arms:
+            raise BadInput(
+                f"the engine ignores cache_salt, so {arms[0]} cannot run without prefix caching."
+            )
+        # Two prompts, since a server may set one aside in a second cache that a reset spares.
+        self._cached(self._prompts[1], self._salt)
+        if self._study.engine.allow_other_traffic or not self._sender.engine.reset():
+            raise BadInput(
+                "the engine ignores cache_salt and cannot be reset, so attempts would not start "
+                "cold. Start llama-server with --parallel 1 --cache-ram 0 --slot-save-path DIR."
+            )
+        if any(self._cached(prompt, new_id()) for prompt in self._prompts):
+            raise BadInput(
+                "a reset did not empty the cache. Start llama-server with --cache-ram 0."
+            )
+        self.needs_reset = True
+        return "salts are ignored, but a reset starts cold"
+
+
+def check_tool_calls(study: Study, sender: Sender, tools: Tools) -> str | None:
+    if not tools or sender.source != "measured":
+        return None
+    fix = "Start vLLM with --enable-auto-tool-choice and the --tool-call-parser for this model."
+    ask = [{"role": "user", "content": "Use the bash tool to run: ls"}]
+    try:
+        reply = sender.chat(ask, tools, min(study.agent.max_output_tokens, 1024), new_id())
+    except Refused as refusal:
+        raise BadInput(f"{refusal}\n{fix}") from None
+    if reply.message.get("tool_calls"):
+        return "a tool call came back parsed"
+    if UNPARSED_CALL.search(reply.message["content"]) and reply.finish_reason != "length":
+        raise BadInput(f"a tool call came back as text: {reply.message['content']:.200}\n{fix}")
+    return Caution(f"Asked to call a tool, the model did not. It may be too weak. Or: {fix}")
+
+
+def warm_up(sender: Sender, tokenizer: Tokenizer, tools: Tools) -> None:
+    """A small request of the kind that the attempts will send, under a salt of its own."""
+    messages = [{"role": "user", "content": FILLER * 4}]
+    if sender.source == "measured":
+        sender.chat(messages, tools, 8, new_id())
+    else:
+        prompt = tokenizer.prompt_ids(messages, None)
+        sender.extend(prompt, prompt[:8], new_id())
+
+
+def reference_seconds(sender: Sender, tokenizer: Tokenizer, quickest_s: float) -> float:
+    """The least time of a small request that is always the same. While it is slower than it has
+    been, it is tried a few more times, so that a moment's delay or a cold card does not count."""
+    prompt, times = np.resize(tokenizer.encode(FILLER), REFERENCE_TOKENS), list[float]()
+    while len(times) < 2 or (len(times) < 6 and min(times) > 1.25 * quickest_s + 0.01):
+        time.sleep(0.2 * (len(times) >= 2))
+        start_s = now_s()
+        sender.extend(prompt, prompt[:3], new_id())
+        times.append(now_s() - start_s)
+    return min(times)

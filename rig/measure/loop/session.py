@@ -1,0 +1,124 @@
+"""An engine's life in a run: started, checked, readied for each block, and started again."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from typing import Any, Self, TypeVar
+
+from rig.cache.layout import Layout
+from rig.core.checklist import Checklist
+from rig.core.clock import now_s
+from rig.core.hub import revision_of
+from rig.core.ids import new_id
+from rig.measure.engines import engine_for
+from rig.measure.engines.base import EngineFacts
+from rig.measure.loop.plan import PlannedBlock
+from rig.measure.loop.probes import (
+    check_attention,
+)
+from rig.measure.loop.seats import Seats
+from rig.measure.meters.station import NoMeters
+from rig.measure.review.attempt import TaskMemory
+from rig.measure.review.hits import Hits
+from rig.measure.workload import Workload
+from rig.record.schema import Start
+from rig.record.store import Store
+from rig.settings.study import Study
+from rig.tokens.tokenizer import Tokenizer
+
+T = TypeVar("T")
+
+
+class Session(ABC):
+    """What a real engine's session and a simulated one's have in common."""
+
+    outlasts_faults = False
+
+    def __init__(self, study: Study, workload: Workload, store: Store, checks: Checklist) -> None:
+        self._study = study
+        self._workload = workload
+        self._store = store
+        self._checks = checks
+        self.tokenizer = Tokenizer(study)
+        self.tokenizer.load()
+        self._check_template()
+        self.engine = engine_for(study)(study, self.tokenizer, store.folder / "engine.log")
+        self.meters = NoMeters()
+        self._layout = Layout(1)
+
+    @property
+    def layout(self) -> Layout:
+        """The cache's rules for the arm that is running."""
+        return replace(self._layout, caching=False) if self.engine.uncached else self._layout
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.engine.stop()
+
+    def start(self) -> Start:
+        facts = self.engine.start()
+        self.facts, self._layout = facts, facts.layout or Layout(facts.block_size or 1)
+        facts = self._examine(facts)
+        cautions = [found.detail for found in self._checks.findings if found.status == "warning"]
+        conditions: dict[str, Any] = {
+            "model_revision": revision_of(self._study.model, self._study.revision),
+            "tokenizer": self.tokenizer.fingerprint,
+            "gpus": [],
+        }
+        return Start(
+            start=new_id(),
+            start_s=now_s(),
+            conditions=conditions | facts.conditions,
+            details=facts.details | self._workload.details | {"layout": asdict(self.layout)},
+            notes=facts.notes + self._workload.notes + self._about_uncached_arms(),
+            warnings=self._workload.warnings + cautions,
+        )
+
+    def restart(self) -> Start:
+        self.engine.stop()
+        return self.start()
+
+    def switch_to(self, arm: str) -> Start | None:
+        """Turn prefix caching off or on, as the arm has it. Gives the start, if that takes one."""
+        before, self.engine.uncached = self.engine.uncached, arm in self._study.uncached_arms
+        changed = self.engine.uncached != before
+        return self.restart() if changed and self.engine.restarts_to_switch else None
+
+    def _about_uncached_arms(self) -> list[str]:
+        arms = ", ".join(self._study.uncached_arms)
+        return [f"To run {arms} without prefix caching, {self.engine.how_uncached}."] * bool(arms)
+
+    @abstractmethod
+    def ready_block(
+        self, block: str, planned: PlannedBlock
+    ) -> tuple[bool, float | None, float | None]:
+        """Gives whether the cache was reset, the idle power, and the seconds of cooling down."""
+
+    def run_together(
+        self, agents: int, plays: Sequence[T], run: Callable[[T, Callable[[], None]], None]
+    ) -> None:
+        """Call `run(play, wait_for_turn)` for each, with so many at once."""
+        protocol = self._study.protocol
+        Seats(agents, protocol.take_turns, protocol.arrival_s).run(plays, run)
+
+    def start_cold(self, block: str, arm: str) -> float | None:
+        """Before attempts that get a new salt. Gives the time of the reference request."""
+        return None
+
+    @abstractmethod
+    def review_hits(self, hits: Callable[[], Hits], alone: bool, cold: bool) -> dict[str, Any]:
+        """The fields of an attempt's line that say what could have hit."""
+
+    def memory_for(self, task: str) -> TaskMemory:
+        """Where time counts, no arm may profit from text that was tokenized for another."""
+        self._workload.pretokenize(task, tokenizer := self.tokenizer.fresh())
+        return TaskMemory(tokenizer)
+
+    def _check_template(self) -> None:
+        self._workload.check_template(self.tokenizer, self._checks)
+
+    def _examine(self, facts: EngineFacts) -> EngineFacts:
+        self._checks.do("attention", lambda: check_attention(self.tokenizer, facts))
+        return facts

@@ -1,0 +1,81 @@
+"""What the loop needs to know of the work that it measures."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, Protocol
+
+from rig.core.checklist import Checklist
+from rig.core.errors import BadInput
+from rig.core.messages import Tools
+from rig.measure.call.branches import Conversations
+from rig.measure.call.sender import Sender
+from rig.measure.review.attempt import TaskMemory
+from rig.record.schema import Preload, Source, TaskEntry
+from rig.record.store import Store
+from rig.tokens.tokenizer import Tokenizer
+
+
+class Work(Protocol):
+    """What an attempt is to do. Only `play` is measured, and the rest is read after it."""
+
+    @property
+    def tool_s(self) -> float: ...
+
+    @property
+    def format_errors(self) -> int: ...
+
+    @property
+    def patch(self) -> str | None: ...
+
+    def play(self) -> str: ...
+
+    def trajectory(self) -> dict[str, Any]: ...
+
+
+class Workload(ABC):
+    source: Source
+    tasks: list[TaskEntry]
+    tools: Tools = None
+    spread_s = 0.0
+    """In a prediction, agents that run at once start at random within this time."""
+    details: dict[str, Any]
+    notes: list[str]
+    warnings: list[str]
+    memories: dict[str, TaskMemory]
+    """Kept by a prediction, by task."""
+
+    @abstractmethod
+    def fingerprint(self) -> str: ...
+
+    @abstractmethod
+    def check_template(self, tokenizer: Tokenizer, checks: Checklist) -> None: ...
+
+    @abstractmethod
+    def work(self, task: str, conversations: Conversations) -> AbstractContextManager[Work]: ...
+
+    def check(self, tasks: Sequence[str], checks: Checklist) -> None:
+        """Before the engine starts, find what cannot be done here."""
+
+    def meet_engine(self, sender: Sender, tokenizer: Tokenizer, max_context: int) -> None:
+        """Once a real engine is up and checked, send it any set-up requests of the work's own."""
+
+    def pretokenize(self, task: str, tokenizer: Tokenizer) -> None:
+        """Before an attempt's time starts, tokenize what is known of it."""
+
+    def keep_names(self, stored: Sequence[TaskEntry]) -> None:
+        """Before going on in a folder, give the tasks the names that they have there."""
+
+    def original(self, task: str) -> str:
+        """The task of which this one is a copy, or else itself."""
+        return task
+
+    def take_over(self, folder: Path) -> None:
+        """Clear away what a dead run in this folder left behind."""
+
+    def preloads(self, tasks: Sequence[str], store: Store) -> dict[str, Preload]:
+        raise BadInput("recorded turns cannot be given a preload.")
+
+    def grade(self, store: Store) -> None:
+        """Between blocks, judge what the attempts made. It stays outside the measured time."""

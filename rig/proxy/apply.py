@@ -1,0 +1,64 @@
+"""A policy inside someone else's program."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, cast
+
+from pydantic import BaseModel
+
+from rig.core.errors import WRONG_SHAPE, BadInput, RigError
+from rig.core.messages import Message
+from rig.logs.threads import Prefixes
+from rig.policies.spec import load_policy, policy_of
+from rig.proxy.editor import Editor
+from rig.wire import body_of, wire_of
+from rig.wire.base import Parsed
+from rig.wire.thinking import binds_thinking
+
+
+def apply(
+    policy: str | Callable[..., Any],
+    messages: list[Message],
+    state: dict[Any, Any] | None = None,
+    *,
+    model: str | None = None,
+) -> list[Message]:
+    """The messages that the model should see, in the form that they came in: those of Chat
+    Completions or of Anthropic, or the items of Responses. What the policy left is not copied.
+
+    `state` is a dict to pass at each call, for any number of conversations. It only saves time.
+    A policy that fails gives a RuntimeWarning, and the messages as they were. Signed thinking
+    that an edit has made invalid is left out, unless `model` names one that does not check it.
+    """
+    state = {} if state is None else state
+    if (key := ("prefix-rig", policy)) not in state:
+        state[key] = Editor(load_policy(policy) if isinstance(policy, str) else policy_of(policy))
+    if not messages:
+        return []
+    try:
+        body = body_of(list(map(_as_dict, messages)))
+        parsed = Parsed(wire_of(body), body)
+    except WRONG_SHAPE as error:
+        raise BadInput(f"rig.apply cannot read these messages: {error!r}") from None
+    prefixes = Prefixes([piece.message for piece in parsed.pieces], None, model)
+    bound = model is None or binds_thinking(model)
+    try:
+        edited = state[key].edit(parsed, prefixes, bound=bound)
+    except (RigError, *WRONG_SHAPE) as error:
+        warnings.warn(f"the messages are unedited, since {error}", RuntimeWarning, stacklevel=2)
+        if not bound or not state[key].may_have_edited(prefixes):
+            return list(messages)
+        edited = parsed.without_thinking()
+    # Anthropic's form has no place among its messages for a system prompt.
+    system = [{"role": "system", "content": edited["system"]}] if edited.get("system") else []
+    return [*system, *edited[parsed.wire.key]]
+
+
+def _as_dict(message: Any) -> Message:
+    """Programs often keep an SDK's own objects in their history, as a message or as its blocks."""
+    if isinstance(message, BaseModel):
+        return message.model_dump(exclude_none=True)
+    content = message.get("content")
+    if isinstance(content, list) and any(isinstance(block, BaseModel) for block in content):
+        return {**message, "content": list(map(_as_dict, content))}
+    return cast(Message, message)

@@ -1,0 +1,138 @@
+"""A run's figures, for programs."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rig.core.errors import BadInput
+from rig.core.files import PRIVATE, write_whole
+from rig.record.bundles import folder_of
+from rig.record.clean import Clean
+from rig.record.prices import Prices, load_prices
+from rig.record.profile import Profile, load_profile
+from rig.record.reader import Record
+from rig.record.schema import Call
+from rig.record.whole import read_merged
+from rig.report.summary import summarize
+from rig.results.document import Summary
+from rig.results.rows import attempt_rows, public
+from rig.settings.study import Load
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+
+class Results:
+    """A run's figures. In the frames, one that is unknown is NaN or None, never 0."""
+
+    def __init__(
+        self,
+        record: Record,
+        baseline: str | None = None,
+        intervals: str = "jackknife",
+        prices: Prices | None = None,
+        profile: Profile | None = None,
+        folders: Sequence[Path] = (),
+    ) -> None:
+        stored = record.manifest
+        self._record = record
+        self._folders = folders
+        self._prices = prices or (Prices(**stored.prices) if stored.prices else None)
+        self._profile = profile or (Profile(**stored.profile) if stored.profile else None)
+        self.summary: Summary = summarize(record, baseline, intervals, self._prices, self._profile)
+        """The document that `--json` prints."""
+
+    @property
+    def arms(self) -> "DataFrame":
+        """The means of each arm, by name."""
+        return self._table(self.summary["arms"])
+
+    @property
+    def contrasts(self) -> "DataFrame":
+        """Each other arm against the baseline, by name."""
+        return self._table(self.summary["contrasts"])
+
+    @property
+    def attempts(self) -> "DataFrame":
+        """The attempts that count, with their totals. `summary["invalid"]` lists the others."""
+        return _frame(public(attempt_rows(self._record, self._prices, self._profile)))
+
+    @property
+    def calls(self) -> "DataFrame":
+        """The calls of those attempts."""
+        rows = [
+            vars(call) | attempt.load._asdict()
+            for attempt in self._record.attempts
+            if attempt.valid
+            for call in self._record.calls.get(attempt.attempt_id, ())
+        ]
+        frame = _frame(rows).reindex(columns=[*Call.model_fields, *Load._fields])
+        numbers = {
+            "prompt_tokens",
+            "cached_tokens",
+            "output_tokens",
+            "start_s",
+            "end_s",
+            "first_token_s",
+        } & set(frame.columns)
+        frame = frame.astype(dict.fromkeys(numbers, float))
+        frame["uncached_tokens"] = frame["prompt_tokens"] - frame["cached_tokens"]
+        frame["latency_s"] = frame["end_s"] - frame["start_s"]
+        return frame
+
+    def priced(self, prices: str | Path) -> "Results":
+        """The same run under another price table."""
+        choices = self.summary["baseline"], self.summary["intervals"]
+        return Results(self._record, *choices, load_prices(prices), self._profile, self._folders)
+
+    def write_html(self, file: str | Path) -> None:
+        """Write the report as one page that needs no network, and holds no key or home path."""
+        from rig.report.page import page
+
+        clean, shared = self._shared
+        Path(file).parent.mkdir(parents=True, exist_ok=True)
+        write_whole(Path(file), page(shared.summary, clean), PRIVATE)
+
+    def export(self, folder: str | Path) -> None:
+        """Write the figures as PNG, SVG and PDF, and the tables as CSV and Markdown."""
+        from rig.report.export import export
+
+        clean, shared = self._shared
+        rows = public(attempt_rows(clean.record, shared._prices, shared._profile))
+        export(Path(folder), shared.summary, rows, clean.record, self._folders)
+
+    @cached_property
+    def _shared(self) -> tuple[Clean, "Results"]:
+        """The record as it may be shared, and the same figures from that."""
+        clean, prices, profile = Clean(self._record, self._folders), self._prices, self._profile
+        prices = prices and Prices(**clean.scrubber.labels(prices.model_dump()))
+        profile = profile and Profile(**clean.scrubber.labels(profile.model_dump()))
+        choices = clean.name(self.summary["baseline"]), self.summary["intervals"]
+        return clean, Results(clean.record, *choices, prices, profile, self._folders)
+
+    def _table(self, rows: Sequence[Any]) -> "DataFrame":
+        frame = _frame([row | {"source": self.summary["source"]} for row in rows])
+        return frame.set_index("name") if len(frame) else frame
+
+
+def _frame(rows: list[dict[str, Any]]) -> "DataFrame":
+    import pandas  # here, since the command line never needs it and a prediction is quicker without
+
+    return pandas.DataFrame(rows)
+
+
+def load(
+    *folders: str | Path,
+    baseline: str | None = None,
+    intervals: str = "jackknife",
+    prices: str | Path | None = None,
+    profile: str | Path | None = None,
+) -> Results:
+    """Read a run's folder, finished or not, the folders of its shards, or a bundle."""
+    if not folders:
+        raise BadInput("name at least one folder.")
+    paths = [folder_of(Path(folder)) for folder in folders]
+    table = load_prices(prices) if prices else None
+    fitted = load_profile(profile) if profile else None
+    return Results(read_merged(paths), baseline, intervals, table, fitted, paths)

@@ -1,0 +1,118 @@
+"""The document that `--json` prints, and from which the report is worded."""
+
+from itertools import combinations
+
+from rig.core.errors import BadInput, unknown
+from rig.record.prices import Prices
+from rig.record.profile import Profile
+from rig.record.reader import Record
+from rig.report.caveats import caveats
+from rig.report.findings import about_marks, about_models
+from rig.report.recommendation import cheapest_settings, recommend
+from rig.results.arm import add_margins, best_known_figure, describe_arm, rank
+from rig.results.contrast import contrast, like_with_like
+from rig.results.document import Summary
+from rig.results.figures import FIGURES, Compared, figure
+from rig.results.intervals import METHODS
+from rig.results.projection import study_hours
+from rig.results.rows import Row, attempt_rows, load_of
+from rig.results.subtotals import by_model, marked_calls
+from rig.results.sweep import describe_sweep
+from rig.settings.study import Load
+
+
+def summarize(
+    record: Record,
+    baseline: str | None = None,
+    intervals: str = "jackknife",
+    prices: Prices | None = None,
+    profile: Profile | None = None,
+) -> Summary:
+    manifest = record.manifest
+    loads: dict[Load, dict[str, list[Row]]] = {
+        load: {arm.name: [] for arm in manifest.arms} for load in manifest.loads
+    }
+    for row in attempt_rows(record, prices, profile):
+        loads[load_of(row)][row["arm"]].append(row)
+    arms = loads[manifest.loads[0]]
+    baseline = baseline or manifest.arms[0].name
+    if baseline not in arms:
+        raise BadInput(f"--baseline: {unknown('arm', baseline, arms)}")
+    if intervals not in METHODS:
+        raise BadInput(unknown("kind of interval", intervals, METHODS))
+    twins = [
+        (first.name, second.name)
+        for first, second in combinations(manifest.arms, 2)
+        if first.fingerprint == second.fingerprint
+    ]
+    live = manifest.source == "measured"
+    described = [
+        describe_arm(arm.name, arms[arm.name]) | {"uncached": arm.uncached, "policy": arm.policy}
+        for arm in manifest.arms
+    ]
+    rank(described, ranked_by := best_known_figure(described, manifest.proxied), live)
+    pays_by: Compared = "cost" if prices else "uncached_tokens"
+    compared, further = like_with_like(manifest.arms, baseline)
+    contrasts = [contrast(name, arms[baseline], arms[name], live, intervals) for name in compared]
+    if profile and manifest.source == "predicted":
+        add_margins(described, contrasts, profile, manifest.loads[0].concurrency > 1)
+    found = caveats(record, loads, profile)
+    models = by_model(record, prices)
+    several = about_models(models, prices)
+    found["notes"] += several["notes"]
+    found["warnings"] += several["warnings"]
+    if intervals == "bootstrap":
+        found["notes"].append("With a dozen clusters, the paper's 95% bootstrap covers about 90%.")
+    for arm in described:
+        arm["marks"] = marked_calls(record, arms[arm["name"]], arms[baseline])
+        found["notes"] += about_marks(arm)
+    for each in contrasts:
+        each["facts_kept"] = next(a["facts_kept"] for a in described if a["name"] == each["name"])
+    summary: Summary = {
+        "recommendation": {"arm": None, "by": ranked_by, "sentence": ""},
+        "study": manifest.name,
+        "model": " and ".join(each["model"] for each in models) or manifest.study["model"],
+        "models": models,
+        "engine": manifest.setup.conditions["engine"] if manifest.setup else None,
+        "source": manifest.source,
+        "fingerprint": manifest.fingerprint,
+        "prices": prices.model_dump() if prices else None,
+        "profile": profile.model_dump() if profile else None,
+        "ranked_by": ranked_by,
+        "figures": {
+            key: {"label": each.label, "unit": each.unit, "meaning": each.meaning}
+            for key in FIGURES
+            for each in [figure(key, prices.model_dump() if prices else None)]
+        },
+        "recordings": manifest.setup.details.get("recordings") if manifest.setup else None,
+        "baseline": baseline,
+        "arms": described,
+        "contrasts": contrasts,
+        "rho": manifest.loads[0].rho,
+        "concurrency": manifest.loads[0].concurrency,
+        "blocks": manifest.loads[0].blocks,
+        "sweep": describe_sweep(loads, baseline, compared, live, intervals, pays_by),
+        "intervals": intervals,
+        "noise_floor": [
+            contrast(second, arms[first], arms[second], live, intervals) | {"baseline": first}
+            for first, second in twins
+        ],
+        "caching": [
+            contrast(c.name, arms[c.baseline], arms[c.name], live, intervals)
+            | {"baseline": c.baseline, "changes": c.changes}
+            for c in further
+        ],
+        "planned_attempts": len(manifest.tasks) * len(arms) * len(loads) * manifest.repeats,
+        "valid_attempts": sum(attempt.valid for attempt in record.attempts),
+        "study_hours": study_hours(record),
+        "index_s": sum(p.build_s for p in record.preloads) if record.preloads else None,
+        "invalid": [
+            {"attempt_id": a.attempt_id, "arm": a.arm, "task": a.task, "reason": a.invalid_reason}
+            for a in record.attempts
+            if not a.valid
+        ],
+        **found,
+    }
+    summary["recommendation"] = recommend(summary, record)
+    summary["notes"] += cheapest_settings(summary)
+    return summary

@@ -1,0 +1,1 @@
+"""The figures of a finished record, and their statistics."""

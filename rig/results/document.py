@@ -1,0 +1,180 @@
+"""The shape of the summary, which `--json` prints. docs/reference.md describes its keys."""
+
+from typing import Any, Literal, NamedTuple, TypedDict, cast
+
+from rig.record.schema import Source
+from rig.results.figures import Compared
+
+Number = float | Any
+"""One that is unknown is None, or in a row NaN. `Any` spares a check where others imply it."""
+Bounds = list[float] | Any
+"""A 95% interval, or None."""
+
+
+class Averages(TypedDict, total=False):
+    """The figures that an attempt has, and whose means are its arm's."""
+
+    calls: Number
+    policy_calls: Number
+    prompt_tokens: Number
+    cached_tokens: Number
+    uncached_tokens: Number
+    output_tokens: Number
+    peak_prompt_tokens: Number
+    wall_s: Number
+    model_s: Number
+    tool_s: Number
+    other_s: Number
+    energy_j: Number
+    net_energy_j: Number
+    kv_occupancy_s: Number
+    cost: Number
+    input_cost: Number
+    repeated_commands: Number
+    refetches: Number
+    recomputed_tokens: Number
+    offloaded_tokens: Number
+    score: Number
+    retriever_recall: Number
+    lost_thinking_tokens: Number
+    # An arm has the totals of these.
+    resolved: Number
+    format_errors: int
+    preemptions: Number
+    used_facts: Number
+
+
+class Arm(Averages, total=False):
+    name: str
+    policy: str
+    uncached: bool
+    attempts: int
+    timed_attempts: int
+    coverage: Number
+    write_amplification: Number
+    facts_kept: Number
+    corrections_kept: Number
+    reasons_kept: Number
+    achieved_rho: Number
+    first_token_s: Number
+    first_token_median_s: Number
+    first_token_p95_s: Number
+    attempts_per_hour: Number
+    output_tokens_per_s: Number
+    uncached_is_lower_bound: bool
+    cost_parts: dict[str, Number]
+    per_resolved: dict[Compared, Number]
+    statuses: dict[str, int]
+    rank: int | None
+    unbeaten: bool | None
+    marks: list[dict[str, Any]]
+
+
+class Contrast(TypedDict, total=False):
+    """An arm less its baseline. `difference` and `break_even` read its other keys."""
+
+    name: str
+    baseline: str
+    changes: str
+    load: str | None
+    pairs: Number
+    clusters: int
+    clustered_by: str
+    verdict: str
+    gate: str | None
+    rho_star_ci: Bounds
+    delta_quality_points_ci: Bounds
+    rho_star: Number
+    prompt_ratio: Number
+    uncached_ratio: Number
+    uncached_ratio_alone: Number
+    delta_cached_tokens_alone: Number
+    achieved_rho: Number
+    facts_kept: Number
+    delta_quality_points: Number
+    arm_better: Number
+    baseline_better: Number
+    only_arm_resolved: Number
+    tasks_to_settle: Number
+
+
+class Difference(NamedTuple):
+    delta: Number
+    bounds: Bounds
+    baseline: Number
+
+
+def difference(contrast: Contrast, key: Compared) -> Difference:
+    names = f"delta_{key}", f"delta_{key}_ci", f"baseline_{key}"
+    return Difference(*map(cast(dict[str, Any], contrast).get, names))
+
+
+def break_even(
+    contrast: Contrast, of: Literal["cost", "time", "energy"]
+) -> tuple[str, Number, Bounds]:
+    """The verdict, ρ* and its interval."""
+    known = cast(dict[str, Any], contrast)
+    return known[f"{of}_verdict"], known[f"{of}_rho_star"], known[f"{of}_rho_star_ci"]
+
+
+class Point(TypedDict):
+    """The table at one load."""
+
+    rho: float
+    concurrency: int
+    blocks: int | None
+    arms: list[Arm]
+    contrasts: list[Contrast]
+
+
+class Sweep(TypedDict):
+    over: Literal["rho", "concurrency", "blocks"]
+    points: list[Point]
+    findings: list[dict[str, Any]]
+
+
+class Invalid(TypedDict):
+    attempt_id: str
+    arm: str
+    task: str
+    reason: str | None
+
+
+class Caveats(TypedDict):
+    notes: list[str]
+    """How the figures came about."""
+    warnings: list[str]
+    """Why they may not mean what they seem."""
+
+
+class Recommendation(TypedDict):
+    arm: str | None
+    """The baseline if nothing clearly beats it, and None if there is nothing to compare."""
+    by: Compared
+    sentence: str
+
+
+class Summary(Point, Caveats):
+    recommendation: Recommendation
+    study: str
+    model: str
+    models: list[dict[str, Any]]
+    """In a proxy's recording: the totals of each."""
+    engine: str | None
+    source: Source
+    fingerprint: str
+    prices: dict[str, Any] | None
+    profile: dict[str, Any] | None
+    ranked_by: Compared
+    figures: dict[str, dict[str, str]]
+    recordings: dict[str, Any] | None
+    baseline: str
+    sweep: Sweep | None
+    intervals: str
+    noise_floor: list[Contrast]
+    caching: list[Contrast]
+    planned_attempts: int
+    valid_attempts: int
+    study_hours: float | None
+    index_s: float | None
+    invalid: list[Invalid]

@@ -1,0 +1,126 @@
+"""The registry of figures: what each is called, its unit, how it is printed and what it means."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+Compared = Literal[
+    "prompt_tokens", "cached_tokens", "uncached_tokens", "output_tokens", "wall_s", "model_s",
+    "energy_j", "net_energy_j", "cost",
+]  # fmt: skip
+"""Those of which a contrast has the difference, its interval and the baseline's value."""
+Averaged = Literal[
+    Compared, "calls", "policy_calls", "peak_prompt_tokens", "tool_s", "other_s", "kv_occupancy_s",
+    "input_cost", "repeated_commands", "refetches", "recomputed_tokens", "offloaded_tokens",
+    "score", "retriever_recall", "lost_thinking_tokens",
+]  # fmt: skip
+"""Those that an attempt has, and whose mean is its arm's."""
+Key = Literal[
+    Averaged, "attempts", "resolved", "format_errors", "coverage", "write_amplification",
+    "facts_kept", "corrections_kept", "reasons_kept", "achieved_rho", "first_token_s",
+    "first_token_median_s", "first_token_p95_s", "attempts_per_hour", "output_tokens_per_s",
+    "preemptions",
+]  # fmt: skip
+UNKNOWN = "n/a"
+
+
+@dataclass(frozen=True)
+class Figure:
+    key: Key
+    label: str
+    unit: str
+    form: str
+    meaning: str
+
+    @property
+    def heading(self) -> str:
+        return f"{self.label}, {self.unit}" if self.unit else self.label
+
+    @property
+    def name(self) -> str:
+        """Within a sentence."""
+        return self.label if self.label[1].isupper() else self.label[0].lower() + self.label[1:]
+
+    def number(self, value: float | None, sign: str = "") -> str:
+        if value is None:
+            return UNKNOWN
+        return f"{value:{sign}{',.0f' if abs(value) >= 1000 else self.form}}"
+
+    def amount(self, value: float, sign: str = "") -> str:
+        return f"{self.number(value, sign)} {self.unit or self.name}"
+
+
+# In the order of the full table.
+_ALL: list[tuple[Key, str, str, str, str]] = [
+    ("attempts", "Attempts", "", ".0f", "How many attempts count."),
+    ("resolved", "Resolved", "", ".0f", "The attempts whose patch passed the task's hidden tests."),
+    ("score", "Recall@5", "", ".3f",
+     "The share of the code blocks to be changed that are among the five which the agent named."),
+    ("retriever_recall", "Recall@5 of the retriever alone", "", ".3f",
+     "The score that the preloaded blocks would get as an answer."),
+    ("format_errors", "Format errors", "", ".0f", "Replies with no command that could be run."),
+    ("calls", "Calls", "", ".2f", "The requests that an attempt sent to the model."),
+    ("policy_calls", "The policy's own calls", "", ".2f", "Those for summaries and sub-agents."),
+    ("prompt_tokens", "Prompt tokens", "", ".0f",
+     "P: all that the model was sent, added up over an attempt's calls."),
+    ("cached_tokens", "Cached tokens", "", ".0f",
+     "C: the prompt tokens that the engine found in its prefix cache."),
+    ("uncached_tokens", "Uncached tokens", "", ".0f",
+     "U, or prefill: the prompt tokens that the engine had to compute, P - C."),
+    ("coverage", "Coverage", "", ".1%", "The share of the prompt tokens that were cached, C / P."),
+    ("output_tokens", "Output tokens", "", ".0f", "All that the model wrote."),
+    ("lost_thinking_tokens", "Lost thinking", "tokens", ".0f",
+     "The thinking that edits made invalid, where a model binds it to the history."),
+    ("peak_prompt_tokens", "Peak prompt", "tokens", ".0f", "The longest prompt of an attempt."),
+    ("kv_occupancy_s", "KV occupancy", "fraction x s", ".2f",
+     "The share of the cache that was in use, times the seconds for which it was."),
+    ("write_amplification", "Write amplification", "", ".2f",
+     "The tokens that were computed, for each token of the whole history."),
+    ("facts_kept", "Later-used facts kept", "", ".1%",
+     "Of the names, paths and numbers that the agent read and later typed, the share that was "
+     "still in its prompt then."),
+    ("corrections_kept", "Corrections kept", "", ".1%",
+     "Of the values that were corrected, the share whose stale value was never in a prompt "
+     "without the new one."),
+    ("reasons_kept", "Reasons kept", "", ".1%",
+     "Of the reasons that the agent gave for an edit, the share still in its prompt when it "
+     "edited that file again."),
+    ("repeated_commands", "Repeated commands", "", ".2f", "Those that the agent had run before."),
+    ("refetches", "Re-fetches", "", ".2f", "Outputs that repeat what a policy had taken away."),
+    ("cost", "Cost", "", ".4g",
+     "The bill for input and output under the price table. With a bundled table, its unit is "
+     "the price of one uncached input token."),
+    ("input_cost", "Input cost", "", ".4g", "The bill without the output."),
+    ("wall_s", "Wall time", "s", ".2f", "The time from an attempt's start to its end."),
+    ("model_s", "Model time", "s", ".2f",
+     "The part of the wall time that was spent waiting for the model."),
+    ("tool_s", "Tool time", "s", ".2f", "The part that was spent on commands."),
+    ("other_s", "Other time", "s", ".2f", "The rest of the wall time."),
+    ("energy_j", "GPU energy", "J", ".1f", "What the engine's GPUs used during an attempt."),
+    ("net_energy_j", "Energy above idle", "J", ".1f",
+     "What the engine's GPUs used, less what they use while idle."),
+    ("achieved_rho", "Achieved ρ", "", ".3f",
+     "The hits at this load, as a share of the hits with a cache to oneself."),
+    ("first_token_s", "Time to first token", "s", ".3f", "The mean wait for a reply to begin."),
+    ("first_token_median_s", "First token, median", "s", ".3f",
+     "Half of the calls waited less than this for their first token."),
+    ("first_token_p95_s", "First token, 95th percentile", "s", ".3f",
+     "Nineteen calls in twenty waited less than this for their first token."),
+    ("attempts_per_hour", "Attempts an hour", "", ".1f",
+     "How many attempts the server finished in an hour of work."),
+    ("output_tokens_per_s", "Output tokens a second", "", ".1f", "Of all the agents together."),
+    ("preemptions", "Preemptions", "", ".0f",
+     "How often the engine, short of cache, put a request back and computed it again."),
+    ("recomputed_tokens", "Tokens computed again", "", ".0f", "Those that preemptions cost."),
+    ("offloaded_tokens", "Hits from the offload tier", "", ".0f",
+     "The cached tokens that came back from the host's memory."),
+]  # fmt: skip
+FIGURES = {entry[0]: Figure(*entry) for entry in _ALL}
+
+
+def figure(key: Key, prices: dict[str, Any] | None = None) -> Figure:
+    """A cost has its price table's unit. In a relative one, an uncached input token costs 1."""
+    if not key.endswith("cost"):
+        return FIGURES[key]
+    unit = (prices or {}).get("currency") or "units of the price table"
+    relative = prices and prices["uncached"] == prices["per_tokens"] == 1
+    return replace(FIGURES[key], unit="input-token equivalents" if relative else unit)

@@ -1,0 +1,106 @@
+"""How many tasks the quality interval needs, to show a loss or to pass the gate.
+
+A loss is shown when the 95% interval lies below zero. The power is the chance of that, or of a
+pass. Both are worked out for the interval that the report gives; scripts/planned_power.py holds
+them against simulated studies.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import betaincinv, chdtri, ndtri
+
+from rig.core.arrays import Floats
+from rig.results.intervals import student_t
+from rig.results.pairs import MIN_REPOSITORIES
+from rig.results.quality import GATE_MIN_TASKS, GATE_POINTS, least_margin
+
+POWER = 0.8
+MANY_CLUSTERS = 500  # with more, their sizes hardly matter
+QUANTILES = (np.arange(500) + 0.5) / 500
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """What is expected of two arms on tasks that have not been run."""
+
+    disagreement: float
+    """The mean square of their difference on a task, whose grade is from 0 to 1."""
+    repos: Sequence[str]
+    """Each of the study's tasks' repository. Any number of tasks is spread in the same way."""
+    scored: bool = False
+    """Whether a grade is a score, and not yes or no."""
+
+    def chance_to_show(self, loss_points: float, tasks: int) -> float:
+        loss = loss_points / 100
+        if self.scored:
+            return self._chance_to_clear(loss, self.disagreement, tasks)
+        # Graded yes or no, the arms differ at least on the tasks that are lost. A sample with more
+        # of those also has a larger variance, by the third moment over the second.
+        differing = max(self.disagreement, loss)
+        variance, third = differing - loss**2, loss * (1 - 3 * differing + 2 * loss**2)
+        return self._chance_to_clear(loss, variance, tasks, third / variance)
+
+    def chance_to_pass(self, tasks: int) -> float:
+        """For an arm that is exactly as good as the baseline."""
+        return self._chance_to_clear(GATE_POINTS / 100, self.disagreement, tasks)
+
+    def tasks_to_show(self, loss_points: float) -> int:
+        return _fewest(lambda tasks: self.chance_to_show(loss_points, tasks))
+
+    def tasks_to_pass(self) -> int:
+        return _fewest(self.chance_to_pass)
+
+    def cluster_sizes(self, tasks: int) -> Floats | None:
+        """The tasks of each repository, or None where the interval treats each task by itself."""
+        _, counts = np.unique(self.repos, return_counts=True)
+        sizes = np.diff(np.round(np.cumsum([0, *counts]) * tasks / len(self.repos)))
+        sizes = sizes[sizes > 0]
+        clustered = counts.max() > 1 and MIN_REPOSITORIES <= len(sizes) <= MANY_CLUSTERS
+        return sizes if clustered else None
+
+    def _chance_to_clear(
+        self, distance: float, variance: float, tasks: int, slope: float = 0
+    ) -> float:
+        """The chance that the interval stops short of a point this far from the true mean.
+
+        A sample's variance rises with its mean by `slope`.
+        """
+        if tasks < GATE_MIN_TASKS:
+            return 0
+        sizes = self.cluster_sizes(tasks)
+        clusters = tasks if sizes is None else len(sizes)
+        expected, freedom = (1 / tasks, tasks - 1) if sizes is None else _jackknife_variance(sizes)
+        # A grid of equally likely samples: rows for the mean's error, columns for the variance's.
+        errors = ndtri(QUANTILES)[:, None] * np.sqrt(variance / tasks)
+        estimates = np.maximum(variance + slope * errors, 0) * chdtri(freedom, QUANTILES) / freedom
+        reach = student_t(clusters - 1) * np.sqrt(expected * estimates)
+        return float((distance + errors > np.maximum(reach, least_margin(tasks))).mean())
+
+
+def plausible_disagreements(differences: Floats) -> list[float]:
+    """A 95% interval on the disagreement, which a small pilot leaves wide open."""
+    seen = differences @ differences
+    return [float(betaincinv(seen + 1, len(differences) - seen + 1, q)) for q in (0.025, 0.975)]
+
+
+def _jackknife_variance(sizes: Floats) -> tuple[float, float]:
+    """Its mean and Satterthwaite's degrees of freedom, for independent tasks of variance 1.
+
+    Clusters of unequal size make it larger and less steady than their number suggests.
+    """
+    tasks, clusters = sizes.sum(), len(sizes)
+    # Row g gives the mean without cluster g, from the clusters' sums scaled to a variance of 1.
+    without = (1 - np.eye(clusters)) * np.sqrt(sizes) / (tasks - sizes)[:, None]
+    deviations = without - without.mean(axis=0)
+    form = deviations.T @ deviations * (1 - 1 / clusters)
+    return float(np.trace(form)), float(np.trace(form) ** 2 / np.square(form).sum())
+
+
+def _fewest(chance: Callable[[int], float]) -> int:
+    enough = GATE_MIN_TASKS
+    while chance(enough) < POWER:
+        enough *= 2
+    return bisect_left(range(enough), POWER, lo=enough // 2, key=chance)

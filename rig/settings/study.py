@@ -1,0 +1,335 @@
+"""The settings of a study. docs/reference.md describes each of them."""
+
+import re
+import shlex
+from itertools import product
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple, Self
+from urllib.parse import urlsplit
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from rig.core.errors import unknown
+
+Count = Annotated[int, Field(ge=1, strict=True)]
+Seconds = Annotated[float, Field(gt=0, le=1e6)]
+NO_MODEL = "token ids"  # stands for the model where a log needs none
+
+# Arguments that the rig must know the value of, or must not record, and what to use instead.
+RESERVED_ARGS = {
+    "--host": "engine.url with a server of your own: the rig's listens on loopback only",
+    "--port": "engine.port",
+    "--model": "model",
+    "--revision": "revision",
+    "--tokenizer": "tokenizer",
+    "--chat-template": "chat_template",
+    "--default-chat-template-kwargs": "chat_template_kwargs",
+    "--num-gpu-blocks-override": "engine.blocks",
+    "--api-key": "the environment variable VLLM_API_KEY, which stays out of the record",
+    "--hf-token": "the environment variable HF_TOKEN, which stays out of the record",
+}
+SECRET_ARGS = ("--api-key", "--hf-token")
+# A server accepts a misspelt field in silence.
+SAMPLING = {"top_p", "top_k", "min_p", "seed", "logit_bias", "reasoning_effort"}
+SAMPLING |= {"presence_penalty", "frequency_penalty", "repetition_penalty"}
+
+
+class Load(NamedTuple):
+    rho: float = 1
+    concurrency: int = 1
+    blocks: int | None = None
+    """The cache's size, in a sweep of that."""
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_means_default(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {k: v for k, v in data.items() if v is not None or k not in cls.model_fields}
+
+
+class HostedSettings(Section):
+    expiry_s: Seconds = 300
+    min_tokens: Count = 1024
+    step_tokens: Count = 128
+    breakpoints: Annotated[list[int], Field(max_length=4)] = []
+
+
+HOSTED: dict[str, dict[str, Any]] = {
+    "explicit-5m": {"breakpoints": [0, -1]},
+    "explicit-1h": {"breakpoints": [0, -1], "expiry_s": 3600},
+    "automatic-5m": {},
+    "automatic-1h": {"expiry_s": 3600},
+}
+
+
+class EngineSettings(Section):
+    kind: str = "embedded"
+    url: str | None = None
+    max_context: Count | None = None
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    prefix_caching: bool = True
+    timeout_s: Seconds = 600
+    reconnect_s: Seconds = 60
+    allow_other_traffic: bool = False
+    # A server that the rig starts:
+    program: str = "vllm"
+    args: list[str] = []
+    port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    start_timeout_s: Seconds = 3600
+    # The embedded engine:
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    random_weights: bool = False
+    one_pass_replies: bool = False
+    # The simulated one, and for `blocks` also vLLM:
+    block_size: Count = 16
+    blocks: Annotated[int, Field(ge=2, le=10_000_000)] | None = None
+    hosted: HostedSettings | None = None
+    version: str | None = None
+
+    @field_validator("hosted", mode="before")
+    @classmethod
+    def _by_name(cls, hosted: Any) -> Any:
+        if isinstance(hosted, str) and hosted not in HOSTED:
+            raise ValueError(unknown("hosted cache", hosted, HOSTED))
+        return HOSTED[hosted] if isinstance(hosted, str) else hosted
+
+    @field_validator("args", mode="before")
+    @classmethod
+    def _split(cls, args: Any) -> Any:
+        return shlex.split(args) if isinstance(args, str) else args
+
+    @field_validator("args")
+    @classmethod
+    def _not_reserved(cls, args: list[str]) -> list[str]:
+        for arg in args:
+            flag = arg.split("=")[0].replace("_", "-")
+            # vLLM accepts any unambiguous start of a flag's name.
+            flag = next((key for key in SECRET_ARGS if flag[5:] and key.startswith(flag)), flag)
+            if flag in RESERVED_ARGS:
+                raise ValueError(f"instead of {flag}, use {RESERVED_ARGS[flag]}.")
+        return args
+
+    @field_validator("url")
+    @classmethod
+    def _server_root(cls, url: str) -> str:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError("write it like http://127.0.0.1:8000.")
+        if parts.username or parts.password or parts.query:
+            raise ValueError("it would be recorded; put a key in the variable VLLM_API_KEY.")
+        return url.rstrip("/").removesuffix("/v1")
+
+
+class AgentSettings(Section):
+    replies: Literal["live", "scripted"] = "live"
+    script: Literal["walkthrough", "gold", "empty"] = "walkthrough"
+    actions: Literal["tool", "text"] = "tool"
+    prompt: Literal["swebench", "short"] = "swebench"
+    max_calls: Count = 32
+    max_seconds: Count = 1800
+    max_output_tokens: Count = 4096
+    temperature: Annotated[float, Field(ge=0, le=2)] = 0
+    sampling: dict[str, Any] = {}
+    force_tool_call: bool = False
+    command_timeout_s: Seconds = 60
+    command_memory_gib: Annotated[float, Field(gt=0, le=1e6)] = 4
+    command_processes: Count = 512
+    sandbox: Literal["auto", "bubblewrap", "none"] = "auto"
+
+
+class TaskSettings(Section):
+    kind: Literal["patch", "localization"] = "patch"
+    source: str = "bundled"
+    split: str | None = None
+    ids: list[str] = []
+    skip: list[str] = []
+    select: Count | None = None
+    seed: int = 0
+    containers: Literal["auto", "docker", "podman"] = "auto"
+    registry: str | None = None
+    git_host: str = "https://github.com"
+    grade: bool = True
+    grading_network: bool = False
+    test_timeout_s: Seconds = 1800
+
+    @field_validator("registry")
+    @classmethod
+    def _no_password(cls, registry: str) -> str:
+        if "@" in registry:
+            raise ValueError("it would be recorded. Leave the login out, and use docker login.")
+        return registry
+
+    @field_validator("git_host")
+    @classmethod
+    def _no_login(cls, host: str) -> str:
+        if "@" in urlsplit(host).netloc:
+            raise ValueError("it would be recorded. Leave the login to git's credential helper.")
+        return host.rstrip("/")
+
+
+class PreloadSettings(Section):
+    encoder: str | None = None
+    blocks: Count = 10
+    block_chars: Count = 2000
+
+
+class ArmSettings(Section):
+    name: Annotated[str, Field(min_length=1)]
+    policy: str
+    preload: bool | None = None
+    prefix_caching: bool | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _named_after_policy(cls, data: Any) -> Any:
+        if isinstance(data, str):
+            return {"name": data, "policy": data}
+        if isinstance(data, dict):
+            return {"name": data.get("policy", "unnamed"), **data}
+        return data
+
+
+class ProtocolSettings(Section):
+    shards: Count | None = None
+    repeats: Annotated[int, Field(ge=1, le=1000)] = 1
+    cache_scope: Literal["auto", "attempt", "block"] = "auto"
+    idle_s: Seconds = 30
+    patience_s: Seconds = 600
+    max_tries: Count = 3
+    max_restarts: Annotated[int, Field(ge=0)] = 3
+    rho: Annotated[list[Annotated[float, Field(ge=0, le=1)]], Field(min_length=1)] = [1]
+    seed: int = 0
+    concurrency: Annotated[list[Annotated[int, Field(ge=1, le=1024)]], Field(min_length=1)] = [1]
+    take_turns: bool = False
+    tool_pause_s: Annotated[float, Field(ge=0, le=1e6)] = 0
+    recorded_pauses: bool | None = None
+    arrival_s: Annotated[float, Field(ge=0, le=3600)] = 0
+    estimate_prefix: bool = True
+    """Whether to stand in for the start of a prompt that a log counted but did not store."""
+    bound_thinking: bool | None = None
+    """Whether the logs' own model is asked about, and its thinking is bound to the history."""
+    blocks: list[Annotated[int, Field(ge=2, le=10_000_000)]] = []
+    """Where `engine.blocks` is a sweep, its values."""
+
+    @field_validator("rho", "concurrency", mode="before")
+    @classmethod
+    def _one_or_a_sweep(cls, values: Any) -> Any:
+        # Not at commas: 0,5 is a half in much of the world.
+        listed = re.split(r"\s*/\s*", values) if isinstance(values, str) else values
+        return listed if isinstance(listed, list) else [listed]
+
+    @model_validator(mode="after")
+    def _one_sweep(self) -> Self:
+        if sum(len(values) > 1 for values in (self.rho, self.concurrency, self.blocks)) > 1:
+            raise ValueError(
+                "sweep either rho, concurrency or blocks, and give the others one value."
+            )
+        return self
+
+    @property
+    def loads(self) -> list[Load]:
+        """The table's comes first. A sweep of ρ always has 1."""
+        rhos = {*self.rho, 1.0} if self.rho[1:] else self.rho
+        sizes: list[int | None] = [*self.blocks] or [None]
+        loads = set(product(rhos, self.concurrency, sizes))
+        return sorted(map(Load._make, loads), reverse=True)
+
+    def shares_cache(self, concurrency: int) -> bool:
+        """Whether a block's attempts hit on each other's text, such as their system prompt."""
+        return self.cache_scope == "block" or (self.cache_scope == "auto" and concurrency > 1)
+
+
+class MeterSettings(Section):
+    gpus: list[str] = []
+    interval_s: Annotated[float, Field(ge=0.01, le=60)] = 1
+
+
+class Study(Section):
+    model: str
+    revision: str | None = None
+    tokenizer: str | None = None
+    chat_template: Path | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    engine: EngineSettings = EngineSettings()
+    agent: AgentSettings = AgentSettings()
+    tasks: TaskSettings = TaskSettings()
+    arms: Annotated[list[ArmSettings], Field(min_length=1)] = [
+        ArmSettings(name=name, policy=name) for name in ("eager", "mask-5", "compact")
+    ]
+    preload: PreloadSettings = PreloadSettings()
+    prices: str | None = None
+    profile: Path | None = None
+    protocol: ProtocolSettings = ProtocolSettings()
+    meters: MeterSettings = MeterSettings()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        names = [arm.name for arm in self.arms]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"two arms are named '{twice[0]}'. Give one another name.")
+        if others := set(self.agent.sampling) - SAMPLING:
+            raise ValueError(unknown("key of agent.sampling", min(others), SAMPLING))
+        if self.protocol.tool_pause_s and self.agent.replies == "live":
+            raise ValueError("protocol.tool_pause_s is for fixed turns. A live agent's tools run.")
+        if self.engine.hosted and (self.engine.blocks or self.protocol.blocks):
+            raise ValueError("a hosted cache never fills, so it takes no blocks.")
+        if self.engine.hosted and not self.engine.prefix_caching:
+            raise ValueError("a hosted cache cannot be turned off. For none, leave out --hosted.")
+        if not self.preload.encoder and any(arm.preload for arm in self.arms):
+            raise ValueError("an arm asks for a preload. Name the model in preload.encoder.")
+        if not self.engine.prefix_caching and any(arm.prefix_caching for arm in self.arms):
+            raise ValueError("an arm can only turn prefix caching off. Leave it on in the engine.")
+        if self.engine.hosted and self.uncached_arms:
+            raise ValueError("a hosted cache cannot be turned off for an arm.")
+        return self
+
+    @property
+    def uncached_arms(self) -> list[str]:
+        """Those that turn off an engine's prefix caching."""
+        off = [arm.name for arm in self.arms if arm.prefix_caching is False]
+        return off if self.engine.prefix_caching else []
+
+    def preloads(self, arm: ArmSettings) -> bool:
+        return bool(self.preload.encoder) and arm.preload is not False
+
+    @property
+    def source(self) -> Literal["measured", "scripted"]:
+        return "scripted" if self.agent.replies == "scripted" else "measured"
+
+    def result_settings(self) -> dict[str, Any]:
+        """The settings that affect results, by dotted key.
+
+        Those at their default are left out, so that a release may add a setting without turning
+        every stored folder into a different study. Files are fingerprinted by content, elsewhere.
+        """
+        data = self.model_dump(
+            mode="json",
+            exclude_defaults=True,
+            exclude={
+                "arms": True,
+                "prices": True,
+                "profile": True,
+                "chat_template": True,
+                "tasks": {"source", "split", "ids", "skip", "select", "seed"}
+                | {"containers", "registry", "git_host", "grade"},
+                "engine": {"url", "port", "program", "timeout_s", "start_timeout_s", "reconnect_s"},
+                "protocol": {"repeats", "patience_s", "max_tries", "max_restarts"},
+                "meters": {"gpus"},
+            },
+        )
+        flat: dict[str, Any] = {}
+        for key, value in data.items():
+            if isinstance(value, dict):
+                flat |= {f"{key}.{name}": inner for name, inner in value.items()}
+            else:
+                flat[key] = value
+        if flat.get("protocol.cache_scope") == "attempt":
+            del flat["protocol.cache_scope"]
+        elif self.protocol.shares_cache(max(self.protocol.concurrency)):
+            flat["protocol.cache_scope"] = self.protocol.cache_scope
+        return flat

@@ -1,0 +1,70 @@
+"""mini-swe-agent's Environment protocol, over a workspace. It also keeps the tool time."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from minisweagent.exceptions import Submitted
+
+from rig.core.clock import now_s
+from rig.core.process import Result
+from rig.study.tasks.workspace import Workspace
+
+SUBMIT = "COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
+MAX_COMMAND_BYTES = 120_000  # Linux takes 128 KiB in one argument
+T = TypeVar("T")
+
+
+class Environment:
+    config: Any = None
+
+    def __init__(
+        self, workspace: Workspace, timeout_s: float, run_tool: Callable[[str, str], str]
+    ) -> None:
+        """`run_tool` answers the calls of a policy's own tools."""
+        self._run_tool = run_tool
+        self._workspace = workspace
+        self._timeout_s = timeout_s
+        self.tool_s = 0.0
+
+    def execute(self, action: dict[str, Any], cwd: str = "") -> dict[str, Any]:
+        if "offered" in action:
+            return {
+                "output": self._run_tool(*action["offered"]),
+                "returncode": 0,
+                "exception_info": "",
+            }
+        result = self.run(action["command"])
+        first, _, rest = result.output.lstrip().partition("\n")
+        if result.exit_status == 0 and first.strip() == SUBMIT:
+            extra = {"exit_status": "Submitted", "submission": rest}
+            raise Submitted({"role": "exit", "content": rest, "extra": extra})
+        return {
+            "output": result.output,
+            "returncode": result.exit_status,
+            "exception_info": result.problem and f"The command {result.problem}.",
+        }
+
+    def run(self, command: object) -> Result:
+        return self.timed(lambda: self._run(command))
+
+    def timed(self, work: Callable[[], T]) -> T:
+        start_s = now_s()
+        try:
+            return work()
+        finally:
+            self.tool_s += now_s() - start_s
+
+    def _run(self, command: object) -> Result:
+        """What a model can get wrong here is its own failure, and must not stop the run."""
+        if not isinstance(command, str) or "\0" in command:
+            return Result("", -1, "is not a string that a shell can run")
+        data = command.encode(errors="replace")
+        if len(data) > MAX_COMMAND_BYTES:
+            return Result("", -1, f"is longer than {MAX_COMMAND_BYTES} bytes")
+        return self._workspace.run(data.decode(), self._timeout_s)
+
+    def get_template_vars(self, **_: Any) -> dict[str, Any]:
+        return {}
+
+    def serialize(self) -> dict[str, Any]:
+        return {}

@@ -1,0 +1,99 @@
+"""The agent's templates and tools, and scripted replies."""
+
+import json
+import shlex
+from dataclasses import dataclass
+from functools import cache
+
+import minisweagent
+from jinja2 import StrictUndefined, Template
+from minisweagent.models.utils.actions_toolcall import BASH_TOOL
+
+from rig.core.errors import BadInput
+from rig.core.files import BUNDLED, read_mapping
+from rig.core.messages import Message, Tools
+from rig.settings.study import AgentSettings
+from rig.study.agent.environment import SUBMIT
+from rig.study.localization.scoring import TOP
+from rig.study.tasks.task import Step, Task
+
+STOCK = {"tool": "swebench.yaml", "text": "swebench_backticks.yaml"}
+
+
+@dataclass(frozen=True)
+class Prompt:
+    system: str
+    instance: str
+    format_error: str
+    observation: Template
+    tools: Tools
+
+
+def load_prompt(settings: AgentSettings) -> Prompt:
+    return _load(settings.prompt, settings.actions)
+
+
+@cache
+def _load(name: str, actions: str) -> Prompt:
+    stock = read_mapping(minisweagent.package_dir / "config/benchmarks" / STOCK[actions])
+    system, instance = stock["agent"]["system_template"], stock["agent"]["instance_template"]
+    if name != "swebench":
+        own = read_mapping(BUNDLED / f"configs/prompts/{name}.yaml")
+        system, instance = own["system"][actions], own["instance"]
+    return Prompt(
+        system=system,
+        instance=instance,
+        format_error=stock["model"]["format_error_template"],
+        observation=Template(stock["model"]["observation_template"], undefined=StrictUndefined),
+        tools=[BASH_TOOL] if actions == "tool" else None,
+    )
+
+
+def script_for(settings: AgentSettings, task: Task) -> list[Step]:
+    """`gold` and `empty` check a set of tasks: the first must resolve all, the second none."""
+    if settings.replies == "live":
+        return []
+    if task.kind == "localization" and settings.script != "empty":
+        return _localizing(task, looks_first=settings.script == "walkthrough")
+    if settings.script == "walkthrough":
+        if not task.walkthrough:
+            raise BadInput(
+                f"{task.instance_id} has no walkthrough. Write one, "
+                "or set agent.script=gold or agent.replies=live."
+            )
+        return task.walkthrough
+    if settings.script == "empty":
+        return [Step(say="I change nothing.", run=f"echo {SUBMIT}")]
+    if not task.patch:
+        raise BadInput(f"{task.instance_id} has no gold patch.")
+    patch = task.patch.removesuffix("\n")
+    file = '"${TMPDIR:-/tmp}/gold.patch"'
+    write = f"cat > {file} <<'END_OF_PATCH' && git apply {file}\n{patch}\nEND_OF_PATCH"
+    return [
+        Step(say="I apply the reference patch.", run=write),
+        Step(say="I submit it.", run=f"echo {SUBMIT} && cat {file}"),
+    ]
+
+
+def _localizing(task: Task, looks_first: bool) -> list[Step]:
+    """Name the targets. A walkthrough first searches for each, and reads it."""
+    targets = list(task.targets)[:TOP]
+    steps = [Step(say="I will start with the layout.", run="git ls-files '*.py' | head -n 40")]
+    for target in targets:
+        path, _, name = target.rpartition("::")
+        word, line = name.rpartition(".")[2], task.targets[target]
+        search = f"git grep -nw {word} -- '*.py' | head -n 20"
+        read = f"sed -n {line},{line + 39}p {shlex.quote(path)}"
+        steps += [Step(say=f"Where is {word} used?", run=search), Step(say="I read it.", run=read)]
+    answer = f"echo {SUBMIT} && printf '%s\\n' {shlex.join(targets)}"
+    return [*(steps if looks_first else ()), Step(say="This is what must change.", run=answer)]
+
+
+def scripted_reply(number: int, step: Step, as_tool_call: bool) -> Message:
+    command = step.run.strip()
+    if not as_tool_call:
+        text = f"THOUGHT: {step.say}\n\n```mswea_bash_command\n{command}\n```"
+        return {"role": "assistant", "content": text}
+    function = {"name": "bash", "arguments": json.dumps({"command": command})}
+    call = {"id": f"call{number:05d}", "type": "function", "function": function}
+    return {"role": "assistant", "content": step.say, "tool_calls": [call]}

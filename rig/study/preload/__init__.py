@@ -1,0 +1,41 @@
+"""The preload: the blocks of code nearest the issue, which an arm may start with."""
+
+import json
+import sys
+import tempfile
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+from rig.core.errors import RigError, missing_extra
+from rig.core.process import run_command
+from rig.core.terminal import say
+from rig.record.reader import read_lines
+from rig.record.schema import Preload
+from rig.settings.study import Study
+from rig.study.tasks.task import Task
+
+WEEK_S = 7 * 24 * 3600
+
+
+def check_encoder() -> None:
+    if not find_spec("sentence_transformers"):
+        raise missing_extra("the preload", "swebench")
+
+
+def find_preloads(study: Study, tasks: Sequence[Task], owner: str) -> list[Preload]:
+    """Index and search in another process, so that the encoder leaves nothing on the GPU."""
+    if not tasks:
+        return []
+    say(f"Indexing {len(tasks)} repositories with {study.preload.encoder}.")
+    order = {
+        "study": study.model_dump(mode="json"),
+        "tasks": [task.model_dump(mode="json") for task in tasks],
+        "owner": owner,
+    }
+    with tempfile.TemporaryDirectory(prefix=f"rig-{owner}-") as name:
+        Path(name, "order.json").write_text(json.dumps(order))
+        done = run_command([sys.executable, "-m", "rig.study.preload.worker", name], WEEK_S)
+        if done.exit_status:
+            raise RigError(f"indexing failed: {done.problem or done.output[-1500:]}")
+        return list(read_lines(Path(name), Preload))

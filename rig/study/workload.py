@@ -1,0 +1,160 @@
+"""The work of `rig run`: an agent attempts tasks, and its patches are graded."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from rig.core.checklist import Checklist
+from rig.core.errors import BadInput, Disturbed
+from rig.core.grammar import counted
+from rig.core.hub import download, revision_of
+from rig.core.ids import digest
+from rig.core.terminal import say
+from rig.measure.call.branches import Conversations
+from rig.measure.workload import Workload
+from rig.record.folder import patch_file, safe_name
+from rig.record.reader import read_attempts
+from rig.record.schema import ALONE, Grade, Preload, Source, TaskEntry
+from rig.record.store import Store
+from rig.settings.study import AgentSettings, Study
+from rig.study.agent.prompt import load_prompt, script_for
+from rig.study.agent.work import AgentWork
+from rig.study.preload import check_encoder, find_preloads
+from rig.study.tasks.grade import PARSERS, grade
+from rig.study.tasks.harness import check_parser
+from rig.study.tasks.task import Task
+from rig.study.tasks.workspaces import Workspaces
+from rig.tokens.template_checks import check_template
+from rig.tokens.tokenizer import Tokenizer
+
+NEARBY_RELEASE = (
+    "Some tasks ran on a source release, not in SWE-bench's image: these are not SWE-bench scores."
+)
+
+
+class TaskWorkload(Workload):
+    def __init__(self, study: Study, tasks: Sequence[Task], agent: AgentSettings) -> None:
+        self._study, self._agent = study, agent
+        self._tasks = {task.instance_id: task for task in tasks}
+        self._workspaces = Workspaces(study)
+        self._needs_encoder = any(map(study.preloads, study.arms))
+        self.source: Source = study.source
+        self.tasks = [TaskEntry(id=key, repo=task.repo) for key, task in self._tasks.items()]
+        self.tools = load_prompt(agent).tools
+        self.details: dict[str, Any] = {}
+        self.warnings: list[str] = []
+        self.notes = [NEARBY_RELEASE] if any(task.sdist for task in self._tasks.values()) else []
+
+    def fingerprint(self) -> str:
+        return digest({key: task.fingerprint() for key, task in self._tasks.items()})
+
+    def check(self, tasks: Sequence[str], checks: Checklist) -> None:
+        chosen = [self._tasks[task] for task in tasks]
+
+        def complete() -> str:
+            for task in chosen:
+                script_for(self._agent, task)
+                if self._study.tasks.grade and task.log_parser not in PARSERS:
+                    check_parser(task)
+            if self._needs_encoder:
+                check_encoder()
+            return f"{len(chosen)}, with all that they need installed"
+
+        def runnable() -> str:
+            self.details["images"] = self._workspaces.check(chosen)
+            return f"ready, with {counted(len(self.details['images']), 'images')}"
+
+        checks.do("tasks", complete)
+        checks.do("sandbox and images", runnable)
+
+    def check_template(self, tokenizer: Tokenizer, checks: Checklist) -> None:
+        checks.do("chat template", lambda: check_template(tokenizer.template.render, self.tools))
+
+    def prepare(self, tasks: Sequence[str]) -> dict[str, Any]:
+        """Fetch and build all that a run would, and give the versions of what is now here."""
+        study, chosen = self._study, [self._tasks[task] for task in tasks]
+        if self._needs_encoder:
+            check_encoder()
+        if not study.engine.url and not study.engine.random_weights:
+            download(study.model, study.revision)
+        self._workspaces.prepare(chosen)
+        images = self._workspaces.check(chosen)
+        indexed = self._find_preloads(chosen if self._needs_encoder else [])
+        return {
+            "model_revision": revision_of(study.model, study.revision),
+            "images": images,
+            "preloads": {preload.task: preload.sha256 for preload in indexed},
+            "index_s": sum(preload.build_s for preload in indexed),
+        }
+
+    def prepare_grading(self, tasks: Sequence[str]) -> None:
+        self._workspaces.prepare([self._tasks[task] for task in tasks])
+
+    def take_over(self, folder: Path) -> None:
+        self._workspaces.take_over(folder, list(self._tasks.values()))
+
+    def preloads(self, tasks: Sequence[str], store: Store) -> dict[str, Preload]:
+        """Those in the record stand, so that every arm gets the same bytes, whenever it runs."""
+        stored = {line.task: line for line in store.read(Preload)}
+        missing = [self._tasks[task] for task in tasks if task not in stored]
+        found = self._find_preloads(missing)
+        store.commit(*found)
+        return stored | {line.task: line for line in found}
+
+    def _find_preloads(self, tasks: Sequence[Task]) -> list[Preload]:
+        return find_preloads(self._study, tasks, self._workspaces.owner)
+
+    @contextmanager
+    def work(self, task: str, conversations: Conversations) -> Iterator[AgentWork]:
+        with self._workspaces.open(self._tasks[task]) as workspace:
+            yield AgentWork(self._agent, self._tasks[task], workspace, conversations)
+
+    def grade(self, store: Store) -> None:
+        """Write the predictions, and grade each patch that has no grade yet."""
+        graded = {(line.task, line.patch) for line in store.read(Grade)}
+        files = defaultdict(list)
+        for attempt in read_attempts(store.folder):
+            if attempt.valid and attempt.patch:
+                load = "" if attempt.load == ALONE else ".rho-{:g}.agents-{}".format(*attempt.load)
+                files[f"{safe_name(attempt.arm)}.{attempt.repeat}{load}"].append(
+                    (attempt.task, attempt.patch)
+                )
+        for name, patches in files.items():
+            _write_predictions(store, name, patches)
+        ungraded = {pair for patches in files.values() for pair in patches} - graded
+        for task_id, patch in sorted(ungraded) if self._study.tasks.grade else ():
+            task, timeout_s = self._tasks[task_id], self._study.tasks.test_timeout_s
+            site = partial(self._workspaces.open, task, grading=True)
+            try:
+                verdict, log = grade(task, patch_text(store, patch), site, timeout_s)
+            except Disturbed as fault:  # it is tried again after the next block
+                say(f"{task_id} is not graded yet: {fault}")
+                continue
+            if verdict.patch != patch:
+                raise BadInput(f"{store.folder / patch_file(patch)} was changed after the run.")
+            store.save(f"test-logs/{safe_name(task_id)}.{patch}.log", log)
+            store.commit(verdict)
+
+
+def patch_text(store: Store, patch: str) -> str:
+    return (store.folder / patch_file(patch)).read_bytes().decode()
+
+
+def _write_predictions(store: Store, name: str, patches: list[tuple[str, str]]) -> None:
+    # The official harness reuses verdicts by this name, so the name changes with any patch.
+    model = f"{name}.{digest(sorted(patches))}"
+    rows = (
+        {
+            "instance_id": task,
+            "model_name_or_path": model,
+            "model_patch": patch_text(store, patch),
+        }
+        for task, patch in patches
+    )
+    text, path = "".join(json.dumps(row) + "\n" for row in rows), f"predictions/{name}.jsonl"
+    if not (store.folder / path).exists() or (store.folder / path).read_text() != text:
+        store.save(path, text)

@@ -1,0 +1,46 @@
+"""Reads a server's stream of events as it arrives, for an engine and for the proxy alike."""
+
+import json
+
+from rig.core.clock import now_s
+from rig.wire.parts import Json
+
+# In Anthropic's streams and in those of Responses, the events that carry a token.
+TOKEN_EVENTS = ("content_block_delta", ".delta", "response.output_item.done")
+
+
+class Stream:
+    def __init__(self, start_s: float, opens_with_token: bool = False) -> None:
+        """An engine `opens_with_token`: its first choice comes when it has computed one, even if a
+        parser holds the text back. A gateway may open its stream before anything is computed."""
+        self.events: list[Json] = []
+        self.done = False
+        """Whether the server has marked its end."""
+        self.first_token_s: float | None = None
+        self.last_heard_s = self._start_s = start_s
+        """When the model last said something. A keep-alive does not count."""
+        self._opens_with_token, self._rest = opens_with_token, b""
+
+    def add(self, chunk: bytes) -> None:
+        """Raises ValueError for an event that is not JSON. End with a line break."""
+        arrived_s = now_s()
+        *lines, self._rest = (self._rest + chunk).split(b"\n")
+        for data in (line[5:].strip() for line in lines if line.startswith(b"data:")):
+            self.done |= data == b"[DONE]"
+            if data in (b"", b"[DONE]"):
+                continue
+            self.events.append(event := json.loads(data))
+            if token := _carries_token(event):
+                self.last_heard_s = arrived_s
+            if self.first_token_s is None and (
+                token or (self._opens_with_token and event.get("choices"))
+            ):
+                self.first_token_s = arrived_s - self._start_s
+
+
+def _carries_token(event: Json) -> bool:
+    for choice in event.get("choices") or ():
+        said = [value for key, value in (choice.get("delta") or {}).items() if key != "role"]
+        if any([*said, choice.get("text"), choice.get("token_ids")]):
+            return True
+    return str(event.get("type")).endswith(TOKEN_EVENTS)

@@ -1,1 +1,0 @@
-"""The work that is measured: an agent on tasks, or recorded turns."""
