@@ -19,6 +19,7 @@ from measuring import Cost, measure
 from rig.cli.recorded import DEFAULT_MODEL
 from rig.core.hub import local_folder
 from rig.logs.load import load_recordings
+from rig.record.profile import SIZES, TERMS
 from rig.tokens.convert import converted
 
 CALLS = 32
@@ -34,12 +35,23 @@ for file in pathlib.Path(sys.argv[1]).rglob("*.json"):
             texts.add((message["content"] or "") + "".join(map(json.dumps, functions)))
     encodings = tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)
     ids = [encoding.ids for encoding in encodings]"""
+# Made up, with about a GPU's speed: 12 ms a step, and 10,000 tokens of prefill a second.
+STEP_S = {"tokens_up_to_1": 0.012, "tokens": 1e-4, "decode_context": 5e-8}
+PROFILE = {
+    "model": DEFAULT_MODEL,
+    "conditions": {},
+    "calls": 1,
+    "largest": dict.fromkeys(SIZES, 10**6),
+    "seconds": {"per": dict.fromkeys(TERMS, 0), "call_error": 0, "attempt_error": 0, "margin": 0},
+    "steps": {"seconds": STEP_S, "net_joules": None, "error": 0, "largest_batch": 256},
+}
 # What is divided by what, and the most that it may be.
 TARGETS = [
     ("one policy", "floor", 1.5),
     ("ten masks", "one policy", 2),
     ("42 deletions", "one policy", 10),
     ("ten times the input", "one policy", 11),
+    ("capacity", "three arms", 10),
     ("one policy", "kvlint", 1 / 30),
 ]
 MEMORY_MB = {"one policy": 300, "ten masks": 300, "ten times the input": 1000}
@@ -68,6 +80,12 @@ def main(scratch: Path) -> int:
         options = ["--model", DEFAULT_MODEL, "--chat-template", args.chat_template]
         return [*RIG, str(folder), *options, "--max-calls", str(CALLS), "--json", *arms]
 
+    (scratch / "some").mkdir()
+    for file in sorted(args.trajectories.rglob("*.json"))[:32]:
+        shutil.copy(file, scratch / "some")
+    (scratch / "profile.json").write_text(json.dumps(PROFILE))
+    three = ["--policy", "mask-5", "--policy", "thrifty", "--profile", f"{scratch}/profile.json"]
+    caches = ["--cache-gib", "2/4", "--out", f"{scratch}/capacity"]
     tokenizer = f"{local_folder(DEFAULT_MODEL, None)}/tokenizer.json"
     commands = {
         "floor": [sys.executable, "-c", FLOOR, str(args.trajectories), tokenizer],
@@ -75,6 +93,13 @@ def main(scratch: Path) -> int:
         "one policy": predict(args.trajectories, "--policy", "mask-5"),
         "ten masks": predict(args.trajectories, "--policy", "mask:keep=1/2/3/4/5/6/7/8/9/10"),
         "42 deletions": predict(args.trajectories, "--study", "forgetting"),
+        "three arms": predict(scratch / "some", *three),
+        "capacity": [
+            *RIG[:-1],
+            "capacity",
+            *predict(scratch / "some", *three)[len(RIG) :],
+            *caches,
+        ],
         "ten times the input": predict(scratch / "tenfold", "--policy", "mask-5"),
     }
     rounds = [{name: measure(argv) for name, argv in commands.items()} for _ in range(args.rounds)]

@@ -85,7 +85,7 @@ def test_exports_have_intervals_the_baseline_latex_and_methods(tmp_path, monkeyp
     results.export(out := tmp_path / "out")
     low, high = results.summary["contrasts"][0]["delta_net_energy_j_ci"]
     latex = (out / "differences.tex").read_text()
-    assert f"({low:+.3g} to {high:+.3g})" in latex or f"({low:+,.0f} to {high:+,.0f})" in latex
+    assert f"({low:+.1f} to {high:+.1f})" in latex
     assert r"a\_b\&\textbackslash{}input\{x\}\% & 36 &" in latex and "Baseline: eager" in latex
     assert latex.isascii() and (out / "table.tex").read_text().isascii()
     assert "72 attempts at 36 tasks under 2 arms" in (out / "methods.md").read_text()

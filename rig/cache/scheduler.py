@@ -79,10 +79,20 @@ class Scheduler:
                 self.waiting.clear()
                 raise MemoryError("the request does not fit the cache")
             self.complete()
-            if (quiet := min(request.quiet_until, request.total - 2) - request.computed) > 0:
-                request.computed += quiet
-                request.known += quiet
+            self.skip(self.quiet_steps())
         return request
+
+    def quiet_steps(self) -> int:
+        """How many steps from now only decode a token of each request, and end none."""
+        if self.waiting or len(self.running) > self._layout.batched_tokens:
+            return 0
+        left = [min(each.quiet_until, each.total - 2) - each.computed for each in self.running]
+        return max(0, min(left, default=0))
+
+    def skip(self, steps: int) -> None:
+        for request in self.running if steps else ():
+            request.computed += steps
+            request.known += steps
 
     def _make_room(self, request: Request, end: int, step: Step) -> bool:
         """The newest requests are preempted until it fits, or until it is preempted itself."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from rig.cache.layout import Layout
 from rig.cli.recorded import NEEDS_MODEL, NO_MODEL_GIVEN, make_job
+from rig.core.cores import on_cores
 from rig.core.errors import BadInput
 from rig.core.files import validate
 from rig.core.terminal import say
@@ -93,32 +94,40 @@ def capacity(
         raise BadInput(NEEDS_MODEL)
     _check(study, question)
     assert isinstance(workload, TraceWorkload)
-    rows: list[dict[str, Any]] = []
-    servers = []
     sizes: list[Any] = [{"gib": g} for g in question.cache_gib] or [
         {"blocks": b} for b in study.protocol.blocks
     ]
     offloads: list[float | None] = [*question.offload_gib] or [None]
     cases = list(product(study.arms, sizes or [{}], offloads))
-    for arm, size, offload in cases:
-        say(f"{len(rows) + 1} of {len(cases)}: {arm.name}")
-        servers.append(server := _Server(_variant(study, arm, size, offload), workload))
-        most = server.most_agents(question.first_token_p95_s, question.max_agents)
-        assert server.record.manifest.setup
-        layout = Layout.from_stored(server.record.manifest.setup.details["layout"])
-        rows.append(
-            {
-                "policy": arm.name,
-                "blocks": layout.blocks,
-                "cache_gib": size.get("gib") or _gib(layout.blocks, layout),
-                "offload_gib": offload or _gib(layout.offload_blocks, layout) or 0,
-                "most_agents": most,
-                "at_limit": most == question.max_agents,
-                "points": [server.points[agents] for agents in sorted(server.points)],
-            }
-        )
+
+    def search(some: Sequence[tuple[ArmSettings, Any, float | None]]) -> list[dict[str, Any]]:
+        found = []
+        for number, (arm, size, offload) in enumerate(some, 1):
+            say(f"{(number - 1) / len(some):.0%} done")
+            server = _Server(_variant(study, arm, size, offload), workload)
+            most = server.most_agents(question.first_token_p95_s, question.max_agents)
+            assert server.record.manifest.setup
+            layout = Layout.from_stored(server.record.manifest.setup.details["layout"])
+            summary = summarize(server.record, profile=profile)
+            found.append(
+                {
+                    "policy": arm.name,
+                    "blocks": layout.blocks,
+                    "cache_gib": size.get("gib") or _gib(layout.blocks, layout),
+                    "offload_gib": offload or _gib(layout.offload_blocks, layout) or 0,
+                    "most_agents": most,
+                    "at_limit": most == question.max_agents,
+                    "points": [server.points[agents] for agents in sorted(server.points)],
+                    "notes": summary["notes"],
+                    "warnings": summary["warnings"],
+                }
+            )
+        return found
+
+    profile = load_profile(study.profile) if study.profile else None
+    rows = on_cores(search, cases) if base.can_be_spread else search(cases)
     document: dict[str, Any] = {"source": "predicted", "model": study.model, "capacities": rows}
-    document |= {"first_token_p95_s": question.first_token_p95_s, **_caveats(servers, rows)}
+    document |= {"first_token_p95_s": question.first_token_p95_s, **_caveats(rows)}
     if served:
         theirs = served.cache.get("num_gpu_blocks", "")
         size = {"blocks": int(theirs)} if theirs.isdecimal() else {}
@@ -169,13 +178,10 @@ def _gib(blocks: int | None, layout: Layout) -> float | None:
     return blocks * layout.block_bytes / GIB if blocks and layout.block_bytes else None
 
 
-def _caveats(servers: list[_Server], rows: list[dict[str, Any]]) -> dict[str, Any]:
-    notes, warnings = [], []
-    for server in servers:
-        profile = load_profile(server.study.profile) if server.study.profile else None
-        summary = summarize(server.record, profile=profile)
-        notes += [note for note in summary["notes"] if not note.startswith(OF_ONE_RUN)]
-        warnings += [text for text in summary["warnings"] if "context limit" not in text]
+def _caveats(rows: list[dict[str, Any]]) -> dict[str, Any]:
+    """Takes them out of the rows."""
+    notes = [note for row in rows for note in row.pop("notes") if not note.startswith(OF_ONE_RUN)]
+    warnings = [text for row in rows for text in row.pop("warnings") if "context limit" not in text]
     if overflows := max(point["overflows"] or 0 for row in rows for point in row["points"]):
         warnings.append(
             f"Up to {overflows:.0%} of the attempts do not fit the cache or the context, and end "

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate, chain
 from typing import Any, NamedTuple, cast
 
@@ -56,7 +56,7 @@ class Tokenizer:
 
     @cached_property
     def _backend(self) -> Any:
-        return tokenizers.Tokenizer.from_str(self._data["tokenizer"])
+        return _built(self._data["tokenizer"])
 
     @cached_property
     def template(self) -> ChatTemplate:
@@ -265,6 +265,9 @@ class Tokenizer:
             if not loose and not any(_runs_into(other.content, text) for other in added):
                 return text
         return None
+
+
+_built = lru_cache(maxsize=1)(tokenizers.Tokenizer.from_str)
 
 
 class _Piece(NamedTuple):

@@ -1,5 +1,6 @@
 """A server on a simulated clock. Each agent is a coroutine, and no thread is started."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from heapq import heappop, heappush
@@ -39,6 +40,9 @@ class StepCosts:
         seconds, joules = (steps.seconds, steps.net_joules) if steps else (NOMINAL, None)
         self._seconds = [seconds.get(term, 0) for term in STEP_TERMS]
         self._joules = [joules.get(term, 0) for term in STEP_TERMS] if joules else []
+        self.per_context_token = [
+            (each or {}).get("decode_context", 0) for each in (seconds, joules)
+        ]
         self.call_s, self.call_j = seconds.get("call", 0), (joules or {}).get("call", 0)
         """On a request's way to the scheduler, where it holds up no other."""
 
@@ -141,6 +145,21 @@ class Simulation(Clock):
                 self._first_token_s.setdefault(request, end_s)
         for request in self._scheduler.complete():
             self._wake(self._senders.pop(request), end_s)
+        # Until an agent wakes, quiet steps are like this one but for their longer contexts.
+        alike, steps = (
+            not (step.chunks or step.admitted)
+            and len(step.decoding) == len(self._scheduler.running),
+            0,
+        )
+        wake_s = self._asleep[0][0] if self._asleep else math.inf
+        more_s, more_j = (len(step.decoding) * each for each in self._costs.per_context_token)
+        for _ in range(self._scheduler.quiet_steps() if alike else 0):
+            if wake_s <= end_s:
+                break
+            steps += 1
+            end_s += seconds + steps * more_s
+            self.totals.net_j += joules + steps * more_j
+        self._scheduler.skip(steps)
         return end_s
 
     def _wake(self, agent: greenlet, at_s: float) -> None:

@@ -94,6 +94,12 @@ class Job:
             "blocks": [vars(block) | {"tasks": len(block.tasks)} for block in blocks],
         }
 
+    @property
+    def can_be_spread(self) -> bool:
+        """Over several processes. A user's policy may print or keep files, and `via` has a port."""
+        functions = (link.function for each in self._policies.values() for link in each.links)
+        return all(each in FUNCTIONS and each is not via for each in functions)
+
     def in_memory(
         self, only: Load | None = None, exchanges: dict[str, Sequence[Exchange]] | None = None
     ) -> Record:
@@ -105,10 +111,8 @@ class Job:
             self._measure(planned, store, Checklist(stop_at_failure=True), Deadline(None))
             return store.lines
 
-        # A user's policy may print or keep files, and `via` has one port.
-        functions = [link.function for each in self._policies.values() for link in each.links]
-        apart = all(each in FUNCTIONS and each is not via for each in functions)
-        spread = apart and exchanges is None and sum(len(b.tasks) for b in blocks) > SPREAD_ABOVE
+        large = sum(len(block.tasks) for block in blocks) > SPREAD_ABOVE
+        spread = large and self.can_be_spread and exchanges is None
         return record_of(self._manifest(), on_cores(predict, shards) if spread else predict(shards))
 
     def fill(self, folder: Path, until_s: float | None = None) -> int:
