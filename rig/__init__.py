@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from rig.report.for_programs import Results, load
     from rig.results.breakeven import breakeven
 
+__version__ = "0.3.0"
 __all__ = [
     "History",
     "Results",

@@ -67,8 +67,8 @@ def quick_waits(monkeypatch):
 @pytest.fixture(autouse=True)
 def any_pace(request, monkeypatch):
     """The tests keep the machine busy themselves, so only those of that very check notice."""
-    if request.module.__name__ != "test_busy_machine":
-        monkeypatch.setattr("rig.results.pace.SLOWER_S", 1e9)
+    if request.module.__name__ != "test_contention":
+        monkeypatch.setattr("rig.results.rows.SLOWER_S", 1e9)
         monkeypatch.setattr("rig.measure.meters.disturbances.SHORTEST_S", 1e9)
 
 

@@ -120,3 +120,12 @@ def run_script(monkeypatch, path, *args):
     monkeypatch.delitem(sys.modules, "inputs", raising=False)
     monkeypatch.setattr(sys, "argv", [path, *map(str, args)])
     return runpy.run_path(str(ROOT / path))
+
+
+MASK = ("--policy", "mask-2")
+METERED = ("--set", "meters={gpus: [GPU-a], interval_s: 0.01}", "--set", "protocol.idle_s=0.02")
+LIVE = ("--set", "agent.replies=live", "--policy", "eager", "--json")
+
+
+def warned(ran, words):
+    return [text for text in json.loads(ran.out)["warnings"] if words in text]

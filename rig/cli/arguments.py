@@ -6,6 +6,8 @@ from collections.abc import Callable
 from datetime import datetime, time
 from pathlib import Path
 
+from rig import __version__
+
 PRICES = "flat, cached, write-premium, write-premium-1h, or a YAML file of your own"
 PROFILE = "what rig calibrate wrote, for predicted time and energy"
 
@@ -17,6 +19,7 @@ def make_parser() -> ArgumentParser:
         epilog="To begin: rig run demo",
         allow_abbrev=False,
     )
+    parser.add_argument("--version", action="version", version=f"prefix-rig {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str) -> ArgumentParser:

@@ -19,7 +19,7 @@ from rig.measure.loop.job import Job
 from rig.measure.loop.session import Session
 from rig.record.profile import load_profile
 from rig.report.summary import summarize
-from rig.results.steady import steady_figures
+from rig.results.subtotals import steady_figures
 from rig.settings.study import ArmSettings, Load, ProtocolSettings, Study
 
 ATTEMPTS_PER_AGENT = 3

@@ -19,10 +19,10 @@ from rig.measure.meters.energy import EnergyWindow, sampling
 from rig.measure.meters.placement import Placement
 from rig.policies.spec import Policy, load_policy
 from rig.proxy.editor import Editor
-from rig.proxy.power import INTERVAL_S, Power
 from rig.proxy.recorder import Prompt, Recorder
 from rig.proxy.server import Proxy
 from rig.proxy.services import Memo
+from rig.proxy.upstream import INTERVAL_S, Power
 from rig.record.folder import RunFolder
 from rig.record.prices import load_prices
 from rig.record.reader import read_manifest

@@ -15,11 +15,10 @@ from rig.core.errors import BadInput, unknown
 from rig.core.files import parse_yaml, read_text
 from rig.core.ids import code_of, digest
 from rig.policies.branching import fold_tools, fork, self_forget, split, subagent
-from rig.policies.compact import compact
 from rig.policies.history import History, Services
 from rig.policies.masking import clear, eager, forget, mask, offload, superseded, trim, truncate
 from rig.policies.modules import OwnModules
-from rig.policies.summary import reset, summary
+from rig.policies.summary import compact, reset, summary
 from rig.policies.thrifty import frugal, hindsight, thrifty
 from rig.policies.via import via
 from rig.settings import policy_text

@@ -8,10 +8,9 @@ from starlette.types import Receive, Scope, Send
 from rig.core.network import is_loopback
 from rig.proxy.binding import Binding
 from rig.proxy.editor import Editor
-from rig.proxy.power import Power
 from rig.proxy.recorder import Recorder
 from rig.proxy.relay import Relay
-from rig.proxy.upstream import Upstream, error_response
+from rig.proxy.upstream import Power, Upstream, error_response
 
 MOST_BYTES = 64_000_000
 

@@ -1,7 +1,7 @@
 """The server behind the proxy: a request goes to it, and its answer streams back to the client."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
 import anyio
 import httpx
@@ -10,14 +10,39 @@ from starlette.responses import JSONResponse
 
 from rig.core.clock import now_s
 from rig.core.network import is_loopback
-from rig.proxy.power import Power
 from rig.proxy.recorder import ProxyCall
+from rig.record.schema import PowerSample
 
+INTERVAL_S = 0.1
 # These describe one connection, and not the message.
 HOP = {b"connection", b"keep-alive", b"proxy-authorization", b"proxy-authenticate", b"te"}
 HOP |= {b"trailer", b"transfer-encoding", b"upgrade"}
 NOT_SENT_ON = HOP | {b"host", b"content-length", b"accept-encoding", b"expect"}
 NO_ANSWER = (httpx.HTTPError, httpx.InvalidURL)
+
+
+class Power:
+    def __init__(self, keep: Callable[[PowerSample], object]) -> None:
+        self._keep = keep
+        self._open = 0
+        self._last_open_s = self._last_sample_s = 0.0
+        self._unkept: list[PowerSample] = []
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        self._open += 1
+        try:
+            yield
+        finally:
+            self._last_open_s = now_s()
+            self._open -= 1
+
+    def take(self, samples: list[PowerSample]) -> None:
+        wanted = self._open or self._last_open_s > self._last_sample_s
+        for sample in self._unkept + samples if wanted else ():
+            self._keep(sample)
+        self._unkept = [] if wanted else samples
+        self._last_sample_s = min((sample.time_s for sample in samples), default=0)
 
 
 class Upstream:

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from rig.core.grammar import counted
 from rig.record.reader import Record
 from rig.record.schema import CUT_SHORT
-from rig.results.pace import machine_of
-from rig.results.rows import Row, column, load_of, total
+from rig.results.rows import Row, column, load_of, machine_of, total
 
 IDLE_DRIFT, IDLE_DRIFT_W = 0.2, 2
 # Power is a one-second average on recent cards, and so lags at both ends of a short attempt.

@@ -10,7 +10,7 @@ from rig.record.profile import SIZES, STEP_TERMS, TERMS, Fit, Profile, Steps, si
 from rig.record.reader import Record
 from rig.record.schema import Burst
 from rig.results.intervals import student_t
-from rig.results.pace import slowed_attempts
+from rig.results.rows import slowed_attempts
 
 MIN_TASKS = 4
 PULL = 0.1

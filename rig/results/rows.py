@@ -1,5 +1,6 @@
 """The record as a row for each attempt. No sum or mean skips a figure that is unknown."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, cast
 
@@ -9,10 +10,9 @@ from rig.core.arrays import Floats
 from rig.record.prices import Prices
 from rig.record.profile import Profile
 from rig.record.reader import Record
-from rig.record.schema import ALONE, Attempt, Call
+from rig.record.schema import ALONE, BUSY_CPU, Attempt, Call, Start
 from rig.results.document import Averages, Number
 from rig.results.figures import Averaged, Compared
-from rig.results.pace import slowed_attempts
 from rig.settings.study import Load
 
 Fields = dict[str, Any]
@@ -31,6 +31,8 @@ FROM_HITS = (
     "cache_saving_net_energy_j",
 )
 UNKNOWN = float("nan")
+# Against the quiet machine's time: for two references in a row, for one alone, and at the least.
+SLOWER, MUCH_SLOWER, SLOWER_S = 1.5, 2, 0.02
 
 
 class Row(Averages, total=False):
@@ -234,3 +236,29 @@ def _seconds(line: Attempt | Call) -> float:
 
 def _sum(counts: Iterable[float | None]) -> float:
     return sum([UNKNOWN if count is None else count for count in counts])
+
+
+def slowed_attempts(record: Record) -> set[str]:
+    """Those that waited for the processor, or have a slow reference request on either side."""
+    slowed = {attempt.attempt_id for attempt in record.attempts if BUSY_CPU in attempt.flags}
+    starts = {start.start: start for start in record.starts}
+    start_of = {block.block: starts.get(block.start) for block in record.blocks}
+    # By machine, each reference in its order, with its start and the attempts that followed it.
+    series: dict[str, dict[tuple[str, float], list[str]]] = defaultdict(lambda: defaultdict(list))
+    for attempt in record.attempts:
+        if attempt.reference_s is not None and (start := start_of.get(attempt.block)):
+            series[machine_of(start)][start.start, attempt.reference_s].append(attempt.attempt_id)
+    for references in series.values():
+        quiet_s = np.percentile([seconds for _, seconds in references], 10, method="lower")
+        keys = list(references)
+        pace = [s / quiet_s if s > quiet_s + SLOWER_S else 1 for _, s in keys]
+        for i, key in enumerate(keys):
+            lasting = sum(each > SLOWER for each in pace[max(0, i - 1) : i + 2]) > 1
+            if pace[i] > (SLOWER if lasting else MUCH_SLOWER):
+                same_start = i and keys[i - 1][0] == key[0]
+                slowed.update(references[key], references[keys[i - 1]] if same_start else ())
+    return slowed
+
+
+def machine_of(start: Start) -> str:
+    return str([start.details.get("host"), *start.details.get("gpus", ())])

@@ -16,9 +16,8 @@ from rig.measure.loop.progress import Progress
 from rig.measure.loop.seats import REST_INVALID
 from rig.measure.loop.session import Session
 from rig.measure.meters.station import Reading
-from rig.measure.review.attempt import TaskMemory, review
+from rig.measure.review.attempt import UNREPEATABLE, TaskMemory, is_repeatable, review
 from rig.measure.review.hits import Hits
-from rig.measure.review.repeatable import UNREPEATABLE, is_repeatable
 from rig.measure.workload import Work, Workload
 from rig.policies.spec import Policy
 from rig.record.folder import patch_file

@@ -5,8 +5,13 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import conversation
+from helpers import (
+    MASK,
+    conversation,
+    write_recordings,
+)
 
+import rig
 from rig.core.errors import BadInput
 from rig.logs.load import load_recordings
 from rig.policies.check import find_problem
@@ -154,3 +159,19 @@ def test_a_null_count_is_unknown_and_a_word_is_named(tmp_path):
     assert with_count(None) is None
     with pytest.raises(BadInput, match="input_tokens must be a number of tokens, not 'N/A'"):
         with_count("N/A")
+
+
+def test_a_recording_is_known_by_its_content(cli, tiny):
+    for seed, folder in enumerate("xy"):
+        write_recordings(folder, 1, turns=4 + 6 * seed, seed=seed)
+        Path(folder, f"{seed}-0.json").rename(f"{folder}/chat.json")
+    options = ("--model", tiny, "--json", "--out")
+    calm = cli("predict", "x", "y", *MASK, *options, "calm").json
+    cli("predict", "x", "y", "--policy", "eager", *options, "run")
+    Path("x/chat.json").rename("x/renamed.json")
+    assert cli("predict", "y", "x", *MASK, *options, "run").status == 0
+    ours, theirs = (
+        rig.load(f).attempts.set_index(["arm", "task"]).sort_index() for f in ("run", "calm")
+    )
+    assert ours["prompt_tokens"].equals(theirs["prompt_tokens"])
+    assert cli("report", "run", "--json").json["contrasts"] == calm["contrasts"]

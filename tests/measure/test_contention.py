@@ -12,7 +12,7 @@ from rig.measure.meters.disturbances import Contention
 
 
 def test_a_slow_start_does_not_flip_the_sign(replay, fake, monkeypatch):
-    monkeypatch.setattr("rig.results.pace.SLOWER_S", 0.1)
+    monkeypatch.setattr("rig.results.rows.SLOWER_S", 0.1)
 
     def pace(_):
         slow = len(fake.requests) < 4 + 3 * 3  # until eager's third attempt has ended

@@ -4,9 +4,10 @@ import time
 from dataclasses import replace
 from types import SimpleNamespace
 
+import pynvml
 import pytest
 from fakes import FakeCard, install_cards
-from helpers import ROOT, lines
+from helpers import METERED, ROOT, lines, warned
 
 from rig.core.errors import BadInput
 from rig.measure.engines.kinds.embedded import EmbeddedEngine
@@ -144,3 +145,15 @@ def test_the_gpu_check_tells_agreement_from_disagreement(
     assert f"{verdict}: counter" in printed
     assert "net_energy_j: predicted" in printed
     assert status == ("FAILED" in printed)
+
+
+def test_one_unreadable_card_leaves_the_others_metered(replay, monkeypatch):
+    def handle(index):
+        if index == 0:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
+        return card
+
+    install_cards(monkeypatch, None, card := FakeCard("GPU-a", 100))
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByIndex", handle)
+    ran = replay("--policy", "eager", *METERED)
+    assert ran.arms["eager"]["energy_j"] > 0 and warned(ran, "GPU 0 cannot be read")

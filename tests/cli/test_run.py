@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 from helpers import ROOT, contents, counts, lines
 
 import rig
@@ -155,3 +156,9 @@ def test_imports_stay_light_and_quiet():
     assert out == ""
     assert "minisweagent.agents.default" in modules
     assert not modules & {"litellm", "torch", "transformers"}
+
+
+def test_the_version_is_the_one_to_cite_and_has_its_upgrade_steps(cli):
+    name, version = cli("--version").out.split()
+    assert yaml.safe_load((ROOT / "CITATION.cff").read_text())["version"] == version
+    assert name == "prefix-rig" and f"## {version}" in (ROOT / "CHANGELOG.md").read_text()

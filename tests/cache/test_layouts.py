@@ -5,17 +5,14 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import Words, conversation, lines
+from helpers import conversation, lines
 from our_steps import tokens_of
 
 from rig.cache.layout import Layout
 from rig.cache.request import Request
 from rig.cache.scheduler import Scheduler
-from rig.core.messages import Action, LastCall
 from rig.logs.load import load_recordings
 from rig.measure.engines.layouts import layout_for
-from rig.policies.spec import load_policy
-from rig.policies.view import View
 from rig.settings.load import load_study
 
 HYBRID = {"model_type": "qwen3_5_text", "num_hidden_layers": 64, "full_attention_interval": 4}
@@ -201,56 +198,3 @@ def test_pauses_are_read_from_iso_dates(tmp_path):
     (tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, events)))
     (trace,) = load_recordings([tmp_path], 9).traces
     assert [turn.pause_s for turn in trace.turns] == [None, 420]
-
-
-def shown(policy, turns, last_call=lambda prompt: None):
-    """Which observations the last call sees."""
-    view, (messages, actions) = View(load_policy(policy), Words()), conversation(turns)
-    told = None
-    for length in range(2, len(messages) + 1, 2):
-        seen = view.of(messages[:length], {i: a for i, a in actions.items() if i < length}, told)
-        told = last_call(sum(map(Words().tokens, seen)))
-    return "".join(str(int(seen[i] == messages[i])) for i in actions)
-
-
-def test_frugal_masks_sooner_when_the_cache_is_lost():
-    turns = [("ls", 0, "word " * 900)] * 8
-    sound = shown("frugal:expiry_s=300", turns, lambda prompt: LastCall(prompt, prompt, 1))
-    assert sound == shown("frugal", turns) == shown("thrifty", turns) == "11111111"
-    assert (
-        shown("frugal:expiry_s=300", turns, lambda prompt: LastCall(prompt, prompt, 301))
-        == "00011111"
-    )
-    assert shown("frugal", turns, lambda prompt: LastCall(prompt, 0, 1))[:2] == "00"
-
-
-def test_superseded_masks_only_outdated_reads():
-    commands = ["cat a.py", "sed -n 1,9p b.py", "cat c.py", "grep x a.py", "cat d.py e.py"]
-    commands += [
-        "cd /testbed && cat ./a.py",
-        "sed -n 5,20p b.py",
-        "sed -i s/x/y/ c.py",
-        "echo > d.py",
-    ]
-    turns = [(command, 0, "word " * 99) for command in commands]
-    assert (
-        shown("superseded:expiry_s=1", turns, lambda prompt: LastCall(prompt, 0, 9)) == "010111111"
-    )
-    assert shown("superseded", turns[:6]) == "111111"  # it does not pay yet
-
-
-@pytest.mark.parametrize(
-    ("command", "written"),
-    [
-        ("cat > a.py <<'E'\nx > y\nE", {"a.py"}),
-        ("cd src && cat <<E >> a.py\nx\nE", {"src/a.py"}),
-        ("git apply <<E\n--- a/a.py\n+++ b/a.py\nE", {"a.py"}),
-        ("python -c \"open('a.py', 'w')\"; cp b.py c.py", {"a.py", "c.py"}),
-        ("grep -i x a.py 2>&1 | head", set()),
-        ('grep -n ">" a.py', set()),
-        ("cat a.py && python -m pytest", set()),
-    ],
-)
-def test_the_files_that_a_command_wrote(command, written):
-    action = Action(command, 0, "")
-    assert (action.files_read, action.files_written) == ({}, written)

@@ -8,9 +8,11 @@ import pytest
 from fakes import FakeCard, install_cards
 
 from rig.core import hub
-from rig.core.errors import RigError
+from rig.core.errors import BadInput, RigError
 from rig.measure.engines.base import EngineFacts
 from rig.measure.loop.probes import CacheProbe
+from rig.measure.machine import check_memory
+from rig.measure.meters.nvml import find_cards
 from rig.settings.study import Study
 
 GIB = 2**30
@@ -156,3 +158,39 @@ def test_verify_keeps_the_cause_of_a_failed_start(verified, fake):
     fake.reports_cached = False
     assert verified()["the run"] == "fail"
     assert "--enable-prompt-tokens-details" in Path("rig-verify.json").read_text()
+
+
+def test_the_doctor_shows_every_failure_with_its_fix(cli, study, fake, bubblewrap):
+    Path("t.jinja").write_text("{% for m in messages %}{{ m }}{% endfor %}{{ messages | length }}")
+    fake.caching, fake.probe_reply = False, {"content": "<function=bash>ls</function>"}
+    engine = f"engine={{url: '{fake.url}'}}"
+    options = ("--set", engine, "--set", "agent.replies=live", "--chat-template", "t.jinja")
+    ran = cli("doctor", study, *options, "--json")
+    found = {check["check"]: check for check in json.loads(ran.out)["checks"]}
+    assert (ran.status, found["cached tokens"]["status"]) == (1, "ok")
+    for name, status, fix in [
+        ("a repeat", "failed", "--enable-prefix-caching"),
+        ("tool calls", "failed", "--tool-call-parser"),
+        ("chat template", "warning", "preserve_thinking"),
+    ]:
+        assert (found[name]["status"], fix in found[name]["detail"]) == (status, True)
+    assert not Path("runs").exists()
+    assert "sandbox: bubblewrap works" in cli("doctor").out
+
+
+def test_weights_and_cache_are_held_against_free_memory(tmp_path, monkeypatch):
+    config = {"num_hidden_layers": 48, "num_attention_heads": 32, "num_key_value_heads": 4}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"head_dim": 128}))
+    with (tmp_path / "model.safetensors").open("wb") as weights:
+        weights.truncate(2**30)
+    card = FakeCard("GPU-a", 10)
+    card.free = 5 * 2**30
+    install_cards(monkeypatch, card)
+
+    def check(args):
+        engine = {"kind": "vllm", "max_context": 65536, "args": args}
+        return check_memory(Study(model=str(tmp_path), engine=engine), find_cards()[0])
+
+    assert "KV cache 3.0 GiB" in check("--kv-cache-dtype fp8")
+    with pytest.raises(BadInput, match=r"weights 1\.0 GiB \+ KV cache 6\.0 GiB, 5\.0 free"):
+        check("")

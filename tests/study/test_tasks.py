@@ -6,13 +6,18 @@ import uuid
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, eventually, running
+from helpers import (
+    ROOT,
+    eventually,
+    running,
+)
 
 from rig.core.errors import BadInput
-from rig.core.process import run_command
+from rig.core.process import Limits, run_command
 from rig.settings.study import Study, TaskSettings
 from rig.study.tasks.grade import grade, parse_pytest, parse_unittest
 from rig.study.tasks.load import load_tasks
+from rig.study.tasks.workspace import local_workspace
 from rig.study.tasks.workspaces import Workspaces
 
 TASKS = load_tasks(TaskSettings()) + load_tasks(TaskSettings(source=str(ROOT / "tasks/long")))
@@ -148,3 +153,30 @@ def test_a_users_own_task(tmp_path):
     (folder / "task.yaml").write_text("test_command: x\nFAIL_TO_PASS: []")
     with pytest.raises(BadInput, match="FAIL_TO_PASS"):
         load_tasks(TaskSettings(source=str(folder)))
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("python -c 'import time; x = b\"x\" * 2**28; time.sleep(9)'", "more than 0.1 GiB"),
+        ("for i in $(seq 99); do sleep 9 & done; wait", "more than 40 processes"),
+        ("echo x > /x; echo x > /dev/x; echo x > /dev/shm/x", "Read-only"),
+    ],
+)
+def test_one_command_cannot_take_the_machine(tmp_path, bubblewrap, command, words):
+    task, limits = load_tasks(TaskSettings())[0], Limits(memory_gib=0.1, processes=40)
+    with local_workspace(task, tmp_path, True, limits) as workspace:
+        result = workspace.run(command, 30)
+    assert words in (result.problem or result.output)
+    if words == "Read-only":
+        assert (result.output.count(words), (tmp_path / "shm/x").exists()) == (2, True)
+
+
+@pytest.mark.parametrize("converted", [("repo",), ("repo", "patch"), ("patch",)])
+def test_a_gold_patch_applies_whatever_the_line_ends(cli, study, converted):
+    task = Path(shutil.copytree(ROOT / "tasks/billsplit-lost-cents", "task"))
+    files = {"repo": task.glob("repo/**/*.py"), "patch": task.glob("*.patch")}
+    for file in (file for part in converted for file in files[part]):
+        file.write_bytes(file.read_bytes().replace(b"\n", b"\r\n"))
+    gold = ("--tasks", task, "--set", "agent.script=gold", "--policy", "eager", "--json")
+    assert cli("run", study, *gold).arms["eager"]["resolved"] == 1

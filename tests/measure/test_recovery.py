@@ -10,7 +10,6 @@ import time
 from pathlib import Path
 from random import Random
 
-import numpy as np
 import pytest
 from fakes import stall
 from helpers import contents, conversation, eventually, lines, write_recordings
@@ -18,10 +17,7 @@ from helpers import contents, conversation, eventually, lines, write_recordings
 import rig
 from rig.cli.finish import finish
 from rig.cli.recorded import make_job
-from rig.core.process import Limits
-from rig.settings.study import Study, TaskSettings
-from rig.study.tasks.load import load_tasks
-from rig.study.tasks.workspace import local_workspace
+from rig.settings.study import Study
 from rig.tokens.tokenizer import Tokenizer
 
 SHORT = ("--policy", "mask-1", "--max-calls", 3)
@@ -87,24 +83,6 @@ def test_keep_alives_are_silence(replay, fake, keep_alive):
     assert ["silent for 1 s" in attempt["reason"] for attempt in summary["invalid"]] == [True]
 
 
-@pytest.mark.parametrize("hang", ["time.sleep(600)", "while True: pass"])
-def test_a_hanging_policy_ends_with_the_attempts_time(cli, study, hang):
-    Path("p.py").write_text(f"import time\ndef f(h):\n  {hang}")
-    ran = cli(
-        "run",
-        study,
-        "--policy",
-        "p.py:f",
-        "--set",
-        "agent.max_seconds=1",
-        "--max-calls",
-        1,
-        "--json",
-    )
-    assert ran.arms["p.py:f"]["statuses"] == {"TimeExceeded": 1}
-    assert ran.json["contrasts"][0]["pairs"] == 0
-
-
 def test_until_does_not_wait_for_a_hanging_crowd(cli, recordings, fake, tiny, monkeypatch):
     monkeypatch.setattr("rig.measure.loop.deadline.SHUTDOWN_S", 0)
     monkeypatch.setattr("rig.measure.loop.seats.GRACE_S", 0.1)
@@ -136,31 +114,6 @@ def test_a_closed_standard_error_ends_nothing(cli, recordings, fake, closing):
     command = [*RIG, "replay", *map(str, (*recordings, *SHORT)), "--url", fake.url, "--json"]
     ran = subprocess.run(["bash", "-c", f'"$@" {closing}', "bash", *command], capture_output=True)
     assert (ran.returncode, json.loads(ran.stdout)["valid_attempts"]) == (0, 12)
-
-
-@pytest.mark.parametrize(
-    ("command", "words"),
-    [
-        ("python -c 'import time; x = b\"x\" * 2**28; time.sleep(9)'", "more than 0.1 GiB"),
-        ("for i in $(seq 99); do sleep 9 & done; wait", "more than 40 processes"),
-        ("echo x > /x; echo x > /dev/x; echo x > /dev/shm/x", "Read-only"),
-    ],
-)
-def test_one_command_cannot_take_the_machine(tmp_path, bubblewrap, command, words):
-    task, limits = load_tasks(TaskSettings())[0], Limits(memory_gib=0.1, processes=40)
-    with local_workspace(task, tmp_path, True, limits) as workspace:
-        result = workspace.run(command, 30)
-    assert words in (result.problem or result.output)
-    if words == "Read-only":
-        assert (result.output.count(words), (tmp_path / "shm/x").exists()) == (2, True)
-
-
-@pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"])
-def test_a_long_text_is_tokenized_in_parts_and_exactly(smol, model, monkeypatch):
-    text = Path(json.decoder.__file__).read_text() * 2 + "字é  \n" * 900 + "12345" * 900
-    whole = Tokenizer(Study(model=model)).encode(text)
-    monkeypatch.setattr("rig.tokens.tokenizer.PART_CHARS", 1500)
-    assert np.array_equal(Tokenizer(Study(model=model)).encode(text), whole)
 
 
 def test_a_cut_off_trajectory_is_named(cli, recordings):
@@ -264,11 +217,3 @@ def test_a_server_that_refuses_everything_from_now_on_ends_the_run(replay, fake,
         True,
         True,
     )
-
-
-def test_a_policy_may_hold_what_works_in_one_thread_only(cli, recordings):
-    opening = "import sqlite3\ndb = sqlite3.connect(':memory:')\n"
-    Path("p.py").write_text(opening + "def f(h): db.execute('select 1'); return h[:2]")
-    before = threading.active_count()
-    assert cli("predict", *recordings, "--policy", "p.py:f", "--json").json["warnings"] == []
-    eventually(lambda: threading.active_count() <= before)

@@ -2,7 +2,9 @@
 
 import json
 from functools import cache
+from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import ROOT, SMOL, bash, conversation
 from hypothesis import given
@@ -104,3 +106,11 @@ def test_a_model_without_a_template_says_so():
     reference("openai-community/gpt2")
     with pytest.raises(BadInput, match="no chat template"):
         Tokenizer(Study(model="openai-community/gpt2")).load()
+
+
+@pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"])
+def test_a_long_text_is_tokenized_in_parts_and_exactly(smol, model, monkeypatch):
+    text = Path(json.decoder.__file__).read_text() * 2 + "字é  \n" * 900 + "12345" * 900
+    whole = Tokenizer(Study(model=model)).encode(text)
+    monkeypatch.setattr("rig.tokens.tokenizer.PART_CHARS", 1500)
+    assert np.array_equal(Tokenizer(Study(model=model)).encode(text), whole)

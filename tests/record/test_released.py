@@ -13,7 +13,9 @@ from proxying import proxy, upstream
 
 import rig
 from rig.core.ids import digest
+from rig.policies.spec import load_policy
 from rig.record.proxy_text import Requests
+from rig.record.reader import read_manifest
 
 RELEASE = ROOT / "tests/released/1"
 EXPECTED, SURFACE = (
@@ -183,3 +185,14 @@ def test_its_proxy_goes_on_with_the_summaries_that_it_had(second):
             httpx.post(f"{running.url}/v1/chat/completions", json=body, trust_env=False)
     assert [each["messages"] for each in server.bodies()] == [last.messages]
     assert len(list(Requests(folder))) == SECOND["proxy"]["requests"] + 1
+
+
+def test_a_stored_chain_of_a_built_in_and_a_users_policy_is_known_again(cli, second):
+    manifest = json.loads(Path("packed/manifest.json").read_text())
+    _, mask, _, mine = manifest["arms"]
+    shutil.copy("mine.py", "packed/policies/old.1.py")
+    chain = {"policy": "mask-2+mine.py:short", "fingerprint": "old"}
+    mine |= chain | {"settings": {"0:mask": mask["settings"], "1:short": mine["settings"]}}
+    Path("packed/manifest.json").write_text(json.dumps(manifest))
+    wanted = digest([load_policy(chain["policy"]).fingerprint, False])
+    assert read_manifest(Path("packed")).arms[-1].fingerprint == wanted

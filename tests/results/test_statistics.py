@@ -1,9 +1,10 @@
+import json
 import runpy
 import sys
 
 import numpy as np
 import pytest
-from helpers import ROOT
+from helpers import ROOT, lines
 from interval_coverage import DESIGNS, coverage
 from made_up_run import write_made_up_run
 from scipy import stats
@@ -77,3 +78,19 @@ def test_few_repositories_fall_back_on_tasks_and_the_papers_interval_is_offered(
     assert (ours["clustered_by"], ours["clusters"]) == ("task", 40)
     assert theirs["rho_star_ci"] != ours["rho_star_ci"]
     assert theirs["rho_star_ci"] == pytest.approx(ours["rho_star_ci"], abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("tasks", "repeats", "gate"), [(3, 25, None), (30, 1, "fail"), (30, 4, "fail")]
+)
+@pytest.mark.parametrize("intervals", ["jackknife", "bootstrap"])
+def test_agreement_on_few_tasks_passes_no_gate(tmp_path, tasks, repeats, gate, intervals):
+    write_made_up_run(tmp_path, tasks, ["eager", "mask-5"], lambda arm, task: True)
+    once = lines(tmp_path / "attempts.jsonl")
+    text = "".join(json.dumps(a | {"repeat": i}) + "\n" for i in range(repeats) for a in once)
+    (tmp_path / "attempts.jsonl").write_text(text)
+    (contrast,) = rig.load(tmp_path, intervals=intervals).summary["contrasts"]
+    assert (contrast["pairs"], contrast["gate"]) == (tasks * repeats, gate)
+    assert contrast["delta_resolved_points_ci"][0] == pytest.approx(
+        100 * (0.025 ** (1 / tasks) - 1)
+    )
