@@ -4,10 +4,11 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 from multiprocessing import get_context
 from multiprocessing.connection import Connection
 from pathlib import Path
+from pickle import dumps, loads
 from typing import TypeVar
 
 from rig.core.errors import RigError
@@ -15,6 +16,7 @@ from rig.core.errors import RigError
 T = TypeVar("T")
 R = TypeVar("R")
 MOST_CORES = 8  # each needs a tokenizer of its own
+BATCH = 500  # results, since unpickling all at once takes twice their memory
 
 
 def on_cores(work: Callable[[Sequence[T]], list[R]], items: Sequence[T]) -> list[R]:
@@ -28,7 +30,8 @@ def on_cores(work: Callable[[Sequence[T]], list[R]], items: Sequence[T]) -> list
         ours.close()  # so that sending fails once the parent is gone
         sys.stderr = Path(os.devnull).open("w")  # noqa: SIM115
         try:
-            parent.send(work(share))
+            done = work(share)
+            parent.send([dumps(done[at : at + BATCH]) for at in range(0, len(done), BATCH)])
         except Exception as error:
             parent.send(error)
 
@@ -43,7 +46,7 @@ def on_cores(work: Callable[[Sequence[T]], list[R]], items: Sequence[T]) -> list
         for _, pipe in children:
             if isinstance(answer := pipe.recv(), Exception):
                 raise answer
-            found += answer
+            found += chain.from_iterable(map(loads, answer))
         return found
     except EOFError:
         raise RigError("a part of the work was killed, perhaps for lack of memory.") from None
