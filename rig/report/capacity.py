@@ -19,12 +19,11 @@ from rig.report.drawings import COLOURS, STYLE
 from rig.report.glossary import describe_policy
 from rig.report.templates import render
 from rig.report.terminal import PIPED_WIDTH, print_table
+from rig.results.figures import FIGURES, Key
 
-COLUMNS = {
-    "First token p95, s": ("first_token_p95_s", ".2f"),
-    "median": ("first_token_median_s", ".2f"),
-    "Attempts an hour": ("attempts_per_hour", ",.0f"),
-    "J an attempt": ("energy_j", ",.0f"),
+TIMES: list[Key] = ["first_token_p95_s", "first_token_median_s", "attempts_per_hour", "energy_j"]
+COLUMNS: dict[str, tuple[str, str]] = {
+    **{FIGURES[key].heading: (key, f",{FIGURES[key].form}") for key in TIMES},
     "Hit rate": ("hit_rate", ".1%"),
     "Preemptions an attempt": ("preemptions", ".2f"),
     "Attempts that do not fit": ("overflows", ".0%"),
