@@ -36,11 +36,11 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
+def read_text(path: Path, max_bytes: int = MAX_BYTES, errors: str = "strict") -> str:
     try:
         if path.stat().st_size > max_bytes:
             raise BadInput(f"{path} is larger than the limit of {max_bytes // 10**6} MB.")
-        return path.read_text(encoding="utf-8-sig")
+        return path.read_text(encoding="utf-8-sig", errors=errors)
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import takewhile
+from itertools import product, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +23,7 @@ from rig.record.schema import MANIFEST, Attempt
 from rig.record.trajectories import Trajectories
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".traj", ".parquet")
+SIDE_FILES = (".meta.json", "journal.jsonl")  # Claude Code's, beside the logs of sub-agents
 SWE_BENCH_ID = re.compile(r"(?:^|/)([\w.-]+__[\w.-]+)-\d+")
 LEAST_TOKENS = 1000  # less is within the error of the estimate
 ESTIMATED = (
@@ -101,6 +102,8 @@ def _entries(path: Path, found: Recordings, named: bool = True) -> Iterator[_Ent
         for child in sorted(path.iterdir()):
             if not child.name.startswith(".") and child.exists():
                 yield from _entries(child, found, named=False)
+    elif not named and "subagents" in path.parts and path.name.endswith(SIDE_FILES):
+        return
     elif named or path.suffix.lower() in SUFFIXES:
         yield _Entry(path, path.name, named=named)
     else:
@@ -148,6 +151,10 @@ class _Reading:
                 return []
             for trace in read:
                 self._follow(trace, entry.file.parent)
+            # A workflow's sub-agents lie in their session's folder, and no line names them.
+            own = (entry.file.parent / entry.file.stem).glob("subagents/**/agent-*.jsonl")
+            for file, trace in product(sorted(own), [each for each in read if each.turns][-1:]):
+                self._attach(trace, file, len(trace.turns))
             traces += read  # only now, so that files which name each other cannot loop
         return self._read[identity][1]
 
@@ -165,12 +172,18 @@ class _Reading:
     def _follow(self, trace: Trace, folder: Path) -> None:
         for after, places in trace.refers:
             files = (folder / place for place in places if ".." not in place)
-            if not (file := next((file for file in files if file.is_file()), None)):
+            if file := next((file for file in files if file.is_file()), None):
+                self._attach(trace, file, after)
+            elif places and (quoted := trace.quoted.get(places[0])):
+                trace.attach(quoted, after)
+            else:
                 trace.gaps["sub-agents whose files are not there, not counted"] += 1
-            elif (identity := (file.resolve(), None)) not in self._taken:
-                for child in self._traces(_Entry(file, file.name)):
-                    self._taken.add(identity)
-                    trace.attach(child, after)
+
+    def _attach(self, trace: Trace, file: Path, after: int) -> None:
+        if (identity := (file.resolve(), None)) not in self._taken:
+            for child in self._traces(_Entry(file, file.name)):
+                self._taken.add(identity)
+                trace.attach(child, after)
 
 
 def _joined(read: list[tuple[_Entry, Trace]], gaps: Counter[str]) -> list[tuple[_Entry, Trace]]:
@@ -197,13 +210,12 @@ def _joined(read: list[tuple[_Entry, Trace]], gaps: Counter[str]) -> list[tuple[
 def _count_copies_once(traces: list[Trace], gaps: Counter[str]) -> None:
     """A conversation that was forked or resumed begins with the calls of the one before it."""
     seen: set[str | None] = set()
-    for trace in sorted(traces, key=lambda trace: len(trace.turns)):
+    for trace in sorted(traces, key=lambda trace: (len(trace.turns), -len(trace.others))):
         ids = [turn.unique_id for turn in trace.turns]
         copied = len(list(takewhile(seen.__contains__, ids)))
         seen.update(filter(None, ids))
-        if copied < len(ids):
-            gaps["calls that were copied from an earlier log, counted once"] += copied
-            trace.drop_first(copied)
+        gaps["calls that were copied from an earlier log, counted once"] += copied
+        trace.drop_first(copied)
 
 
 def _in_counting_order(name: str) -> str:

@@ -49,6 +49,8 @@ class Trace:
     """Where there are others: for each call, the name of the conversation that made it."""
     refers: list[tuple[int, list[str]]] = field(default_factory=list)
     """Sub-agents in other files: after how many turns each ran, and where its file may be."""
+    quoted: dict[str, "Trace"] = field(default_factory=dict)
+    """By the first of those places: what this log itself holds of the sub-agent."""
 
     @property
     def conversations(self) -> list["Trace"]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rig.core.errors import BadInput
-from rig.core.files import read_json_lines, read_text
+from rig.core.files import read_text
 from rig.core.terminal import plain
 
 MAX_BYTES = 500_000_000
@@ -17,25 +17,41 @@ Values = list[tuple[int | None, Any]]
 def read_values(file: Path, problems: list[str]) -> Values:
     if file.suffix.lower() == ".parquet":
         return _rows(file)
-    text = read_text(file, MAX_BYTES)
+    text = read_text(file, MAX_BYTES, errors="surrogateescape")
     try:
-        return [(None, json.loads(text))]
+        return [(None, _parsed(text))]
     except RecursionError:
         raise BadInput(f"{file} is nested too deeply.") from None
-    except json.JSONDecodeError as error:
-        if error.msg != "Extra data":
-            cause = f"line {error.lineno} is not JSON, or is cut off: {error.msg}"
-            raise BadInput(f"{file}, {cause}." if text.strip() else f"{file} is empty.") from None
+    except ValueError as error:
+        fault = error
+    # A damaged line costs only itself. One that is still being written may end inside a character.
     lines: Values = []
-    try:
-        lines.extend(read_json_lines(file, text))
-    except BadInput as error:
-        if not lines and (indented := _one_after_another(text)):
-            return indented
-        if len(lines) < sum(1 for line in text.split("\n") if line.strip()) - 1 or not lines:
-            raise
-        problems.append(plain(f"{error} The lines before it were read."))
-    return lines
+    damaged: list[int] = []
+    for number, line in enumerate(text.split("\n"), 1):
+        try:
+            lines += [(number, _parsed(line))] if line.strip() else []
+        except (ValueError, RecursionError):
+            damaged.append(number)
+    whole = sum(isinstance(value, dict | list) for _, value in lines)
+    if 0 < len(damaged) <= whole:
+        more = f", as are {len(damaged) - 1} more" * (len(damaged) > 1)
+        cause = f"line {damaged[0]} is not JSON, or is cut off{more}. The other lines were read."
+        problems.append(plain(f"{file}, {cause}"))
+    if 0 < whole >= len(damaged):
+        return lines
+    if not isinstance(fault, json.JSONDecodeError):
+        raise BadInput(f"{file} is not UTF-8 text. Save it as UTF-8.")
+    if indented := _one_after_another(text):
+        return indented
+    at = damaged[0] if damaged and fault.msg == "Extra data" else fault.lineno
+    cause = f"line {at} is not JSON, or is cut off: {fault.msg}"
+    raise BadInput(f"{file}, {cause}." if text.strip() else f"{file} is empty.")
+
+
+def _parsed(text: str) -> Any:
+    if not text.isascii():
+        text.encode()  # fails on a byte that was not UTF-8
+    return json.loads(text)
 
 
 def _one_after_another(text: str) -> Values:

@@ -20,9 +20,12 @@ class ClaudeCode:
     def __init__(self) -> None:
         self._parts: list[Agents] = [{None: []}]
         self._owners: dict[str, str] = {}
+        self._quoted: dict[str, ClaudeCode] = {}
 
     def feed(self, event: Event) -> None:
-        owner = self._owner(event)
+        owner, data = self._owner(event), event.get("data")
+        if event.get("type") == "progress" and data and data.get("type") == "agent_progress":
+            self._quoted.setdefault(data["agentId"], ClaudeCode()).feed(data["message"])
         if event.get("type") in ("user", "assistant"):
             blocks = blocks_of(event["message"]["content"])
             event["parts"] = [{**block, "type": block["type"]} for block in blocks]
@@ -53,6 +56,11 @@ class ClaudeCode:
                 continue
             trace = _conversation(main, agents)
             trace.gaps[RESTARTED] += number > 0
+            for _, (place, name) in trace.refers:
+                if log := self._quoted.pop(
+                    name.removeprefix("agent-").removesuffix(".jsonl"), None
+                ):
+                    trace.quoted[place] = next(log.traces(), Trace())
             yield trace
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from rig.core.ids import digest
 from rig.core.messages import Usage
 from rig.logs.builder import RESTARTED, Builder, time_of
 from rig.logs.formats import Lines, any_object_has
@@ -29,12 +30,14 @@ class Codex:
         self._events: list[Event] = []
         self._instructions = ""
         self._undone = 0
+        self._first_session: str | None = None
 
     def feed(self, event: Event) -> None:
         kind, payload = event["type"], event["payload"]
-        if kind == "session_meta" and not self._events:
+        if kind == "session_meta" and not self._events:  # a fork repeats those before it
             stated = (payload.get("base_instructions") or {}).get("text")
-            self._instructions = stated or payload.get("instructions") or ""
+            self._instructions = self._instructions or stated or payload.get("instructions") or ""
+            self._first_session = payload.get("forked_from_id") or payload.get("id")
         elif payload.get("type") == "thread_rolled_back":
             starts = [i for i, each in enumerate(self._events) if _begins_turn(each)]
             if undone := starts[len(starts) - min(payload["num_turns"], len(starts)) :]:
@@ -47,6 +50,7 @@ class Codex:
 
     def traces(self) -> Iterator[Trace]:
         log, total = self._opened(), None
+        early, pending, replied = False, None, False
         log.gaps["turns that were rolled back, left out"] += self._undone
         for event in self._events:
             payload, log.now_s = event["payload"], time_of(event.get("timestamp"))
@@ -54,12 +58,25 @@ class Codex:
                 yield log.finish()
                 log = self._after_compaction(payload)
             elif event["type"] == "response_item":
+                before = len(log.trace.turns)
                 _add_item(log, payload)
+                for turn in log.trace.turns[before:]:
+                    turn.usage, pending, replied = pending, None, True
+                    turn.unique_id = self._id_of([total, before])
             elif payload.get("type") == "token_count" and (info := payload.get("info")):
-                repeated, total = info == total, info
-                if log.trace.turns and not log.trace.turns[-1].usage and not repeated:
-                    log.trace.turns[-1].usage = _usage(info["last_token_usage"])
+                repeated, total, last = info == total, info, info["last_token_usage"]
+                # Older releases write each count before its reply, as the first call's shows.
+                early |= not replied and last == info.get("total_token_usage")
+                if early and not repeated:
+                    pending = _usage(last)
+                elif log.trace.turns and not log.trace.turns[-1].usage and not repeated:
+                    log.trace.turns[-1].usage = _usage(last)
+                    log.trace.turns[-1].unique_id = self._id_of(info)
         yield log.finish()
+
+    def _id_of(self, counts: object) -> str | None:
+        """A call is known by the running totals, which a fork copies too."""
+        return self._first_session and digest([self._first_session, counts])
 
     def _opened(self) -> Builder:
         log = Builder()
