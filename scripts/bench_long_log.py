@@ -44,6 +44,7 @@ def write_log(file: Path, calls: int) -> Path:
 def main(scratch: Path, calls: int) -> None:
     logs = [write_log(scratch / f"{n}.jsonl", n) for n in (calls // 10, calls)]
     print(f"{calls} calls in {logs[1].stat().st_size / 1e6:.1f} MB")
+    measure([sys.executable, "-m", "rig", "predict", str(logs[0])])  # converts the tokenizer
     for command in ("predict", "explain"):
         for policy in ("eager", "thrifty"):
             tenth, whole = (

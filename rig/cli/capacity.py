@@ -53,7 +53,8 @@ class _Server:
         if agents not in self.points:
             if agents > 1:
                 self.at(1)
-            work = self.workload.with_agents(ATTEMPTS_PER_AGENT * agents).out_of_step(self.length_s)
+            work = self.workload.with_agents(ATTEMPTS_PER_AGENT * agents)
+            work = work.out_of_step(self._length_s(agents))
             # With a second number of agents, one agent is scheduled and timed like the others.
             change: dict[str, Any] = {"concurrency": [agents, 2] if agents == 1 else [agents]}
             change |= {"shards": 1, "repeats": 1, "arrival_s": 0}
@@ -65,6 +66,12 @@ class _Server:
             self.record = job.in_memory(only=Load(protocol.rho[0], agents))
             self.points[agents] = steady_figures(self.record, work.spread_s)
         return self.points[agents]
+
+    def _length_s(self, agents: int) -> float:
+        """Of a conversation under about this load. Agents that began closer would come in waves."""
+        fewer = max((n for n in self.points if n < agents), default=0)
+        rate = self.points[fewer]["attempts_per_hour"] if fewer else None
+        return max(self.length_s, 3600 * fewer / rate if rate else 0)
 
     def _note_length(self, session: Session, attempts: int) -> None:
         self.length_s = session.engine.clock.now() / attempts

@@ -57,8 +57,8 @@ def replay(args: Namespace) -> None:
 
 
 def predict(args: Namespace) -> None:
-    # It makes millions of objects without cycles, and multiplies no matrix worth a pool of threads.
-    gc.set_threshold(200_000)
+    # It makes millions of small objects, and multiplies no matrix worth a pool of threads.
+    gc.set_threshold(20_000)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from rig.cli.recorded import make_job
     from rig.cli.regression import Check
@@ -75,7 +75,7 @@ def predict(args: Namespace) -> None:
 
 
 def capacity(args: Namespace) -> None:
-    gc.set_threshold(200_000)
+    gc.set_threshold(20_000)
     from rig.cli.capacity import Question, capacity
     from rig.report.capacity import print_capacity, write_capacity
 
