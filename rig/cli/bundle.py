@@ -22,6 +22,7 @@ from rig.report.for_programs import load
 LINES: tuple[type[schema.Line], ...] = (schema.Start, schema.Block, schema.Call, schema.Grade)
 LINES += (schema.Preload, schema.Wait, schema.Burst, schema.KvSample, schema.PowerSample)
 LINES += (schema.RequestText, schema.Unrecorded)
+CODE_CHANGED = "files of a policy that lost some of this, and may now behave otherwise"
 WITH_TEXT = ("patches", "predictions", "test-logs")
 WITHOUT_TEXT: dict[type[schema.Line], dict[str, Any]] = {
     schema.Preload: {"text": ""},
@@ -87,7 +88,9 @@ def _files(folder: Path, record: Record, clean: Clean, text: bool) -> Files:
         if path.is_file() and not path.is_symlink() and path.suffix != ".pyc"
     }
     clean.scrubber.learn(list(others.values()))
-    yield from ((name, clean.scrubber.text(content)) for name, content in others.items())
+    for name, content in others.items():
+        yield name, (cleaned := clean.scrubber.text(content))
+        clean.scrubber.found[CODE_CHANGED] += name.startswith("policies") and cleaned != content
     manifest = clean.record.manifest
     if manifest.proxied:
         manifest = manifest.model_copy(update={"tasks": []})

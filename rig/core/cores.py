@@ -5,7 +5,7 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from itertools import chain, pairwise
-from multiprocessing import get_context
+from multiprocessing import current_process, get_context, parent_process
 from multiprocessing.connection import Connection
 from pathlib import Path
 from pickle import dumps, loads
@@ -21,13 +21,15 @@ BATCH = 500  # results, since unpickling all at once takes twice their memory
 
 def on_cores(work: Callable[[Sequence[T]], list[R]], items: Sequence[T]) -> list[R]:
     """What `work(items)` gives. The first share is done here and shows the progress, and each
-    other in a fork. A program with threads cannot fork safely, and then does it all itself."""
-    forks = sys.platform == "linux" and threading.active_count() == 1
+    other in a fork. A program with threads, or a pool's worker, does it all itself."""
+    forks = (
+        sys.platform == "linux" and threading.active_count() == 1 and not current_process().daemon
+    )
     cores = min(len(os.sched_getaffinity(0)), MOST_CORES, len(items)) if forks else 1
     ends = [len(items) * core // cores for core in range(1, cores + 1)]
 
     def in_fork(share: Sequence[T], parent: Connection) -> None:
-        ours.close()  # so that sending fails once the parent is gone
+        threading.Thread(target=_end_with_parent, daemon=True).start()
         sys.stderr = Path(os.devnull).open("w")  # noqa: SIM115
         try:
             done = work(share)
@@ -54,3 +56,9 @@ def on_cores(work: Callable[[Sequence[T]], list[R]], items: Sequence[T]) -> list
         for child, _ in children:
             child.kill()
             child.join()
+
+
+def _end_with_parent() -> None:
+    if parent := parent_process():
+        parent.join()
+        os._exit(1)

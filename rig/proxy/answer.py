@@ -39,7 +39,7 @@ class Answer:
         try:
             data = httpx.Response(200, headers=self._response.headers, content=bytes(self._data))
             if self._streamed:
-                stream.add(data.content + b"\n")
+                stream.add(data.content + b"\n\n")
             whole = self._wire.assembled(stream.events) if self._streamed else data.json()
             call.usage, call.reply = self._wire.usage(whole), self._wire.reply(whole, None)
             call.answer_id, call.model = whole.get("id"), call.model or whole.get("model")

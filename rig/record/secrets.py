@@ -19,6 +19,7 @@ SHAPES = re.compile(
 )
 SHORTEST_SHAPE, LONGEST_CACHED = 19, 300
 WORD = re.compile(r"[a-z]{1,15}\d{0,2}|(?:[A-Z][a-z]{2,})+|\w{0,4}|\d{1,8}")
+NAME = re.compile(rf"{WORD.pattern}|[a-z]{{2,}}(?:[A-Z][a-z]+)+|[A-Z]{{1,15}}")
 PRIVATE_KEY = re.compile(
     r"-----BEGIN [A-Z ]*PRIVATE KEY(?s:.{0,9999}?PRIVATE KEY(?: BLOCK)?-----|[\w\s+/=:,\\-]*)"
 )
@@ -30,7 +31,7 @@ QUOTE = r"""\\*["']"""
 # Each is tried only on a text that holds one of its words. Its group is the secret.
 BY_CONTEXT = {
     ("://",): r"://([^/\s:@]*:[^/\s]+|[\w-]{16,})@",
-    ("mysql",): r"mysql\w* [^\n]*? -p([^\s$]{6,})",
+    ("mysql",): r"mysql\w* [^\n]{0,200}? -p([^\s$]{6,})",
     ("curl ",): rf"\s(?:-u|--user) (?:{QUOTE})?([\w.@-]+:[^\s$\"'\\]{{6,}})",
     ("earer ", "uthorization"): (
         r"(?:[Bb]earer|uthorization\W+(?:Basic|[Tt]oken)) (?![a-z/]+\b)([\w+/.~-]{16,}=*)"
@@ -46,7 +47,7 @@ SET = re.compile(
 SET_WORDS = ("pass", "pwd", "secret", "token", "key", "auth", "session")
 PLAINLY_SECRET = re.compile(r"pass|pwd|secret|api.?key|(access|auth).token", re.IGNORECASE)
 NO_LITERAL = re.compile(r"[$/~<{(\[%*]|[\w.]+[(\[]|\w+://")
-MIXED = re.compile(r"(?=.*\d[A-Za-z])(?=.*[A-Za-z]\d)[\w+/.-]{12,}=*")
+MIXED = re.compile(r"(?=.*\d[A-Za-z])(?=.*[A-Za-z]\d)[\w+/-]{12,}(\.[\w-]+)?=*")
 SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD|PASSWD)S?\d*(_|$)", re.IGNORECASE)
 ABOUT_A_SECRET = re.compile(r"_(NAME|PATH|FILE|DIR|URL|ENDPOINT|TYPE|MODEL)$", re.IGNORECASE)
 
@@ -79,21 +80,26 @@ def _value_of(found: re.Match[str]) -> str | None:
     """The more plainly a name says that it holds a secret, the less random the value must look."""
     before = found.string[max(0, found.start() - 20) : found.start()]
     name = re.split(r"[^\w-]", before)[-1] + found["name"]
-    value = found["quoted"] or re.split(r"&\w+=|[,;)]+$", found["bare"])[0]
+    value = found["quoted"] or re.split(r"&\w+=", found["bare"])[0].rstrip(",;)}]")
     if (
         found["sign"] == " " and name[:2] != "--" and not MIXED.fullmatch(value)
     ) or ABOUT_A_SECRET.search(name):
         return None
     if NO_LITERAL.match(value) or (" " in value and not name.isupper()):
         return None
-    as_in_shell = name.isupper() and found["sign"].strip(" ") in ("=", ":")
+    as_in_shell = name.isupper() and found["sign"] in ("=", ": ")
+    # Without quotes, code may set the name to an expression.
+    parts = re.split(r"[-_./ ]" if found["quoted"] else r"[-_./?!|*+:]", value)
+    of_names = all(map(NAME.fullmatch, parts))
     if not PLAINLY_SECRET.search(name):
-        random = not _of_words(value) and (MIXED.fullmatch(value) or as_in_shell)
-        # Alone, these names are too common in data.
-        common = name.lower() in ("key", "session") or name.lower().endswith("_id")
+        random = not of_names and (MIXED.fullmatch(value) or as_in_shell)
+        common = name.lower() in ("key", "session") or name.lower().endswith("_id")  # in any data
         return value if random and (not common or found["sign"] == "=") else None
-    if _of_words(value) or not re.search(r"[^A-Za-z_.]", value):  # in code, a variable's name
-        return value if as_in_shell and found["sign"] in ("=", ": ") and "." not in value else None
+    if of_names or not re.search(r"[^A-Za-z_.]", value):
+        literal = (
+            found["quoted"] and name.isupper() and not _of_words(value) and not value.isupper()
+        )
+        return value if (as_in_shell or literal) and "." not in value else None
     return value
 
 

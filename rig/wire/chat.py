@@ -121,7 +121,7 @@ class Chat(Wire):
 
     def assembled(self, events: Iterable[Json]) -> Json:
         response: Json = {}
-        message: Json = {"content": ""}
+        message: Json = {"content": "", "reasoning": ""}
         calls: dict[int, Json] = {}
         finish_reason, token_ids = None, list[int]()
         for event in events:
@@ -130,12 +130,15 @@ class Chat(Wire):
                 finish_reason = choice.get("finish_reason") or finish_reason
                 token_ids += choice.get("token_ids") or ()
                 delta = choice.get("delta") or {"content": choice.get("text")}
-                for key in ("content", *REASONING):
-                    message[key] = message.get(key, "") + text_of(delta.get(key), None)
+                message["content"] += text_of(delta.get("content"), None)
+                message["reasoning"] += text_of(
+                    next(filter(None, map(delta.get, REASONING)), ""), None
+                )
                 for part in delta.get("tool_calls") or ():
-                    call = calls.setdefault(part.get("index", len(calls)), tool_call("", "", ""))
-                    call["id"] = part.get("id") or call["id"]
                     function = part.get("function") or {}
+                    index = part.get("index", len(calls) - (not function.get("name")))
+                    call = calls.setdefault(index, tool_call("", "", ""))
+                    call["id"] = part.get("id") or call["id"]
                     call["function"]["name"] = function.get("name") or call["function"]["name"]
                     call["function"]["arguments"] += function.get("arguments") or ""
         message["tool_calls"] = [*calls.values()]

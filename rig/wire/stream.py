@@ -1,6 +1,7 @@
 """Reads a server's stream of events as it arrives, for an engine and for the proxy alike."""
 
 import json
+from collections.abc import Iterator
 
 from rig.core.clock import now_s
 from rig.wire.parts import Json
@@ -19,23 +20,35 @@ class Stream:
         self.first_token_s: float | None = None
         self.last_heard_s = self._start_s = start_s
         """When the model last said something. A keep-alive does not count."""
-        self._opens_with_token, self._rest = opens_with_token, b""
+        self._opens_with_token, self._rest, self._data = opens_with_token, b"", b""
 
     def add(self, chunk: bytes) -> None:
-        """Raises ValueError for an event that is not JSON. End with a line break."""
+        """Raises ValueError for an event that is not JSON. End with a blank line."""
         arrived_s = now_s()
         *lines, self._rest = (self._rest + chunk).split(b"\n")
-        for data in (line[5:].strip() for line in lines if line.startswith(b"data:")):
-            self.done |= data == b"[DONE]"
-            if data in (b"", b"[DONE]"):
-                continue
-            self.events.append(event := json.loads(data))
+        for event in self._events_in(lines):
+            self.events.append(event)
             if token := _carries_token(event):
                 self.last_heard_s = arrived_s
             if self.first_token_s is None and (
                 token or (self._opens_with_token and event.get("choices"))
             ):
                 self.first_token_s = arrived_s - self._start_s
+
+    def _events_in(self, lines: list[bytes]) -> Iterator[Json]:
+        """An event's data may take several lines. It is passed on as soon as it is whole."""
+        for line in lines:
+            self._data += line[5:].strip() if line.startswith(b"data:") else b""
+            if self._data == b"[DONE]":
+                self.done, self._data = True, b""
+            try:
+                event = json.loads(self._data) if self._data else None
+            except ValueError:
+                if not line.strip():
+                    raise
+            else:
+                self._data = b""
+                yield from filter(None, [event])
 
 
 def _carries_token(event: Json) -> bool:

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from helpers import counts, lines, write_recordings
 
+from rig.cli.capacity import _Server
+from rig.cli.recorded import make_job
 from rig.record.profile import TERMS, load_profile
 
 STEP_S, TOKEN_S, TOKEN_J, IDLE_W = 0.02, 0.001, 0.5, 50
@@ -174,3 +176,13 @@ def test_a_cache_in_bytes_needs_the_model(cli, recordings):
         assert (ran.status, "with --model" in ran.err) == (2, True)
     cli("predict", recordings[0], "--out", "by-default")
     assert "with --model" in cli("capacity", "by-default", "--cache-gib", 8).err
+
+
+def test_agents_on_a_crowded_server_begin_as_far_apart_as_its_conversations_last(profile, tiny):
+    logs, settings = write_recordings(Path("logs"), 4), {"model": tiny, "profile": profile[1]}
+    job = make_job(logs, ["eager"], settings, predicting=True)
+    server = _Server(job.study, job.workload)
+    lasts_s = 3600 * 8 / server.at(8)["attempts_per_hour"]
+    server.at(16)
+    starts_s = sorted(attempt.start_s for attempt in server.record.attempts)
+    assert starts_s[15] > 0.7 * lasts_s > server.length_s

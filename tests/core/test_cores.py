@@ -3,9 +3,12 @@
 import json
 import subprocess
 import sys
+from multiprocessing import get_context
 from pathlib import Path
 
 from helpers import write_recordings
+
+from rig.core.cores import on_cores
 
 SPREAD = """import os
 from rig.core.cores import on_cores
@@ -16,7 +19,7 @@ print(on_cores(lambda some: {}, range(7)))"""
 
 def spread(work):
     return subprocess.run(
-        [sys.executable, "-c", SPREAD.format(work)], capture_output=True, text=True
+        [sys.executable, "-c", SPREAD.format(work)], capture_output=True, text=True, timeout=60
     )
 
 
@@ -41,3 +44,14 @@ def test_a_large_prediction_has_the_figures_of_one_process(cli, tiny, monkeypatc
     done = subprocess.run([sys.executable, "-m", "rig", *predict], capture_output=True)
     monkeypatch.setattr("rig.core.cores.MOST_CORES", 1)
     assert json.loads(done.stdout) == cli(*predict).json
+
+
+def test_a_fork_ends_with_its_parent():
+    work = "os.kill(here, 9) if os.getpid() != here else 0, __import__('time').sleep(600)"
+    assert spread(f"({work})").returncode == -9  # the output ends only once every fork has
+
+
+def test_a_pools_worker_does_it_all_itself(monkeypatch):
+    monkeypatch.setattr("rig.core.cores.threading.active_count", lambda: 1)
+    with get_context("fork").Pool(1) as pool:
+        assert pool.apply(on_cores, (list, range(4))) == [0, 1, 2, 3]

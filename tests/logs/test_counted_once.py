@@ -54,3 +54,15 @@ def test_a_damaged_line_costs_only_itself(tmp_path, at, damage):
     log.write_bytes(b"\n".join([*lines[:at], damage, *lines[at:]]))
     found, attempts = read(log)
     assert list(map(len, attempts)) == [5] and f"line {at + 1} is not JSON" in found.problems[0]
+
+
+def test_calls_of_codex_without_counts_are_no_copies_of_each_other(tmp_path):
+    def turns(*names):
+        for name in names:
+            yield "response_item", {"type": "message", "role": "user", "content": name}
+            yield "response_item", {"type": "message", "role": "assistant", "content": name}
+
+    events = [("session_meta", {"id": "s"}), *turns("a", "b"), ("compacted", {}), *turns("c", "d")]
+    lines = (json.dumps({"type": kind, "payload": payload}) for kind, payload in events)
+    (tmp_path / "log.jsonl").write_text("\n".join(lines))
+    assert list(map(len, read(tmp_path)[1])) == [2, 2]

@@ -311,3 +311,18 @@ def test_a_conversations_text_cannot_damage_the_record(cli, smol, monkeypatch, t
     assert cli("bundle", "run").status == 0
     same = json.loads(cli("repeat", "run.zip", "--json").out)["same_counts"]
     assert same == ("PASSWORD" not in text)  # a password that is taken out changes the counts
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        'A_KEY = "hiddenSoFar"',
+        "MAX_TOKEN = 1024*1024",
+        "const apiKey = process.env.OPENAI_API_KEY!;",
+        "password = credentials?.password",
+        "secret_key = settings.SECRET_KEY_V2",
+        "password: SecretStr|None",
+    ],
+)
+def test_code_that_only_names_a_secret_stays(code):
+    assert Scrubber({}, []).text(code) == code

@@ -62,7 +62,9 @@ class Codex:
                 _add_item(log, payload)
                 for turn in log.trace.turns[before:]:
                     turn.usage, pending, replied = pending, None, True
-                    turn.unique_id = self._id_of([total, before])
+                    turn.unique_id = (known := total or payload.get("call_id")) and self._id_of(
+                        [known, before]
+                    )
             elif payload.get("type") == "token_count" and (info := payload.get("info")):
                 repeated, total, last = info == total, info, info["last_token_usage"]
                 # Older releases write each count before its reply, as the first call's shows.

@@ -68,7 +68,7 @@ class Client:
                     raise TimeoutError
                 if stream.events and stream.events[-1].get("error"):
                     break
-            stream.add(b"\n")
+            stream.add(b"\n\n")
             whole = CHAT.assembled(stream.events)
             if error := whole.get("error"):
                 status = error.get("code") if isinstance(error, dict) else None
