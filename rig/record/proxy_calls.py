@@ -32,7 +32,7 @@ RECORDED = (
 
 
 def proxied_record(folder: Path, manifest: Manifest) -> Record:
-    every = (counted := Counted(folder)).calls
+    every = (usable := Counted(folder)).calls
     lines = {
         (r.attempt_id, r.call): r.model_copy(update={"texts": {}})
         for r in read_lines(folder, RequestText)
@@ -40,8 +40,14 @@ def proxied_record(folder: Path, manifest: Manifest) -> Record:
     blocks = {block.block: block for block in read_lines(folder, Block)}
     joules, busy_s = _shares(every, list(read_lines(folder, PowerSample)))
     places: dict[str, list[int]] = defaultdict(list)
-    why_not, served = counted.why_not, Counter[str]()
+    why_not, served = usable.why_not, Counter[str]()
     warnings = list(_warnings(every, why_not, unrecorded(folder)))
+    if misses := usable.taken_as_misses:
+        warnings.append(
+            f"The server gave no cached count for {counted(misses, 'calls')}, and never one of 0. "
+            "So no count is taken to mean no hit. If that is wrong, the uncached tokens are too "
+            "many."
+        )
     left_out = list(map(why_not, every))
     for i, call in enumerate(every):
         places[f"{call.attempt_id}.{call.call}" if left_out[i] else str(call.attempt_id)].append(i)

@@ -30,11 +30,13 @@ class Counted:
             call.model = models[str(call.attempt_id), call.call]
             if not call.error and call.prompt_tokens is not None:
                 answered[call.model].append(call)
+        self.taken_as_misses = 0
         for calls in answered.values():
             # Some servers say that nothing was cached by leaving the count out.
             if min((c.cached_tokens for c in calls if c.cached_tokens is not None), default=0):
-                for call in calls:
-                    call.cached_tokens = call.cached_tokens or 0
+                for call in (call for call in calls if call.cached_tokens is None):
+                    call.cached_tokens = 0
+                    self.taken_as_misses += 1
         self._most = {model: max(map(_counts, calls)) for model, calls in answered.items()}
 
     def why_not(self, call: Call) -> str | None:

@@ -233,6 +233,7 @@ def test_a_server_that_leaves_out_a_count_of_zero_is_charged_for_the_miss(server
             server.instead = None if n else answer_with(prompt_tokens=9000, completion_tokens=7)
             post(running.url + PATH, talk(n))
     assert running.summary["arms"][0]["uncached_tokens"] == 9000 + 2 * (PROMPT - CACHED)
+    assert "no cached count for 1 call," in str(running.summary["warnings"])
 
 
 def test_a_model_without_cached_counts_stays_in_the_totals(server, post, tmp_path):
