@@ -12,10 +12,13 @@ from typing import NamedTuple
 from rig.core.errors import BadInput
 from rig.logs.builder import SubAgent, time_of
 from rig.logs.formats import Lines, Stored
+from rig.logs.formats.opencode.second import as_before
 from rig.logs.formats.opencode.session import read_session
 from rig.logs.trace import Trace
 from rig.logs.values import read_values
 from rig.wire.parts import Json
+
+NOTICES = ("idle", "agent-switched", "model-switched")  # OpenCode 2 does not send them
 
 
 class Kept(NamedTuple):
@@ -116,12 +119,36 @@ def _in_database(database: sqlite3.Connection) -> dict[str, Kept]:
             for message_id, data in database.execute(query, [session_id])
         ]
 
+    def messages_v2(session_id: str) -> list[Json]:
+        query = "SELECT id, type, seq, data FROM session_message WHERE session_id = ?"
+        rows = database.execute(query, [session_id])
+        messages = (dict(row) | json.loads(row["data"]) for row in rows)
+        return [as_before(message) for message in messages if message["type"] not in NOTICES]
+
+    database.row_factory = sqlite3.Row
+    tables = {name for (name,) in database.execute("SELECT name FROM sqlite_master")}
+    if "session_v2" not in tables:
+        return _sessions(database, "session", messages)
+    sessions = _sessions(database, "session_v2", messages_v2)
+    if "session" in tables:
+        # OpenCode 2 copies the sessions once, and either release may go on with its own copy.
+        last = "SELECT session_id, max(time_created) FROM {} GROUP BY session_id"
+        old = dict(database.execute(last.format("message")))
+        new = dict(database.execute(last.format("session_message WHERE type = 'assistant'")))
+        for name, session in _sessions(database, "session", messages).items():
+            if new.get(name, 0) <= old.get(name, 0):
+                sessions[name] = session
+    return sessions
+
+
+def _sessions(
+    database: sqlite3.Connection, table: str, messages: Callable[[str], list[Json]]
+) -> dict[str, Kept]:
     sessions = {}
-    query = "SELECT id, parent_id, version, revert, time_created FROM session ORDER BY time_created"
-    for name, parent, version, revert, created in database.execute(query):
-        info = {"id": name, "parentID": parent, "version": version, "time": {"created": created}}
-        info["revert"] = json.loads(revert or "null")
-        sessions[name] = Kept(info, partial(messages, name))
+    for row in map(dict, database.execute(f"SELECT * FROM {table} ORDER BY time_created")):
+        info = row | {"parentID": row["parent_id"], "time": {"created": row["time_created"]}}
+        info["revert"] = json.loads(row.get("revert") or "null")
+        sessions[row["id"]] = Kept(info, partial(messages, row["id"]))
     return sessions
 
 

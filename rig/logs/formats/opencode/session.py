@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 
-from rig.core.messages import Usage
+from rig.core.messages import Aside, Options, Usage
 from rig.logs.builder import Continued, SubAgent, time_of
 from rig.logs.trace import Trace
 from rig.wire.parts import Json, assistant_message, count, tool_call
@@ -16,13 +16,14 @@ CLEARED = "[Old tool result content cleared]"
 INTERRUPTED = "[Tool execution was interrupted]"
 INLINED_FILES = ("text/plain", "application/x-directory")  # a text part holds their content
 NEVER_SENT = ("step-start", "step-finish", "snapshot", "patch", "agent", "retry")
+ABORTED = "MessageAbortedError"
 INPUT_WITHOUT_CACHED_SINCE = (1, 0, 62)
 
 
 def read_session(info: Json, messages: list[Json], sub_agents: dict[str, SubAgent]) -> list[Trace]:
     whole = Continued(sub_agents.values())
-    messages = sorted(messages, key=lambda each: (_created(each), each["info"]["id"]))
-    messages = _not_undone(messages, info.get("revert") or {}, whole.gaps)
+    stored = sorted(messages, key=lambda m: (m["info"].get("seq", _created(m)), m["info"]["id"]))
+    messages = _not_undone(stored, info.get("revert") or {}, whole.gaps)
     parts = [part for message in messages for part in message["parts"]]
     tasks = (part["state"] for part in parts if part.get("tool") == "task")
     started = {(state.get("metadata") or {}).get("sessionId") for state in tasks} - {None}
@@ -38,6 +39,8 @@ def read_session(info: Json, messages: list[Json], sub_agents: dict[str, SubAgen
             player.restart(_after_summary(messages[: place + 1]), _created(message))
         else:
             player.add(message)
+    for message in stored:
+        player.set_aside(message)
     return whole.traces(info["id"])
 
 
@@ -46,7 +49,9 @@ def _created(message: Json) -> float:
 
 
 def _is_summary(message: Json) -> bool:
-    return message["info"]["role"] == "assistant" and bool(message["info"].get("summary"))
+    """In OpenCode 2 it is the user's, whose `summary` is something else."""
+    info = message["info"]
+    return bool(info.get("summary" if info["role"] == "assistant" else "compacts"))
 
 
 def _has_failed(message: Json) -> bool:
@@ -54,7 +59,7 @@ def _has_failed(message: Json) -> bool:
     if not (error := message["info"].get("error")):
         return False
     said = any(part["type"] in ("text", "tool") for part in message["parts"])
-    return not (error.get("name") == "MessageAbortedError" and said and not _is_summary(message))
+    return not (error.get("name") == ABORTED and said and not _is_summary(message))
 
 
 def _not_undone(messages: list[Json], revert: Json, gaps: Counter[str]) -> list[Json]:
@@ -78,7 +83,8 @@ def _after_summary(messages: list[Json]) -> list[Json]:
 
 class _Player:
     def __init__(self, session: Json, whole: Continued) -> None:
-        self._whole = whole
+        self._whole, self._project = whole, session.get("directory")
+        self._model: str | None = None
         self._session_created = (session.get("time") or {}).get("created") or 0
         version = tuple(map(int, re.findall(r"\d+", session.get("version") or "")[:3]))
         self._is_early_release = (0, 0, 0) < version < INPUT_WITHOUT_CACHED_SINCE
@@ -89,6 +95,7 @@ class _Player:
         self._log, self._history, self._since = self._whole.begin(), list(history), now
         self._clearings: list[float] = []
         """When OpenCode went on to clear an output that is in this history."""
+        self._log.trace.project = self._project
         for message in history:
             self._play(message)
 
@@ -100,6 +107,18 @@ class _Player:
         self._history.append(message)
         self._play(message)
 
+    def set_aside(self, message: Json) -> None:
+        """Its calls that no history holds. This comes after all messages were added."""
+        info = message["info"]
+        self._model = info.get("modelID") or self._model
+        for number, usage in enumerate(self._usages(message)):
+            if usage and not self._is_copy(message) and self._whole.is_new((info["id"], number)):
+                self._whole.asides.append(Aside(usage, self._model, time_of(_created(message))))
+
+    def _is_copy(self, message: Json) -> bool:
+        """A fork begins with its parent's messages."""
+        return _created(message) < self._session_created
+
     def _play(self, message: Json) -> None:
         role, self._log.now_s = message["info"]["role"], time_of(_created(message))
         if role == "user":
@@ -107,15 +126,18 @@ class _Player:
             if text or not self._log.trace.messages:  # a task may be only an image
                 self._log.say("user", text)
         elif role == "assistant":
-            steps = _steps(message["parts"])
-            for number, parts in enumerate(steps):
-                self._step(message, number, parts, len(steps) == 1)
+            steps = zip(_steps(message["parts"]), self._usages(message), strict=True)
+            for number, (parts, usage) in enumerate(steps):
+                self._step(message, number, parts, usage)
+        elif role == "system":
+            self._log.say(role, self._text(message["parts"]))
         else:
             raise ValueError(f"the role {role!r} is unknown")
 
-    def _step(self, message: Json, number: int, parts: list[Json], is_only: bool) -> None:
+    def _step(self, message: Json, number: int, parts: list[Json], usage: Usage | None) -> None:
         log, info = self._log, message["info"]
         log.answered_by(info.get("modelID"))
+        log.options = Options(None if info.get("variant") == "default" else info.get("variant"))
         tools = [part for part in parts if part["type"] == "tool"]
         reply = assistant_message(
             self._text([part for part in parts if part["type"] not in ("tool", "reasoning")]),
@@ -125,14 +147,11 @@ class _Player:
         if reply == assistant_message():
             log.gaps["replies that are empty or unfinished, left out"] += 1
             return
-        finish = next((part for part in parts if part["type"] == "step-finish"), None)
-        usage = self._usage((finish or (info if is_only else {})).get("tokens") or {})
         # A message is completed only when its tools are, so a reply ends as its last tool starts.
         starts = [start for part in tools if (start := _times(part).get("start"))]
         log.now_s = time_of(max(starts, default=None) if tools else info["time"].get("completed"))
         run_by_user = tools and not usage and parts[0]["type"] != "step-start"
-        copied_by_fork = _created(message) < self._session_created
-        if run_by_user or copied_by_fork or _is_summary(message):
+        if run_by_user or self._is_copy(message) or _is_summary(message):
             log.reply(reply, is_call=False)
         else:
             self._whole.reply((info["id"], number), reply, usage)
@@ -166,17 +185,24 @@ class _Player:
                 self._log.gaps[f"parts of type '{kind}', left out"] += 1
         return "\n".join(filter(None, texts))
 
-    def _usage(self, tokens: Json) -> Usage | None:
+    def _usages(self, message: Json) -> list[Usage | None]:
+        """One for each step."""
+        info, steps = message["info"], _steps(message["parts"])
+        own = info if len(steps) == 1 else {}
+        ends = (next((p for p in parts if p["type"] == "step-finish"), own) for parts in steps)
+        return [self._usage(end.get("tokens") or {}, is_v2="seq" in info) for end in ends]
+
+    def _usage(self, tokens: Json, is_v2: bool) -> Usage | None:
         read, written = (count(tokens.get("cache") or {}, way) for way in ("read", "write"))
         given, output, reasoning = (count(tokens, k) or 0 for k in ("input", "output", "reasoning"))
         prompt = given + (read or 0) + (written or 0)
         # Early releases stored the provider's own count. That includes the cached tokens, except
         # from Anthropic, whose calls show by what they write to the cache or how little is left.
-        is_early = self._is_early_release and "total" not in tokens
+        is_early = self._is_early_release and "total" not in tokens and not is_v2
         if is_early and not written and given >= (read or 0):
             prompt = given
-        if count(tokens, "total") == prompt + output + reasoning:  # or else `output` includes it
-            output += reasoning
+        if is_v2 or count(tokens, "total") == prompt + output + reasoning:
+            output += reasoning  # or else `output` includes it
         return Usage(prompt, read, output, written) if prompt else None
 
 
