@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from rig.core.messages import Message, Usage
+from rig.core.messages import Aside, Message, Usage
 from rig.logs.builder import Builder, Continued, time_of
 from rig.logs.formats.gemini.contents import (
     THOUGHTS,
@@ -23,14 +23,14 @@ class Session:
     def __init__(self) -> None:
         self._id = ""
         self._histories: list[History] = [{}]
-        self._gaps = Counter[str]()
+        self._rewound: list[Json] = []
 
     def feed(self, line: Json) -> None:
         history = self._histories[-1]
         if "$rewindTo" in line:
             ids = list(history)
             start = ids.index(line["$rewindTo"]) if line["$rewindTo"] in history else 0
-            self._gaps["messages that were rewound, left out"] += len(ids) - start
+            self._rewound += (history[each] for each in ids[start:])
             self._histories[-1] = {each: history[each] for each in ids[:start]}
         elif "$patch" in line:
             self._replace(_patched(history, line["$patch"]))
@@ -44,9 +44,13 @@ class Session:
 
     def traces(self) -> list[Trace]:
         whole = Continued()
-        whole.gaps += self._gaps
+        whole.gaps["messages that were rewound, left out"] += len(self._rewound)
         for history in self._histories:
             _play(history, whole, self._id)
+        for message in self._rewound:
+            if (usage := _usage(message.get("tokens") or {})) and whole.is_new(message["id"]):
+                at_s = time_of(message.get("timestamp"))
+                whole.asides.append(Aside(usage, message.get("model"), at_s))
         return whole.traces()
 
     def _replace(self, history: History) -> None:
@@ -124,6 +128,7 @@ def _add_reply(message: Json, log: Builder, whole: Continued) -> None:
     if not any(part.get("thought") for part in parts):
         log.gaps[THOUGHTS] += len(message.get("thoughts") or ())
     reply, usage = reply_of(parts, log.gaps), _usage(message.get("tokens") or {})
+    log.answered_by(message.get("model"))
     if not (usage or message.get("model") or isinstance(message["content"], str)):
         log.reply(reply, is_call=False)  # the client's own, such as a copy kept beside a summary
     elif not (usage or reply["content"]) and log.last_reply and "tool_calls" not in log.last_reply:

@@ -1,7 +1,9 @@
 """OpenHands' events: in one file, in an evaluation's output, or a file each in a folder."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +31,17 @@ def _read(events: list[Json], about: Json, whole: Continued) -> list[Trace]:
         raise ValueError("two events have the same id. Give each conversation a file of its own")
     if events:
         (sdk if sdk.is_event(events[0]) else classic).play(events, about, whole)
-    return whole.traces(str(about.get("instance_id") or ""))
+    traces = whole.traces(str(about.get("instance_id") or ""))
+    if not all(turn.usage for trace in traces for _, turn in trace.calls()):
+        return traces  # a count that is left over may be that reply's
+    # The agent's own counts also have its summaries and abandoned branches, but not their times.
+    known = Counter(each.usage.prompt_tokens for t in traces for each in t.all_as_asides())
+    end_s = time_of(events[-1].get("timestamp")) if events else None
+    for call in sdk.counted_calls(about).values():
+        known[call.usage.prompt_tokens] -= 1
+        if known[call.usage.prompt_tokens] < 0:
+            traces[-1].asides.append(replace(call, at_s=end_s))
+    return traces
 
 
 class Events:

@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from rig.core.messages import Aside
 from rig.logs.builder import Builder, Continued, time_of
 from rig.logs.formats.openhands.outputs import MAX_CHARS, shell_output, shortened
 from rig.wire.chat import clean_message, openai_usage
@@ -22,9 +23,18 @@ def is_event(value: Json) -> bool:
 
 def play(events: list[Json], about: Json, whole: Continued) -> None:
     config = (about.get("metadata") or {}).get("llm_config") or {}
-    events = list(_agents_own(sorted(events, key=lambda event: int(event["id"])), whole.gaps))
-    for view in _views(events, whole.gaps):
+    own = list(_agents_own(sorted(events, key=lambda event: int(event["id"])), whole.gaps))
+    for view in _views(own, whole.gaps):
         _View(whole, config.get("max_message_chars") or MAX_CHARS).play(view)
+    # What is left are the calls of delegates, and those that asked for a summary.
+    for event in (e for e in events if "action" in e and _call_of(e) and whole.is_new(e["id"])):
+        about = event["tool_call_metadata"]
+        response = about["model_response"]
+        first = response["choices"][0]["message"]["tool_calls"][0]["id"]
+        if first == about["tool_call_id"] and (usage := openai_usage(response.get("usage"))):
+            whole.asides.append(
+                Aside(usage, response.get("model"), time_of(event.get("timestamp")))
+            )
 
 
 def _kind(event: Json) -> str:
@@ -121,6 +131,7 @@ class _View:
         thought = bool(reply.pop("reasoning", None))
         log.gaps["pieces of reasoning, which are not sent again, left out"] += thought
         usage = openai_usage(response.get("usage"))
+        log.answered_by(response.get("model"))
         waiting = [self._results[response.get("id"), each] for each in ids]
         if event["action"] == "finish" and not is_last:  # only its text stays in the history
             self._whole.reply(event["id"], assistant_message(reply["content"]), usage)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby
 
-from rig.core.messages import Message, Tools, Usage
+from rig.core.messages import Aside, Message, Tools, Usage
 from rig.logs.builder import Builder, Continued, add_user_text, time_of
 from rig.logs.formats.openhands.outputs import MAX_CHARS, shell_output, shortened
 from rig.wire.parts import Json, assistant_message, count, text_of, tool_call
@@ -36,7 +36,7 @@ def play(events: list[Json], about: Json, whole: Continued) -> None:
     first_s, last_s = (time_of(events[place].get("timestamp")) or 0 for place in (0, -1))
     if first_s > last_s and events[0]["kind"] != "SystemPromptEvent":  # a server's "newest first"
         events = events[::-1]
-    usages = _usages(about)
+    calls = counted_calls(about)
     model = ((about.get("agent") or about.get("metadata") or {}).get("llm") or {}).get("model", "")
     resends = any(name in model.lower() for name in SENT_THEIR_REASONING)
     for view in _views(_last_branch(events, whole.gaps), whole.gaps):
@@ -46,7 +46,9 @@ def play(events: list[Json], about: Json, whole: Continued) -> None:
             first, *others = group
             log.now_s = time_of(first.get("timestamp"))
             if first["kind"] == "ActionEvent" or _role(first) == "assistant":
-                usage = usages.get(first.get("llm_response_id"))
+                call = calls.get(first.get("llm_response_id"))
+                log.answered_by(call and call.model)
+                usage = call.usage if call else None
                 whole.reply(first["id"], _reply([first, *others], resends, log.gaps), usage)
             else:
                 _add(first, log)
@@ -61,17 +63,17 @@ def _reply_or_event(event: Json) -> object:
     return (event["kind"] == "ActionEvent" and event["llm_response_id"]) or event["id"]
 
 
-def _usages(about: Json) -> dict[str | None, Usage]:
+def counted_calls(about: Json) -> dict[str | None, Aside]:
     """By the response's id. Events have none: it is in base_state.json, or an evaluation's line."""
     by_model = (about.get("stats") or {}).get("usage_to_metrics") or {}
-    usages: dict[str | None, Usage] = {}
+    calls: dict[str | None, Aside] = {}
     for metrics in [about.get("metrics") or {}, *by_model.values()]:
         for each in metrics.get("token_usages") or ():
             if prompt := count(each, "prompt_tokens"):
                 read, written = (count(each, f"cache_{way}_tokens") for way in ("read", "write"))
-                output = count(each, "completion_tokens")
-                usages[each["response_id"]] = Usage(prompt, read, output, written)
-    return usages
+                usage = Usage(prompt, read, count(each, "completion_tokens"), written)
+                calls[each["response_id"]] = Aside(usage, each.get("model") or None)
+    return calls
 
 
 def _last_branch(events: list[Json], gaps: Counter[str]) -> list[Json]:
