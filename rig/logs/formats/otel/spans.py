@@ -1,4 +1,4 @@
-"""OpenTelemetry's spans and log records, from OTLP's JSON or as an SDK's exporter prints them."""
+"""OpenTelemetry's spans and log records, from OTLP's JSON, an SDK's exporter or Jaeger."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -17,6 +17,7 @@ LISTS = (
     "spans",
     "logRecords",
 )
+JAEGERS = {"traceID", "spanID"}
 FAILED = (2, "2", "ERROR", "STATUS_CODE_ERROR")
 
 
@@ -46,14 +47,20 @@ class Span:
 def is_telemetry(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
-    if isinstance(spans := value.get("spans"), list):
-        return any(map(is_telemetry, spans[:1]))
+    if isinstance(inside := value.get("spans", value.get("data")), list):
+        return any(map(is_telemetry, inside[:1]))
+    if value.keys() >= JAEGERS:
+        return True
     has_id = _either(value, "spanId", "traceId") or isinstance(value.get("context"), dict)
     return any(_either(value, key) for key in ENVELOPES) or bool(has_id and "attributes" in value)
 
 
 def spans_in(value: Json) -> Iterator[Span]:
-    if inside := [items for key in LISTS if (items := _either(value, key)) is not None]:
+    if value.keys() >= JAEGERS:
+        yield _from_jaeger(value)
+    elif isinstance(value.get("data"), list):
+        yield from (span for trace in value["data"] for span in spans_in(trace))
+    elif inside := [items for key in LISTS if (items := _either(value, key)) is not None]:
         yield from (span for items in inside for item in items for span in spans_in(item))
     elif _either(value, "spanId", "traceId", "context", "attributes", "body"):
         yield _span(value)
@@ -82,6 +89,23 @@ def _span(raw: Json) -> Span:
     status = _either(status, "code", "statusCode") if isinstance(status, dict) else status
     span.failed = status in FAILED or "error.type" in attributes
     span.incomplete = bool(_either(raw, "droppedAttributesCount", "droppedEventsCount"))
+    return span
+
+
+def _from_jaeger(raw: Json) -> Span:
+    trace, tags = raw["traceID"], _attributes(raw.get("tags"))
+    parents = (
+        each["spanID"] for each in raw.get("references") or () if each["refType"] == "CHILD_OF"
+    )
+    logs = (_attributes(log["fields"]) for log in raw.get("logs") or ())
+    events = [Event(fields.pop("event", ""), fields) for fields in logs]
+    span = Span((trace, raw["spanID"]), (trace, next(parents, "")), tags, events)
+    span.start_s = _seconds(raw["startTime"])
+    span.end_s = span.start_s and span.start_s + float(raw["duration"]) / 1e6
+    span.failed = tags.get("error") in (True, "true") or "error.type" in tags
+    span.incomplete = any(
+        tags.get(f"otel.dropped_{kind}_count") for kind in ("attributes", "events")
+    )
     return span
 
 
