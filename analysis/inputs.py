@@ -15,5 +15,6 @@ def parse(description: str | None) -> tuple[argparse.Namespace, dict[str, Any]]:
     parser.description = description
     args = parser.parse_args()
     given = {"model": args.model, "chat_template": args.chat_template}
-    given["agent.max_calls"] = args.max_calls
+    # These studies are of vLLM's cache, whichever provider the trajectories were made with.
+    given |= {"agent.max_calls": args.max_calls, "engine.version": "0.36.0"}
     return args, {key: value for key, value in given.items() if value}

@@ -23,7 +23,7 @@ from rig.record.profile import SIZES, TERMS
 from rig.tokens.convert import converted
 
 CALLS = 32
-RIG = [sys.executable, "-m", "rig", "predict"]
+RIG = [sys.executable, "-m", "rig", "predict", "--block-size", "16"]
 FLOOR = f"""import json, pathlib, sys, tokenizers
 tokenizer = tokenizers.Tokenizer.from_file(sys.argv[2])
 for file in pathlib.Path(sys.argv[1]).rglob("*.json"):

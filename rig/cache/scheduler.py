@@ -71,6 +71,9 @@ class Scheduler:
         """Serve a request with nothing beside it, and give its cached tokens."""
         return self.serve(Request(prompt, output, salt, self._layout.block_size)).cached or 0
 
+    def would_hit(self, prompt: Ids, salt: str) -> int:
+        return self._cache.look_up(Request(prompt, prompt[:0], salt, self._layout.block_size))[0]
+
     def serve(self, request: Request) -> Request:
         self.waiting.append(request)
         while request.known < request.total:

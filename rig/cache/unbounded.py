@@ -33,6 +33,15 @@ class PrefixTree:
 
     def add(self, prompt: Ids, output: Ids) -> int:
         """Gives how far the prompt is the start of an earlier text."""
+        branch, at, rest = self.find(prompt, output)
+        if len(rest):
+            fork = branch.forks[at, int(rest[0])] = _Branch(branch, at, rest.copy())
+            branch = fork
+        self._last, self._last_prompt = branch, prompt
+        return min(at, len(prompt))
+
+    def find(self, prompt: Ids, output: Ids) -> tuple[_Branch, int, Ids]:
+        """The branch on which a text leaves the tree, its position there, and the rest of it."""
         # The search goes on from where the prompt leaves the last one.
         branch, at = self._last, common_prefix(prompt, self._last_prompt)
         while branch.parent and branch.start >= at:
@@ -41,14 +50,9 @@ class PrefixTree:
         while True:
             same = common_prefix(rest, branch.tokens[at - branch.start :])
             at, rest = at + same, rest[same:]
-            if not len(rest):
-                break
-            if (key := (at, int(rest[0]))) not in branch.forks:
-                branch.forks[key] = branch = _Branch(branch, at, rest.copy())
-                break
-            branch = branch.forks[key]
-        self._last, self._last_prompt = branch, prompt
-        return min(at, len(prompt))
+            if not len(rest) or (fork := branch.forks.get((at, int(rest[0])))) is None:
+                return branch, at, rest
+            branch = fork
 
 
 class UnboundedCache:
@@ -62,24 +66,34 @@ class UnboundedCache:
         shared = self._seen[salt].add(prompt, output[:-1])
         return min(shared, len(prompt) - 1) // self._size * self._size
 
+    def would_hit(self, prompt: Ids, salt: str) -> int:
+        _, shared, _ = self._seen[salt].find(prompt, prompt[:0])
+        return min(shared, len(prompt) - 1) // self._size * self._size
+
 
 class HostedCache:
     def __init__(self, rules: Hosted) -> None:
         self._rules = rules
         self._used_s: dict[int, float] = {}
-        self.written = 0
-        """The tokens that the last request wrote. The others that missed are plain input."""
+        self.now_s = 0.0
+        """Nothing expires unless this is moved on."""
 
-    def request(self, prompt: Ids, output: Ids, salt: str, now_s: float = 0) -> int:
-        stored, searched = self._places(prompt)
-        keys = dict(zip(searched, keys_at(prompt, salt, searched), strict=True))
-        oldest_s = now_s - self._rules.expiry_s
-        alive = (at for at, key in keys.items() if self._used_s.get(key, -np.inf) >= oldest_s)
-        hit = max(alive, default=0)
-        for at in [*stored, hit] if hit else stored:
-            self._used_s[keys[at]] = now_s
-        self.written = max([*stored, hit]) - hit
+    def request(self, prompt: Ids, output: Ids, salt: str) -> int:
+        hit = self.would_hit(prompt, salt)
+        used = [at for at in [*self._places(prompt)[0], hit] if at]
+        self._used_s.update(dict.fromkeys(keys_at(prompt, salt, used), self.now_s))
         return hit
+
+    def would_hit(self, prompt: Ids, salt: str) -> int:
+        searched, oldest_s = self._places(prompt)[1], self.now_s - self._rules.expiry_s
+        keys = zip(searched, keys_at(prompt, salt, searched), strict=True)
+        return max(
+            (at for at, key in keys if self._used_s.get(key, -np.inf) >= oldest_s), default=0
+        )
+
+    def written(self, prompt: Ids, hit: int) -> int:
+        """The tokens that a request stores. The others that missed are plain input."""
+        return max([*self._places(prompt)[0], hit]) - hit
 
     def _places(self, prompt: Ids) -> tuple[list[int], list[int]]:
         """The lengths at which this prompt is stored, and those at which it is looked for."""
@@ -87,7 +101,11 @@ class HostedCache:
         if not rules.breakpoints:
             steps = list(range(rules.min_tokens, len(prompt) + 1, rules.step_tokens))
             return steps, steps
-        ends = [int(at) for at in np.flatnonzero(prompt == rules.marker) if at > 2] or [len(prompt)]
+        starts = np.flatnonzero(prompt[:-1] == rules.marker).tolist()
+        ends = [at for at in starts if at > 2] or [len(prompt)]
+        # A template may give the tools a turn of their own, in the role of the system prompt.
+        while starts and ends[1:] and prompt[ends[0] + 1] == prompt[starts[0] + 1]:
+            del ends[0]
         marked = [i % len(ends) for i in rules.breakpoints if -len(ends) <= i < len(ends)]
         near = {at for i in marked for at in ends[max(0, i - LOOK_BACK) : i + 1]}
         stored = [ends[i] for i in marked if ends[i] >= rules.min_tokens]
@@ -96,7 +114,7 @@ class HostedCache:
 
 def unbounded(layout: Layout) -> UnboundedCache | Scheduler | HostedCache:
     if layout.hosted:
-        return HostedCache(layout.hosted)  # nothing expires in it unless it is told the time
+        return HostedCache(layout.hosted)
     if layout.plain or not layout.caching:
         return UnboundedCache(layout.block_size if layout.caching else 2**62)
     return Scheduler(replace(layout, blocks=None, offload_blocks=0))

@@ -26,6 +26,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(
             f'this needs {error.name}, which a light install lacks. Run: scripts/setup ""', 2
         )
+    except BrokenPipeError:  # a reader such as `head` has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
     except OSError as error:
         return _fail(f"{error}. What was recorded until then is kept.", 1)
     except KeyboardInterrupt:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rig import __version__
 
-PRICES = "flat, cached, write-premium, write-premium-1h, or a YAML file of your own"
+PRICES = "flat, cached, write-premium, write-premium-1h, or a YAML file (default: list prices)"
 PROFILE = "what rig calibrate wrote, for predicted time and energy"
 
 
@@ -59,8 +59,12 @@ def make_parser() -> ArgumentParser:
     add("--metrics", metavar="FILE", nargs=2, help="two saved readings of a server's /metrics")
     add("--out", metavar="DIR", default="runs/capacity", help="for the figure and the JSON")
 
-    add = _with_cache(command("explain", "show where and why the prefix broke"))
-    add("--top", metavar="N", type=int, default=5, help="how many breaks to print for each arm")
+    add = _with_cache(
+        command("explain", "show what lost hits cost, why they were lost, and what to change")
+    )
+    add(
+        "--top", metavar="N", type=int, default=5, help="how many breaks and conversations to print"
+    )
 
     _with_study(command("prepare", "fetch a study's weights and images, and build its indexes"))
     _with_study(command("doctor", "find what would waste the night"), optional=True)
@@ -88,7 +92,12 @@ def make_parser() -> ArgumentParser:
     add("--no-text", action="store_true", help="record counts and times, but no conversation")
     add("--gpu", metavar="UUID", action="append", default=[], help="a card that the server is on")
     add("--prices", metavar="NAME", help=PRICES)
-    add("--expiry", metavar="SECONDS", type=_positive, help="of the server's cache, for frugal")
+    add(
+        "--expiry",
+        metavar="SECONDS",
+        type=_positive,
+        help="the cache's lifetime, if not the provider's usual one",
+    )
 
     command("policies", "list the built-in policies and their settings")
 
@@ -138,16 +147,17 @@ def _with_study(parser: ArgumentParser, optional: bool = False) -> ArgumentParse
     return parser
 
 
-def _with_recordings(parser: ArgumentParser) -> ArgumentParser:
+def _with_recordings(parser: ArgumentParser, optional: bool = False) -> ArgumentParser:
     what = "trajectories, request logs or runs: files, or folders of them"
-    parser.add_argument("paths", metavar="PATH", nargs="+", help=what)
+    what += " (default: the logs of the agents that you have)" * optional
+    parser.add_argument("paths", metavar="PATH", nargs="*" if optional else "+", help=what)
     parser.add_argument("--study", help="take the arms, prices, model and engine of this study")
     _with_arms(parser)
     return parser
 
 
 def _with_cache(parser: ArgumentParser) -> Callable[..., object]:
-    add = _with_recordings(parser).add_argument
+    add = _with_recordings(parser, optional=True).add_argument
     add("--block-size", metavar="B", type=int, help="tokens in a block of the cache")
     add("--url", help="take the cache's layout from this running vLLM")
     add("--hosted", metavar="NAME", help="a provider's cache: explicit-5m, automatic-1h and so on")

@@ -95,7 +95,12 @@ def capacity(
     paths: Sequence[str], policies: Sequence[str], settings: Mapping[str, Any], question: Question
 ) -> dict[str, Any]:
     served = between(*map(Path, question.metrics)) if question.metrics else None
-    base = make_job(paths, policies, _with_known(settings, served), predicting=True)
+    base = make_job(
+        paths,
+        policies,
+        {**_with_known(settings, served), "engine.own_provider": False},
+        predicting=True,
+    )
     study, workload = base.study, base.workload
     if any(note.startswith(NO_MODEL_GIVEN) for note in workload.notes):
         raise BadInput(NEEDS_MODEL)

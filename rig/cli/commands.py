@@ -67,7 +67,7 @@ def predict(args: Namespace) -> None:
         raise BadInput("--max-increase needs --against, with a prediction saved by --json.")
     check = args.against and Check(Path(args.against), args.max_increase)
     with redirect_stdout(STDERR):
-        job = make_job(args.paths, args.policy, _settings(args), predicting=True)
+        job = make_job(_paths(args), args.policy, _settings(args), predicting=True)
     summary = _finish(args, job)
     if check:
         check.enforce(summary)
@@ -83,7 +83,7 @@ def capacity(args: Namespace) -> None:
         args.first_token_p95, args.cache_gib, args.offload_gib, args.max_agents, args.metrics
     )
     with redirect_stdout(STDERR):
-        document = capacity(args.paths, args.policy, _settings(args), question)
+        document = capacity(_paths(args), args.policy, _settings(args), question)
     write_capacity(Path(args.out), document)
     if args.json:
         print(_json(document))
@@ -93,11 +93,12 @@ def capacity(args: Namespace) -> None:
 
 
 def explain(args: Namespace) -> None:
+    gc.set_threshold(200_000)
     from rig.cli.explain import explain_paths
-    from rig.report.findings import explanation_text
+    from rig.report.explanation import explanation_text
 
     with redirect_stdout(STDERR):
-        document = explain_paths(args.paths, args.policy, _settings(args))
+        document = explain_paths(_paths(args), args.policy, _settings(args))
     print(_json(document) if args.json else plain("\n".join(explanation_text(document, args.top))))
 
 
@@ -259,6 +260,12 @@ def _finish(args: Namespace, job: "Job") -> "Summary":
         raise
     _show(args, results.summary)
     return results.summary
+
+
+def _paths(args: Namespace) -> list[str]:
+    from rig.logs.homes import own_logs
+
+    return args.paths or own_logs()
 
 
 def _settings(args: Namespace) -> dict[str, Any]:

@@ -1,173 +1,77 @@
-"""Where and why the prefix broke, for a run, a trajectory or a request log."""
+"""What lost hits cost, and why. A provider's counts are explained as they are, with no tokenizer."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import chain, pairwise
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from statistics import median
 from typing import Any
 
-from rig.cache.layout import Layout
-from rig.cli.recorded import make_job, study_of_run
-from rig.core.errors import BadInput
+from rig.cli.talks import as_billed
 from rig.core.grammar import counted
-from rig.core.messages import Exchange
-from rig.logs.requests import untangled
-from rig.logs.trace import Trace
-from rig.logs.workload import TraceWorkload
-from rig.record.reader import Record
-from rig.record.schema import MANIFEST, Attempt
-from rig.record.trajectories import Trajectories
-from rig.record.views import unpack
-from rig.record.whole import read_record
-from rig.report.summary import summarize
-from rig.results.breaks import Explainer
-from rig.settings.load import override
-from rig.settings.study import Study
-from rig.tokens.tokenizer import Tokenizer
+from rig.core.hub import is_on_this_machine
+from rig.logs.load import EVERY_CALL, Recordings, load_recordings
+from rig.record.prices import Prices, listed_prices, load_prices
+from rig.record.reader import read_manifest
+from rig.record.schema import MANIFEST, NOT_READ
+from rig.report.explanation import LIST_PRICES, about_frozen, without_price
+from rig.results.bill import Talk, describe_arm, describe_bill, spikes
+from rig.results.losses import judge
+from rig.wire.providers import UNNAMED
 
-SPIKE_TOKENS = 1024
-SPIKE_FACTOR = 4
-FROZEN_CALLS = 3
-
-
-@dataclass
-class _Explained:
-    """What was found in one arm's attempts."""
-
-    causes: Counter[str] = field(default_factory=Counter)
-    totals: Counter[str] = field(default_factory=Counter)
-    breaks: list[dict[str, Any]] = field(default_factory=list)
-    lost: list[dict[str, Any]] = field(default_factory=list)
-
-    def describe(self, name: str) -> dict[str, Any]:
-        prompt = self.totals["prompt"]
-        return {
-            "name": name,
-            "prompt_tokens": prompt,
-            "uncached_tokens": self.totals["uncached"],
-            "fixed_prefix_share": self.totals["fixed"] / prompt if prompt else None,
-            "causes": [{"cause": cause, "tokens": n} for cause, n in self.causes.most_common()],
-            "breaks": self.breaks,
-            "lost_facts": self.lost,
-        }
+AS_IT_RAN = {"prices", "agent.max_calls", "chat_template"}
+"""The settings that ask about nothing but the logs as they are."""
 
 
 def explain_paths(
     paths: Sequence[str], policies: Sequence[str], settings: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """A run is explained as it was measured. Anything else is predicted first."""
-    if len(paths) == 1 and Path(paths[0], MANIFEST).is_file() and not policies:
-        return _explain_run(Path(paths[0]), settings) | {"provider_spikes": []}
-    job = make_job(paths, policies, {"arms": ["eager"], **settings}, predicting=True)
-    assert isinstance(job.workload, TraceWorkload)
-    traces = job.workload.recordings.traces
-    logs = (t for t in traces if t.requests and all(r.messages and r.usage for r in t.requests))
-    spikes = [
-        spike
-        for trace in [*traces, *chain.from_iterable(map(untangled, logs))]
-        for each in trace.conversations
-        for spike in _spikes(each, f"{trace.id}, {each.name}" if each.parent else trace.id)
-    ]
-    exchanges: dict[str, Sequence[Exchange]] = {}
-    record = job.in_memory(exchanges=exchanges)
-    document = _explained(record, job.study, lambda attempt: exchanges[attempt.attempt_id], {})
-    warnings = document["warnings"] + _about_frozen(spikes)
-    return document | {"provider_spikes": spikes, "warnings": warnings}
+    """A run is explained as it was measured. Logs are predicted first if they lack counts, or if
+    the question is about a policy or another server."""
+    run = read_manifest(Path(paths[0])) if Path(paths[0], MANIFEST).is_file() else None
+    run = None if paths[1:] else run
+    found = Recordings()
+    if not run or run.own_provider or (run.proxied and run.fingerprinted["text"]):
+        most = settings.get("agent.max_calls")
+        found = load_recordings(paths, most if isinstance(most, int) else EVERY_CALL, False, True)
+    prices = load_prices(settings["prices"]) if settings.get("prices") else None
+    prices = prices or (Prices(**run.prices) if run and run.prices else listed_prices(found.models))
+    talks: list[Talk] = []
+    usual = next(iter(found.models), None) if run and run.proxied else None
+    for trace in found.traces:
+        talks += (some := as_billed(trace))
+        judge([each for talk in some for each in talk.calls], prices, usual)
+    as_it_ran = talks and not set(policies) - {"eager"} and settings.keys() <= AS_IT_RAN
+    # With the server's own tokenizer, a proxy's recording can be split more finely.
+    finer = run and (not run.proxied or any(map(is_on_this_machine, found.models[:1])))
+    if as_it_ran and not finer:
+        name = run.arms[0].name if run else "recorded" if found.traces[0].requests else "eager"
+        document = _as_it_ran(name, talks, found, prices)
+    else:
+        from rig.cli.explain_by_tokens import explain_predicted, explain_run
+
+        if run and not policies:
+            document = explain_run(Path(paths[0]), settings)
+        else:
+            document = explain_predicted(paths, policies, settings)
+    billed, lost = describe_bill(talks, prices), list(spikes(talks))
+    if unpriced := [each["model"] or UNNAMED for each in billed["unpriced"]]:
+        document["warnings"].append(without_price(unpriced))
+    document["notes"] += [LIST_PRICES] * bool(talks and prices and prices.listed)
+    document["warnings"] += about_frozen(lost)
+    once = {key: list(dict.fromkeys(document[key])) for key in ("notes", "warnings")}
+    return document | once | {"billed": billed, "provider_spikes": lost}
 
 
-def _explain_run(folder: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
-    record = read_record(folder)
-    if not record.manifest.setup:
-        raise BadInput(f"{folder} holds no attempt yet.")
-    study, notes = (record.manifest.study, []) if "model" in settings else study_of_run(folder)
-    trajectories = Trajectories(folder)
-
-    def exchanges(attempt: Attempt) -> Iterable[Exchange]:
-        if not attempt.trajectory:
-            raise BadInput(f"{folder} was kept without its text, which explain needs.")
-        return unpack(trajectories.of(attempt)["views"])
-
-    document = _explained(record, override(study, settings, (), str(folder)), exchanges, settings)
-    return document | {"notes": list(dict.fromkeys(document["notes"] + notes))}
-
-
-def _explained(
-    record: Record,
-    study: Study,
-    exchanges: Callable[[Attempt], Iterable[Exchange]],
-    settings: Mapping[str, Any],
+def _as_it_ran(
+    name: str, talks: list[Talk], found: Recordings, prices: Prices | None
 ) -> dict[str, Any]:
-    assert record.manifest.setup
-    summary, tokenizer = summarize(record), Tokenizer(study)
-    block_size = settings.get("engine.block_size") or record.manifest.setup.conditions.get(
-        "block_size"
-    )
-    layout = Layout(block_size or 1)
-    if stored := record.manifest.setup.details.get("layout"):
-        layout = Layout.from_stored(stored)
-    in_table = [a for a in record.attempts if a.valid and a.load == record.manifest.loads[0]]
-    arms = {arm.name: _Explained() for arm in record.manifest.arms}
-    uncached = {arm.name for arm in record.manifest.arms if arm.uncached}
-    task, order = None, [task.id for task in record.manifest.tasks]
-    for attempt in sorted(in_table, key=lambda attempt: order.index(attempt.task)):
-        if attempt.task != task:
-            tokenizer.forget()
-        arm, task = arms[attempt.arm], attempt.task
-        rules = replace(layout, caching=False) if attempt.arm in uncached else layout
-        explainer = Explainer(tokenizer, rules, live=attempt.source == "measured")
-        for sent, call in zip(exchanges(attempt), record.calls[attempt.attempt_id], strict=True):
-            found = explainer.explain(sent, call)
-            arm.breaks += [{"task": attempt.task, "call": call.call} | each for each in found]
-        arm.causes += explainer.causes
-        arm.totals += explainer.totals
-        arm.lost += [{"task": attempt.task} | fact for fact in attempt.lost_facts]
-    unlike = sum(arm.totals["unlike"] for arm in arms.values())
-    warnings = summary["warnings"]
-    if unlike:
-        warnings.append(
-            f"In {counted(unlike, 'calls')} the engine counted another prompt length than this "
-            "tokenizer and template give. U is the engine's, but its split into causes is "
-            "approximate."
-        )
-    return {
-        "source": summary["source"],
-        "arms": [arm.describe(name) for name, arm in arms.items()],
-        "notes": summary["notes"],
-        "warnings": warnings,
+    gaps = {
+        what: n for what, n in found.gaps.items() if "counted" in what or what.startswith("calls")
     }
-
-
-def _spikes(trace: Trace, task: str) -> list[dict[str, Any]]:
-    """Calls for which the provider did not have cached what the call before had sent."""
-    calls = [
-        (number, turn.usage.prompt_tokens, turn.usage.prompt_tokens - turn.usage.cached_tokens)
-        for number, turn in enumerate(trace.turns, 1)
-        if turn.usage and turn.usage.cached_tokens is not None
-    ]
-    if len(calls) < 2:
-        return []
-    usual = median(uncached for _, _, uncached in calls[1:])
-    spikes, stuck = [], 0
-    for (_, before, uncached_before), (number, prompt, uncached) in pairwise(calls):
-        growth = max(prompt - before, 0)  # new text is no spike, however much of it there is
-        stuck = stuck + 1 if growth and prompt - uncached == before - uncached_before else 0
-        frozen = stuck >= FROZEN_CALLS
-        if uncached - growth >= SPIKE_TOKENS and (
-            frozen or uncached >= SPIKE_FACTOR * usual or uncached > prompt / 2
-        ):
-            found = {"call": number, "uncached_tokens": uncached, "growth": growth}
-            spikes.append({"task": task, **found, "frozen": frozen})
-    return spikes
-
-
-def _about_frozen(spikes: list[dict[str, Any]]) -> list[str]:
-    frozen = [spike for spike in spikes if spike["frozen"]]
-    again = sum(spike["uncached_tokens"] - spike["growth"] for spike in frozen)
-    warning = (
-        f"In {counted(len(frozen), 'calls')} the provider's cached count stood still while the "
-        f"prompt grew, so {again:,} tokens were paid for again. The client, or a proxy, may not "
-        "move its cache breakpoint, or may change something early in the prompt at every call."
-    )
-    return [warning] * bool(frozen)
+    notes = [f"In the recordings: {counted(n, what)}." for what, n in gaps.items()]
+    warnings = [NOT_READ + problem for problem in found.problems]
+    calls = (each for talk in talks for each in talk.calls)
+    if uncounted := len(found.calls) - sum(each.call.kind != "aside" for each in calls):
+        warnings.append(
+            f"The logs lack the counts of {counted(uncounted, 'calls')}, which are left out."
+        )
+    arms = [describe_arm(name, talks, prices)]
+    return {"source": "billed", "arms": arms, "notes": notes, "warnings": warnings}

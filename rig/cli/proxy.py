@@ -24,7 +24,7 @@ from rig.proxy.server import Proxy
 from rig.proxy.services import Memo
 from rig.proxy.upstream import INTERVAL_S, Power
 from rig.record.folder import RunFolder
-from rig.record.prices import load_prices
+from rig.record.prices import Prices, load_prices
 from rig.record.reader import read_manifest
 from rig.record.schema import (
     MANIFEST,
@@ -75,11 +75,14 @@ def proxy(
         address = f"http://127.0.0.1:{listener.getsockname()[1]}"
         if url.replace("localhost", "127.0.0.1") == address:
             raise BadInput("--upstream is the proxy's own address. Give it another --port.")
+        identity = policy.fingerprint
+        if policy.goes_by_prices and (table or expiry):
+            identity = digest([identity, table and table.ratio, expiry])
         arm = ArmEntry(
             name=name,
             policy=name,
             settings=policy.settings,
-            fingerprint=policy.fingerprint,
+            fingerprint=identity,
             edits=name != "eager",
         )
         manifest = _manifest(folder, arm, url, text)
@@ -104,8 +107,8 @@ def proxy(
             idle_w=idle.energy.mean_w,
         )
         store.commit(block)
-        recorder = Recorder(store, block, text)
-        editor = _editor(policy, store, recorder, text) if arm.edits else None
+        recorder = Recorder(store, block, text, expiry)
+        editor = _editor(policy, store, recorder, text, table) if arm.edits else None
         power = Power(recorder.keep)
         with sampling(cards, INTERVAL_S, power.take):
             say(f"Listening on {address}, and recording in {folder}. Stop with Ctrl-C.")
@@ -161,13 +164,16 @@ def _manifest(folder: Path, arm: ArmEntry, url: str, text: bool) -> Manifest:
     return stored.model_copy(update={"format": PROXY_FORMAT, "arms": [arm]})
 
 
-def _editor(policy: Policy, store: RunFolder, recorder: Recorder, text: bool) -> Editor:
+def _editor(
+    policy: Policy, store: RunFolder, recorder: Recorder, text: bool, prices: Prices | None
+) -> Editor:
     def keep(key: str, value: Any) -> None:
         if text or not isinstance(value, str):
             recorder.keep(Remembered(key=key, value=value))
 
     memo = Memo(((line.key, line.value) for line in store.read(Remembered)), keep)
-    return Editor(policy, memo, store.folder.resolve() / "files" if text else None, PATIENCE_S)
+    files = store.folder.resolve() / "files" if text else None
+    return Editor(policy, memo, files, PATIENCE_S, prices)
 
 
 def _serve(application: Proxy, listener: socket.socket) -> None:

@@ -8,18 +8,30 @@ from rig.cli.finish import finish
 from rig.core.errors import BadInput
 from rig.core.files import validate
 from rig.core.hub import is_on_this_machine
-from rig.logs.load import load_recordings
+from rig.logs.load import EVERY_CALL, Recordings, load_recordings
+from rig.logs.provider import about_own_provider
+from rig.logs.requests import NO_REPLY
 from rig.logs.trace import Trace
-from rig.logs.workload import TraceWorkload
+from rig.logs.workload import AsLogged, TraceWorkload
 from rig.measure.loop.job import Job
 from rig.measure.loop.plan import TASKS_PER_SEAT
+from rig.record.prices import load_prices
 from rig.record.reader import read_manifest
 from rig.record.schema import MANIFEST
 from rig.record.whole import read_record
 from rig.report.for_programs import Results
 from rig.settings.load import override
-from rig.settings.study import NO_MODEL, ArmSettings, EngineSettings, ProtocolSettings, Study
+from rig.settings.study import (
+    HOSTED,
+    NO_MODEL,
+    ArmSettings,
+    EngineSettings,
+    HostedSettings,
+    ProtocolSettings,
+    Study,
+)
 from rig.settings.vllm_flags import flag
+from rig.wire.providers import UNNAMED
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NO_MODEL_GIVEN = "No --model was given, so tokens are those of"
@@ -28,9 +40,10 @@ NEEDS_MODEL = (
     "or give --profile, --study or --url."
 )
 BYTES_FLAGS = ("--kv-cache-memory-bytes", "--kv-offloading-size")
-EVERY_CALL = 10**6
 SPLIT_SWEEP = "split:every=5/10/20/40"
 FROM_A_RUN = ("model", "revision", "tokenizer", "chat_template", "chat_template_kwargs")
+SERVER_KEYS = ("model", "tokenizer", "profile", "card", "engine")
+ANY_SERVER = {"engine.max_context", "engine.own_provider"}
 Paths = str | Path | Sequence[str | Path]
 
 
@@ -72,10 +85,11 @@ def study_of_run(folder: Path) -> tuple[dict[str, Any], list[str]]:
     if manifest.proxied:  # its calls tell which model served most
         manifest = read_record(folder).manifest
     model = manifest.study["model"]
-    if not manifest.proxied or is_on_this_machine(model):
+    if not (manifest.proxied or manifest.own_provider) or is_on_this_machine(model):
         notes = manifest.setup.notes if manifest.setup else []
         return manifest.study, [note for note in notes if note.startswith(NO_MODEL_GIVEN)]
     note = f"{NO_MODEL_GIVEN} {DEFAULT_MODEL}, not of {model}."
+    manifest.study["engine"]["own_provider"] = None
     return manifest.study | {"model": DEFAULT_MODEL, "chat_template": "chatml.jinja"}, [note]
 
 
@@ -111,13 +125,20 @@ def make_job(
     only_ids = requests and not any(request.messages for request in requests)
     if only_ids and predicting and not {"model", "engine.url"} & settings.keys():
         study, notes = study.model_copy(update={"model": NO_MODEL, "chat_template": None}), []
+    if predicting and not names_a_server(paths, settings):
+        study = _on_default_cache(study, recordings, bool(only_ids))
+    if study.engine.own_provider:
+        notes = about_own_provider(recordings)
+        recordings.gaps.pop(NO_REPLY, None)
     if predicting:
         study = study.model_copy(update={"protocol": _for_predicting(study)})
-    other_model = not predicting or (
-        {"model", "engine.url"} & settings.keys() and not study.engine.hosted
-    )
+    on_provider = study.engine.hosted or study.engine.own_provider
+    other_model = not predicting or ({"model", "engine.url"} & settings.keys() and not on_provider)
     study = _with_bound_thinking(study, recordings.traces, own_model=not other_model)
     workload = TraceWorkload(recordings, "predicted" if predicting else "replayed", notes)
+    if study.engine.own_provider:
+        table = load_prices(study.prices) if study.prices else None
+        workload.own = AsLogged(table, study.engine.max_context)
     if (agents := max(study.protocol.concurrency)) > len(workload.tasks):
         workload = workload.with_agents(TASKS_PER_SEAT * agents)
     protocol = study.protocol
@@ -130,6 +151,30 @@ def make_job(
         workload.spread_s = workload.usual_pause_s if recorded else protocol.tool_pause_s
     name = "predict" if predicting else "replay"
     return Job(name, study, workload, [task.id for task in workload.tasks])
+
+
+def names_a_server(paths: Sequence[str | Path], settings: Mapping[str, Any]) -> bool:
+    """Whether the question is about another server than the one that the logs were made with."""
+    named = {key for key in settings if key.partition(".")[0] in SERVER_KEYS} - ANY_SERVER
+    runs = (read_manifest(Path(path)) for path in paths if Path(path, MANIFEST).is_file())
+    return bool(named) or any(not (run.proxied or run.own_provider) for run in runs)
+
+
+def _on_default_cache(study: Study, recordings: Recordings, only_ids: bool) -> Study:
+    """The logs' own provider, if they show it. Else vLLM, unless the prices are not of its kind."""
+    protocol, engine = study.protocol, study.engine
+    other_load = max(protocol.concurrency) > 1 or protocol.tool_pause_s or study.uncached_arms
+    wanted = recordings.show_provider and not (only_ids or other_load)
+    if wanted if engine.own_provider is None else engine.own_provider:
+        engine = engine.model_copy(update={"own_provider": True})
+        model = next(iter(recordings.models), UNNAMED)
+        return study.model_copy(update={"engine": engine, "model": model, "chat_template": None})
+    prices = load_prices(study.prices) if study.prices else None
+    if prices and prices.write() > prices.uncached and not study.uncached_arms:
+        lifetime = "1h" if prices.write() >= 2 * prices.uncached else "5m"
+        rules = HOSTED[f"{'automatic' if only_ids else 'explicit'}-{lifetime}"]
+        engine = engine.model_copy(update={"hosted": HostedSettings(**rules)})
+    return study.model_copy(update={"engine": engine})
 
 
 def _for_predicting(study: Study) -> ProtocolSettings:

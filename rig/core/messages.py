@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import eq
-from typing import Any
+from typing import Any, NamedTuple
 
 from rig.core.touched import files_touched
 
@@ -71,6 +71,26 @@ def rough_tokens(message: Message) -> int:
     return sum(map(len, [message["content"], message.get("reasoning") or "", *calls])) // 4
 
 
+def text_in(message: Message) -> str:
+    """All that it says, in the order in which a model writes it."""
+    calls = (call["function"]["arguments"] for call in message.get("tool_calls") or ())
+    return "".join([message.get("reasoning") or "", message["content"], *calls])
+
+
+def blocks_in(message: Message) -> int:
+    """To a provider, a reply's thinking, its text and each of its calls are a block of content."""
+    texts = bool(message["content"]) + bool(message.get("reasoning"))
+    return max(1, texts + len(message.get("tool_calls") or ()))
+
+
+class TokenPrices(NamedTuple):
+    """Of one input token. Where no price is known, an uncached token costs 1."""
+
+    plain: float = 1
+    read: float = 0.08
+    write: float = 1
+
+
 @dataclass(frozen=True)
 class Usage:
     """As the provider reported it. The prompt includes the cached tokens."""
@@ -79,6 +99,10 @@ class Usage:
     cached_tokens: int | None
     output_tokens: int | None
     written_tokens: int | None = field(default=None, repr=False, compare=False)
+    long_written_tokens: int | None = field(default=None, repr=False, compare=False)
+    """Those of the written tokens that were stored for the longer, dearer lifetime."""
+    miss_reason: str | None = field(default=None, repr=False, compare=False)
+    """The provider's own word for why it did not read all of the call before."""
     claimed_cached: int | None = field(default=None, repr=False, compare=False)
     """The cached count as it was given, possible or not."""
 
@@ -86,8 +110,35 @@ class Usage:
         """More cached tokens than the prompt has are no count, whichever of the two is wrong."""
         object.__setattr__(self, "claimed_cached", self.cached_tokens)
         if (self.cached_tokens or 0) + (self.written_tokens or 0) > self.prompt_tokens:
-            object.__setattr__(self, "cached_tokens", None)
-            object.__setattr__(self, "written_tokens", None)
+            for name in ("cached_tokens", "written_tokens", "long_written_tokens"):
+                object.__setattr__(self, name, None)
+
+
+@dataclass(frozen=True)
+class Options:
+    """What a request asked for beside its text, as far as that bears on the cache."""
+
+    effort: str | None = None
+    """How hard the model was to think."""
+    breakpoints: tuple[int, ...] | None = None
+    """The places up to which the prompt was to be stored: 0 is the end of the tools, 1 that of
+    the first message, and -1 that of the last. None leaves them to the provider's rules."""
+    expiry_s: float | None = None
+    header: str | None = None
+    """A hash of the billing header with which Claude Code begins its system prompt."""
+
+
+NO_OPTIONS = Options()
+
+
+@dataclass(frozen=True)
+class Aside:
+    """A call that was billed, and is in no history: one that was rewound, or an advisor's."""
+
+    usage: Usage
+    model: str | None
+    at_s: float | None = None
+    unique_id: str | None = None
 
 
 @dataclass(frozen=True)
@@ -114,6 +165,9 @@ class Request:
     """What the agent sent, where a proxy's policy has changed it."""
     by_policy: bool = field(default=False, repr=False)
     """Whether it is a call that such a policy made itself."""
+    options: Options = field(default=NO_OPTIONS, repr=False)
+    origin: tuple[str, int] | None = field(default=None, repr=False)
+    """Its task and its number, in a proxy's record."""
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,11 @@ from collections.abc import Hashable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
-from itertools import pairwise
 from typing import Any, NamedTuple
 
-from rig.core.messages import Action, Message, Usage
+import orjson
+
+from rig.core.messages import NO_OPTIONS, Action, Aside, Message, Usage
 from rig.logs.trace import Trace, Turn
 from rig.wire.base import Piece
 from rig.wire.thinking import binds_thinking
@@ -23,22 +24,20 @@ TEXT_ACTION = re.compile(
 )
 EXIT_STATUS = re.compile(r"(?:<returncode>|exited with code |Exit code:? |\"exit_code\":)(-?\d+)")
 WRAPPED_OUTPUT = re.compile(r"<returncode>-?\d+</returncode>\s*<output>\n?(.*)</output>", re.DOTALL)
-RESTARTED = "continuations after a summary, each taken as a trajectory of its own"
 NAMED_RESULT = re.compile(
     r"\[(\w+)(?: for '(.*?)'.*?)?\] Result:"
 )  # as Cline and its forks write it
-SHRANK = "calls whose prompt the provider reports as much shorter, though the log shows no edit"
-SHRANK_BELOW = 0.7  # dropped reasoning alone shortens a prompt by less
 
 
 def time_of(stamp: Any) -> float | None:
     """From Unix seconds or milliseconds, or from an ISO date."""
-    with suppress(ValueError, TypeError, OverflowError):
-        if math.isfinite(number := float(stamp)):
-            return number / 1000 if number > 1e11 else number
-    with suppress(ValueError, TypeError, OverflowError):
-        return datetime.fromisoformat(stamp).timestamp()
-    return None
+    try:
+        if isinstance(stamp, str) and stamp[4:5] == "-":
+            return datetime.fromisoformat(stamp).timestamp()
+        number = float(stamp)
+    except (ValueError, TypeError, OverflowError):
+        return None
+    return (number / 1000 if number > 1e11 else number) if math.isfinite(number) else None
 
 
 def seconds_between(start_s: float | None, end_s: float | None) -> float | None:
@@ -54,6 +53,9 @@ class Builder:
         self._always_acts = True
         self.now_s: float | None = None
         """The time of what is added next, where the log has one."""
+        self.model: str | None = None
+        self.options = NO_OPTIONS
+        """Both are those of the next reply."""
         self.asked_s: float | None = None
         self._replied_s: float | None = None
 
@@ -64,8 +66,13 @@ class Builder:
         return messages[-1] if messages and messages[-1]["role"] == "assistant" else None
 
     def answered_by(self, model: object) -> None:
-        if model:
-            self.trace.binds_thinking = binds_thinking(model)
+        if model and model != self.model:
+            self.model, self.trace.binds_thinking = str(model), binds_thinking(model)
+
+    def set_aside(self, usage: Usage | None, unique_id: str | None = None) -> None:
+        """A call that was paid for, and that the history does not hold."""
+        if usage and usage.prompt_tokens:
+            self.trace.asides.append(Aside(usage, self.model, self.now_s, unique_id))
 
     def say(self, role: str, text: str) -> None:
         self.asked_s = self.now_s
@@ -76,6 +83,7 @@ class Builder:
             self._add_turn(message, usage)
         elif is_call:
             self.gaps["replies before any prompt, not counted as calls"] += 1
+            self.set_aside(usage)
         self.trace.messages.append(message)
         self._open_calls = list(message.get("tool_calls", ()))
 
@@ -178,7 +186,9 @@ class Builder:
 
     def _add_turn(self, message: Message | None, usage: Usage | None) -> None:
         pause_s = seconds_between(self._replied_s, self.asked_s)
-        self.trace.turns.append(Turn(len(self.trace.messages), message, usage, pause_s))
+        turn = Turn(len(self.trace.messages), message, usage, pause_s, model=self.model)
+        turn.at_s, turn.options = self.asked_s or self.now_s, self.options
+        self.trace.turns.append(turn)
         self._replied_s, self.asked_s = self.now_s, None
 
     def _note_action(self, action: Action) -> None:
@@ -193,7 +203,7 @@ class Builder:
 def _action_of(function: dict[str, Any], text: str, status: int | None) -> Action:
     arguments = {}
     with suppress(ValueError, TypeError):
-        arguments = {**json.loads(function["arguments"])}
+        arguments = {**orjson.loads(function["arguments"])}
     command = arguments.get("command") or arguments.get("cmd")
     if isinstance(command, list) and command:  # ["bash", "-lc", "ls"]
         command = str(command[-1])
@@ -212,7 +222,8 @@ class Continued:
 
     def __init__(self, sub_agents: Iterable[SubAgent] = ()) -> None:
         self.gaps = Counter[str]()
-        """What belongs to no one history."""
+        self.asides: list[Aside] = []
+        """Both are of what belongs to no one history."""
         self._logs: list[Builder] = []
         self._replies: set[Hashable] = set()
         self._waiting = sorted(sub_agents, key=lambda each: each.start_s or 0)
@@ -240,11 +251,9 @@ class Continued:
             self._attach_next(logs[-1])
         traces = [log.finish() for log in logs]
         traces[0].gaps += self.gaps
+        traces[0].asides += self.asides
         for number, trace in enumerate(traces):
-            trace.id = name
-            trace.gaps[RESTARTED] += number > 0
-            sizes = [turn.usage.prompt_tokens for turn in trace.turns if turn.usage]
-            trace.gaps[SHRANK] += sum(new < old * SHRANK_BELOW for old, new in pairwise(sizes))
+            trace.id, trace.after_summary = name, number > 0
         return traces
 
     def _attach_next(self, log: Builder) -> None:

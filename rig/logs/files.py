@@ -1,16 +1,61 @@
 """Reads one file of recordings, and recognises its format by its content."""
 
+import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rig.core.errors import WRONG_SHAPE, BadInput
 from rig.logs.formats import Document, LineReader, Lines, all_formats
 from rig.logs.formats.messages import read_messages
 from rig.logs.trace import Trace
-from rig.logs.values import Values
+from rig.logs.values import MAX_BYTES, Values, by_line, read_values
+
+HEAD = 50  # lines, by which a format is recognised
+
+
+class Read(NamedTuple):
+    traces: list[Trace]
+    problems: list[str]
+    gaps: Counter[str]
+    continued_in: list[str]
+    """The names of the files beside it in which it goes on."""
+
+
+def read_file(file: Path) -> Read:
+    """The log of a program that writes line by line is fed to its reader in the same way."""
+    read = Read([], [], Counter(), [])
+    is_lines = file.suffix == ".jsonl" and os.access(file, os.R_OK) and file.is_file()
+    lines = (
+        by_line(file, read.problems) if is_lines and file.stat().st_size <= MAX_BYTES else iter(())
+    )
+    with shaped(file, None):
+        head = list(islice(lines, HEAD))
+        reader = _line_reader([value for _, value in head], general=False) if head[1:] else None
+    if reader:
+        read.traces.extend(_fed(file, reader, chain(head, lines)))
+        return read
+    read.problems.clear()
+    values = read_values(file, read.problems)
+    for _, value in values:
+        if isinstance(value, dict) and (ref := value.get("continued_trajectory_ref")):
+            read.continued_in.append(Path(str(ref)).name)
+    read.traces.extend(read_traces(file, values, read.gaps))
+    return read
+
+
+def _fed(file: Path, reader: LineReader, lines: Iterable[tuple[int | None, Any]]) -> list[Trace]:
+    for number, value in lines:
+        try:
+            reader.feed(value)
+        except WRONG_SHAPE:
+            with shaped(file, number):
+                raise
+    with shaped(file, None):
+        return list(reader.traces())
 
 
 def read_traces(file: Path, lines: Values, gaps: Counter[str]) -> list[Trace]:
@@ -18,23 +63,21 @@ def read_traces(file: Path, lines: Values, gaps: Counter[str]) -> list[Trace]:
         if len(lines) == 1 and isinstance(items := lines[0][1], list) and _line_reader(items):
             lines = [(None, item) for item in items]  # a log's lines, saved as one array
         reader = _line_reader([value for _, value in lines])
+    if reader:
+        return _fed(file, reader, lines)
     traces = []
     for number, value in lines:
         with shaped(file, number):
-            if reader:
-                reader.feed(value)
-            elif isinstance(value, dict) and value.get("valid") is False:
+            if isinstance(value, dict) and value.get("valid") is False:
                 gaps["invalid attempts, left out"] += 1
             else:
                 traces += _read_document(value)
-    with shaped(file, None):
-        return list(reader.traces()) if reader else traces
+    return traces
 
 
-def _line_reader(values: list[Any]) -> LineReader | None:
-    return next(
-        (f.reader() for f in all_formats() if isinstance(f, Lines) and f.claims(values)), None
-    )
+def _line_reader(values: list[Any], general: bool = True) -> LineReader | None:
+    formats = (f for f in all_formats() if isinstance(f, Lines) and (general or not f.general))
+    return next((each.reader() for each in formats if each.claims(values)), None)
 
 
 def _read_document(data: Any) -> list[Trace]:

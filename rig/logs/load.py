@@ -5,27 +5,35 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import product, takewhile
+from itertools import product
 from pathlib import Path
+from random import Random
 from typing import NamedTuple
 
+from rig.core.cores import on_cores
 from rig.core.errors import BadInput
-from rig.core.messages import rough_tokens
+from rig.core.messages import Aside, Request, rough_tokens
 from rig.core.terminal import plain
-from rig.logs.files import read_traces, shaped
+from rig.logs.files import Read, read_file, read_traces, shaped
 from rig.logs.formats import Stored, all_formats
 from rig.logs.requests import NO_REPLY, log_of, untangled
 from rig.logs.threads import Prefixes
-from rig.logs.trace import Trace
-from rig.logs.values import read_values
+from rig.logs.trace import Trace, Turn
 from rig.record.reader import read_attempts, read_manifest
 from rig.record.schema import MANIFEST, Attempt
 from rig.record.trajectories import Trajectories
+from rig.wire.providers import own_name
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".traj", ".parquet")
-SIDE_FILES = (".meta.json", "journal.jsonl")  # Claude Code's, beside the logs of sub-agents
+# What Claude Code keeps beside its logs.
+SIDE_FILES = re.compile(
+    r"(/subagents/.*(\.meta\.json|journal\.jsonl)|/sessions-index\.json|/tool-results/[^/]*)$"
+)
+EVERY_CALL = 10**6
+SPREAD_BYTES = 20_000_000
 SWE_BENCH_ID = re.compile(r"(?:^|/)([\w.-]+__[\w.-]+)-\d+")
 LEAST_TOKENS = 1000  # less is within the error of the estimate
+RESTARTED = "continuations after a summary, each taken as a trajectory of its own"
 ESTIMATED = (
     "trajectories that lack their system prompt or tools, whose size was estimated from the "
     "provider's count for the first call, and filled with stand-in text"
@@ -40,6 +48,24 @@ class Recordings:
     """Each names a file that could not be read in full, and the cause."""
     estimated_tokens: list[int] = field(default_factory=list)
     """The size of each system prompt that was filled in."""
+
+    @property
+    def calls(self) -> list[Turn | Request]:
+        turns = [turn for trace in self.traces for _, turn in trace.calls()]
+        return [*turns, *(request for trace in self.traces for request in trace.requests)]
+
+    @property
+    def models(self) -> list[str]:
+        """The one that served most comes first."""
+        served = Counter[str]()
+        for call in (call for call in self.calls if call.model):
+            served[plain(str(call.model))] += 1 + (call.usage.prompt_tokens if call.usage else 0)
+        return [model for model, _ in served.most_common()]
+
+    @property
+    def show_provider(self) -> bool:
+        """By its counts, or by the name of its model."""
+        return any(call.usage or own_name(call.model) for call in self.calls)
 
     def untangle(self) -> None:
         """Make each request log into the conversations that it holds."""
@@ -63,15 +89,21 @@ class _Entry(NamedTuple):
 
 
 def load_recordings(
-    paths: Sequence[str | Path], max_calls: int, estimate_prefix: bool = True
+    paths: Sequence[str | Path],
+    max_calls: int,
+    estimate_prefix: bool = True,
+    only_counts: bool = False,
 ) -> Recordings:
-    found, names = Recordings(), Counter[str]()
+    """With `only_counts`, trajectories lose their text as they are read, to save memory."""
+    found, names, homeless = Recordings(), Counter[str](), list[Aside]()
     entries = [entry for path in paths for entry in _entries(Path(path).expanduser(), found)]
-    for entry, trace in _joined(list(_Reading(found).all(entries)), found.gaps):
-        found.gaps += trace.gaps
+    for entry, trace in _joined(list(_Reading(found, only_counts).all(entries)), found.gaps):
+        found.gaps.update(trace.gaps)
         if not trace.turns and not trace.requests:
             found.gaps["trajectories without a model call, left out"] += 1
+            homeless += trace.all_as_asides()
             continue
+        found.gaps[RESTARTED] += trace.after_summary
         trace.keep_first(max_calls)
         if filled := [
             n for each in trace.conversations if estimate_prefix and (n := fill_prefix(each))
@@ -88,6 +120,8 @@ def load_recordings(
         where = ", ".join(map(str, paths[:3])) + ", ..." * (len(paths) > 3)
         reasons = reasons or [f"No file there ends in {', '.join(SUFFIXES)}."]
         raise BadInput("\n  ".join([f"found no recorded model call in {where}.", *reasons[:10]]))
+    found.traces[-1].asides += homeless
+    found.gaps = +found.gaps
     return found
 
 
@@ -102,7 +136,7 @@ def _entries(path: Path, found: Recordings, named: bool = True) -> Iterator[_Ent
         for child in sorted(path.iterdir()):
             if not child.name.startswith(".") and child.exists():
                 yield from _entries(child, found, named=False)
-    elif not named and "subagents" in path.parts and path.name.endswith(SIDE_FILES):
+    elif not named and SIDE_FILES.search(path.absolute().as_posix()):
         return
     elif named or path.suffix.lower() in SUFFIXES:
         yield _Entry(path, path.name, named=named)
@@ -127,14 +161,20 @@ def _attempts(folder: Path, gaps: Counter[str]) -> Iterator[_Entry]:
 class _Reading:
     """Reads each file once, with the continuations and the sub-agents' files that it names."""
 
-    def __init__(self, found: Recordings) -> None:
-        self._found = found
+    def __init__(self, found: Recordings, only_counts: bool) -> None:
+        self._found, self._only_counts = found, only_counts
         self._queue: list[_Entry] = []
+        self._ahead: dict[Path, Read] = {}
         self._read: dict[object, tuple[_Entry, list[Trace]]] = {}
         self._taken: set[object] = set()
 
     def all(self, entries: list[_Entry]) -> Iterator[tuple[_Entry, Trace]]:
         self._queue = entries
+        files = [entry for entry in entries if not entry.read]
+        if self._only_counts and sum(entry.file.stat().st_size for entry in files) > SPREAD_BYTES:
+            Random(0).shuffle(files)  # so that each core gets large ones
+            read = on_cores(lambda some: list(map(self._read_entry, some)), files)
+            self._ahead = dict(zip((entry.file for entry in files), read, strict=True))
         for entry in self._queue:
             self._traces(entry)
         for identity, (entry, traces) in self._read.items():
@@ -144,11 +184,11 @@ class _Reading:
         if (identity := (entry.file.resolve(), entry.attempt_id)) not in self._read:
             traces: list[Trace] = []
             self._read[identity] = entry, traces
-            try:
-                read = self._read_entry(entry)
-            except BadInput as error:
-                self._found.problems.append(plain(str(error)))
-                return []
+            ahead = self._ahead.pop(entry.file, None)
+            read, problems, gaps, names = ahead or self._read_entry(entry)
+            self._found.problems += problems
+            self._found.gaps.update(gaps)
+            self._queue += (_Entry(entry.file.parent / name, name) for name in names)
             for trace in read:
                 self._follow(trace, entry.file.parent)
             # A workflow's sub-agents lie in their session's folder, and no line names them.
@@ -158,16 +198,20 @@ class _Reading:
             traces += read  # only now, so that files which name each other cannot loop
         return self._read[identity][1]
 
-    def _read_entry(self, entry: _Entry) -> list[Trace]:
-        if entry.read:
+    def _read_entry(self, entry: _Entry) -> Read:
+        try:
+            if not entry.read:
+                read = read_file(entry.file)
+                return read._replace(traces=list(map(self._reduced, read.traces)))
             with shaped(entry.file, None):
-                return list(entry.read())
-        lines = read_values(entry.file, self._found.problems)
-        for _, value in lines:
-            if isinstance(value, dict) and (ref := value.get("continued_trajectory_ref")):
-                name = Path(str(ref)).name
-                self._queue.append(_Entry(entry.file.parent / name, name))
-        return read_traces(entry.file, lines, self._found.gaps)
+                return Read(list(map(self._reduced, entry.read())), [], Counter(), [])
+        except BadInput as error:
+            return Read([], [plain(str(error))], Counter(), [])
+
+    def _reduced(self, trace: Trace) -> Trace:
+        if self._only_counts and not trace.may_be_snapshot:
+            trace.drop_text()
+        return trace
 
     def _follow(self, trace: Trace, folder: Path) -> None:
         for after, places in trace.refers:
@@ -201,7 +245,8 @@ def _joined(read: list[tuple[_Entry, Trace]], gaps: Counter[str]) -> list[tuple[
         if files[1:]:
             files.sort(key=lambda each: _in_counting_order(each[0].name))
             requests = (trace.requests[0] for _, trace in files)
-            log = log_of(requests, sum((trace.gaps for _, trace in files), Counter()))
+            asides = (aside for _, trace in files for aside in trace.asides)
+            log = log_of(requests, sum((trace.gaps for _, trace in files), Counter()), asides)
             logs.append((_Entry(folder, folder.name), log))
             superseded |= {id(trace) for _, trace in files}
     return [(entry, trace) for entry, trace in read if id(trace) not in superseded] + logs
@@ -211,11 +256,23 @@ def _count_copies_once(traces: list[Trace], gaps: Counter[str]) -> None:
     """A conversation that was forked or resumed begins with the calls of the one before it."""
     seen: set[str | None] = set()
     for trace in sorted(traces, key=lambda trace: (len(trace.turns), -len(trace.others))):
-        ids = [turn.unique_id for turn in trace.turns]
-        copied = len(list(takewhile(seen.__contains__, ids)))
-        seen.update(filter(None, ids))
-        gaps["calls that were copied from an earlier log, counted once"] += copied
-        trace.drop_first(copied)
+        for each in trace.conversations:
+            copied = max((n for n, t in enumerate(each.turns, 1) if t.unique_id in seen), default=0)
+            # Where its parent's log had rewound some of them, they are known only from here.
+            unseen = Trace(turns=[t for t in each.turns[:copied] if t.unique_id])
+            trace.asides += unseen.all_as_asides()
+            trace.drop_first(each, copied)
+            seen.update(turn.unique_id for turn in each.turns if turn.unique_id)
+            gaps["calls that were copied from an earlier log, counted once"] += copied
+    # One log may have a call's text, and another the name of its model.
+    models = {aside.unique_id: aside.model for trace in traces for aside in trace.asides}
+    for trace in traces:
+        for turn in (t for each in trace.conversations for t in each.turns if t.unique_id):
+            turn.model = turn.model or models.get(turn.unique_id)
+        asides, trace.asides = trace.asides, []
+        for aside in (aside for aside in asides if aside.unique_id not in seen):
+            seen.add(aside.unique_id or "")
+            trace.asides.append(aside)
 
 
 def _in_counting_order(name: str) -> str:

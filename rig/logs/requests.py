@@ -1,27 +1,28 @@
 """A log of requests: as it stands, or untangled into conversations for a policy to be tried on."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from rig.core.errors import BadInput
-from rig.core.messages import MAIN, Request
+from rig.core.messages import MAIN, Aside, Message, Request
 from rig.logs.builder import Builder, seconds_between
-from rig.logs.threads import Prefixes, Thread, Untangler
+from rig.logs.threads import KnownKeys, Prefixes, Thread, Untangler
 from rig.logs.trace import Trace, Turn
 from rig.wire.base import Piece
 
+OPENING_CHARS = 200
 NO_REPLY = "requests without their reply, which therefore is not cached"
 
 
-def log_of(requests: Iterable[Request], gaps: Counter[str]) -> Trace:
+def log_of(requests: Iterable[Request], gaps: Counter[str], asides: Iterable[Aside] = ()) -> Trace:
     """In the order of their times, if all have one."""
     ordered = list(requests)
     if None not in (request.sent_s for request in ordered):
         ordered.sort(key=lambda request: request.sent_s or 0)
     if len({request.model for request in ordered}) > 1:  # each model has a cache of its own
         ordered = [replace(r, salt=f"{r.model} {r.salt or ''}") for r in ordered]
-    trace = Trace(gaps=Counter(gaps))
+    trace = Trace(gaps=Counter(gaps), asides=list(asides))
     trace.gaps[NO_REPLY] = sum(not (r.reply or r.output_ids or r.hashed) for r in ordered)
     for before, request in zip([None, *ordered], ordered, strict=False):
         trace.requests.append(replace(request, pause_s=_pause_s(before, request)))
@@ -38,19 +39,50 @@ def untangled(log: Trace) -> list[Trace]:
         raise BadInput(
             f"{log.id} holds no text, so no policy can be tried on it. Leave out --policy."
         )
-    untangler = Untangler()
+    untangler, key = Untangler(), KnownKeys()
     attempts: dict[str, list[tuple[Thread, Request]]] = {}
     for logged in (request for request in log.requests if not request.by_policy):
         request = logged
         if unedited := logged.unedited:  # the usage is that of the edited prompt
             request = replace(logged, messages=unedited.messages, tools=unedited.tools, usage=None)
-        thread = untangler.place(Prefixes(request.messages or [], request.tools, request.salt))
+        thread = untangler.place(Prefixes(request.messages or [], request.tools, request.salt, key))
         thread.reply = request.reply
         attempts.setdefault(thread.attempt, []).append((thread, request))
     traces = [_attempt(calls) for calls in attempts.values()]
     for number, trace in enumerate(traces, 1):
         trace.id = trace.repo = f"{log.id}, conversation {number}"
+    traces[0].asides = log.asides
     return traces
+
+
+def predecessors(requests: Sequence[Request]) -> Iterator[int | None]:
+    """For each request, the index of the one that it goes on from, whatever has changed."""
+    untangler, key = Untangler(), KnownKeys()
+    latest: dict[object, int] = {}
+    for i, request in enumerate(requests):
+        prefixes = Prefixes(request.messages or [], request.tools, None, key)
+        said = [n for n, message in enumerate(prefixes.messages) if message["role"] != "system"]
+        task = prefixes.each[said[0]] if said else None
+        if request.by_policy or not said:
+            yield latest.get(task)
+            continue
+        thread = untangler.place(prefixes)
+        thread.reply = request.reply
+        # A history that is one growing message is known by its start.
+        start = prefixes.messages[said[0]]["content"][:OPENING_CHARS] if len(said) == 1 else None
+        names = [thread, (thread.attempt, thread.parent), *[task] * bool(prefixes.replies)]
+        last = next((latest[name] for name in names if name in latest), None)
+        if last is None and start in latest and _grew(requests[latest[start]], request):
+            last = latest[start]
+        yield last
+        latest |= dict.fromkeys(
+            filter(None, [thread, (thread.attempt, thread.name), task, start]), i
+        )
+
+
+def _grew(earlier: Request, request: Request) -> bool:
+    old, new = ((each.messages or [])[-1]["content"] for each in (earlier, request))
+    return len(new) > len(old) and bool(new.startswith(old[: len(old) * 3 // 4]))
 
 
 def _attempt(calls: list[tuple[Thread, Request]]) -> Trace:
@@ -63,12 +95,18 @@ def _attempt(calls: list[tuple[Thread, Request]]) -> Trace:
         kept = [m for m in trace.messages[length : length + 1] if m["role"] == "assistant"]
         reply = request.reply or next(iter(kept), None)
         main.gaps["calls whose reply is not in the log, taken as one token"] += reply is None
-        trace.turns.append(Turn(length, reply, request.usage, _pause_s(before, request)))
+        trace.turns.append(turn_of(request, reply, _pause_s(before, request)))
     main.gaps["requests that rewound or edited their history, each starting a branch"] += len(
         others
     )
     main.others, main.order = others, [thread.name for thread, _ in calls] if others else []
     return main
+
+
+def turn_of(request: Request, reply: Message | None, pause_s: float | None) -> Turn:
+    turn = Turn(len(request.messages or ()), reply, request.usage, pause_s, model=request.model)
+    turn.at_s, turn.options = request.sent_s, request.options
+    return turn
 
 
 def _messages_of(thread: Thread, request: Request) -> Trace:

@@ -21,6 +21,13 @@ def key_of(message: Message) -> bytes:
     return hashlib.sha256(text).digest()[:KEY_BYTES]
 
 
+class KnownKeys(dict[int, bytes]):
+    """`key_of`, for a log whose requests share their messages, and outlive this."""
+
+    def __call__(self, message: Message) -> bytes:
+        return self.get(id(message)) or self.setdefault(id(message), key_of(message))
+
+
 class Prefixes:
     """A request's messages, with a key for each of them and for each of its prefixes."""
 

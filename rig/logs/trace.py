@@ -3,8 +3,20 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
-from rig.core.messages import MAIN, Action, Message, Request, Tools, Usage
+from rig.core.messages import (
+    MAIN,
+    NO_OPTIONS,
+    Action,
+    Aside,
+    Message,
+    Options,
+    Request,
+    Tools,
+    Usage,
+    rough_tokens,
+)
 
 
 @dataclass
@@ -19,6 +31,10 @@ class Turn:
     """From the end of the reply before it, where the log has times."""
     unique_id: str | None = field(default=None, repr=False, compare=False)
     """The provider's, by which a copy of this call in another log is known."""
+    model: str | None = field(default=None, repr=False, compare=False)
+    at_s: float | None = field(default=None, repr=False, compare=False)
+    """When it was sent, in Unix time."""
+    options: Options = field(default=NO_OPTIONS, repr=False, compare=False)
 
 
 @dataclass
@@ -37,6 +53,13 @@ class Trace:
     """Above 0 for a further agent that is drawn from the same recording."""
     gaps: Counter[str] = field(default_factory=Counter)
     """What was skipped, or is not in the log."""
+    asides: list[Aside] = field(default_factory=list)
+    project: str | None = None
+    """The folder that the agent worked in."""
+    after_summary: bool = False
+    """Whether it goes on from a history that the agent has compacted."""
+    copied_last: Turn | None = None
+    """In a fork, the last of the calls that it took over from another log."""
     may_be_snapshot: bool = False
     """Whether its format does not tell a whole conversation from one that was saved midway."""
     binds_thinking: bool = False
@@ -56,6 +79,22 @@ class Trace:
     def conversations(self) -> list["Trace"]:
         return [self, *self.others]
 
+    @property
+    def mostly_counted(self) -> bool:
+        """Whether the provider's counts are there for most of this conversation's calls."""
+        usages = [turn.usage for turn in self.turns] + [each.usage for each in self.requests]
+        return 2 * sum(map(bool, usages)) > len(usages)
+
+    @cached_property
+    def fixed_tokens(self) -> int:
+        """About how many tokens its tools and its system prompt have, logged or not."""
+        if not self.turns:
+            return 0
+        first, opening = self.turns[0], self.messages[: self.turns[0].history]
+        said = sum(rough_tokens(message) for message in opening if message["role"] != "system")
+        logged = sum(map(rough_tokens, opening)) + len(str(self.tools)) // 4
+        return max(0, (first.usage.prompt_tokens if first.usage else logged) - said)
+
     def calls(self) -> Iterator[tuple["Trace", Turn]]:
         """The turns of all its conversations, in the order in which they were made."""
         left = {each.name: (each, iter(each.turns)) for each in self.conversations}
@@ -65,6 +104,7 @@ class Trace:
     def attach(self, child: "Trace", after: int) -> None:
         """Take in a sub-agent's trace, as having run after so many of this one's turns."""
         self.gaps.update(child.gaps)
+        self.asides, child.asides = self.asides + child.asides, []
         if not child.turns:
             return
         order = self.order or [MAIN] * len(self.turns)
@@ -82,13 +122,23 @@ class Trace:
         self.others, self.order = self.others + child.conversations, order
         child.others, child.order = [], []
 
-    def drop_first(self, calls: int) -> None:
-        """Its first replies stay in the history, but were no calls of its own."""
-        del self.turns[:calls]
+    def all_as_asides(self) -> list[Aside]:
+        """Its billed calls, for where their history cannot be used."""
+        turns = (turn for _, turn in self.calls())
+        return [
+            Aside(t.usage, t.model, t.at_s, t.unique_id) for t in turns if t.usage
+        ] + self.asides
+
+    def drop_first(self, of: "Trace", calls: int) -> None:
+        """A conversation's first replies stay in its history, but were no calls of its own."""
+        of.copied_last = of.turns[calls - 1] if calls else None
+        del of.turns[:calls]
         for _ in range(calls) if self.order else ():
-            self.order.remove(MAIN)
+            self.order.remove(of.name)
 
     def keep_first(self, calls: int) -> None:
+        if calls < max(len(self.requests), len(self.order), len(self.turns)):
+            self.asides = []  # they may have come after the cut
         del self.requests[calls:], self.order[calls:]
         made = Counter(self.order) if self.order else Counter({MAIN: calls})
         self.others = [other for other in self.others if made[other.name]]
@@ -97,3 +147,11 @@ class Trace:
             end = each.turns[-1].history if each.turns else 0
             del each.messages[end:]
             each.actions = {i: action for i, action in each.actions.items() if i < end}
+
+    def drop_text(self) -> None:
+        """Keep only what its bill needs."""
+        for each in (*self.conversations, *self.quoted.values()):
+            _ = each.fixed_tokens  # worked out while the text is there
+            each.messages, each.actions = [], {}
+            for turn in each.turns:
+                turn.reply = None

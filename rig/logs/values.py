@@ -2,8 +2,11 @@
 
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import orjson
 
 from rig.core.errors import BadInput
 from rig.core.files import read_text
@@ -12,6 +15,29 @@ from rig.core.terminal import plain
 MAX_BYTES = 500_000_000
 Values = list[tuple[int | None, Any]]
 """A file's one JSON value, or those of its lines or rows with their numbers."""
+
+
+def by_line(file: Path, problems: list[str]) -> Iterator[tuple[int | None, Any]]:
+    """A file of lines, without holding all of it. A damaged line costs only itself."""
+    damaged: list[int] = []
+    with file.open("rb") as lines:
+        for number, line in enumerate(lines, 1):
+            try:
+                yield number, orjson.loads(line)
+            except ValueError:  # json is slower, and also takes half of a surrogate pair
+                try:
+                    yield from (
+                        [(number, json.loads(line.decode("utf-8-sig")))] if line.strip() else ()
+                    )
+                except (ValueError, RecursionError):
+                    damaged.append(number)
+    problems += _about_damage(file, damaged)
+
+
+def _about_damage(file: Path, damaged: list[int]) -> list[str]:
+    more = f", as are {len(damaged) - 1} more" * (len(damaged) > 1)
+    cause = f"is not JSON, or is cut off{more}. The other lines were read."
+    return [plain(f"{file}, line {number} {cause}") for number in damaged[:1]]
 
 
 def read_values(file: Path, problems: list[str]) -> Values:
@@ -33,11 +59,8 @@ def read_values(file: Path, problems: list[str]) -> Values:
         except (ValueError, RecursionError):
             damaged.append(number)
     whole = sum(isinstance(value, dict | list) for _, value in lines)
-    if 0 < len(damaged) <= whole:
-        more = f", as are {len(damaged) - 1} more" * (len(damaged) > 1)
-        cause = f"line {damaged[0]} is not JSON, or is cut off{more}. The other lines were read."
-        problems.append(plain(f"{file}, {cause}"))
     if 0 < whole >= len(damaged):
+        problems += _about_damage(file, damaged)
         return lines
     if not isinstance(fault, json.JSONDecodeError):
         raise BadInput(f"{file} is not UTF-8 text. Save it as UTF-8.")

@@ -6,25 +6,30 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from copy import copy
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product, takewhile
 from os.path import commonprefix
 from random import Random
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from rig.core.checklist import Checklist
 from rig.core.grammar import counted
 from rig.core.ids import digest
 from rig.core.messages import MAIN, Action, Message, Request
+from rig.logs.formats.mini_swe_agent import billed_part
 from rig.logs.load import Recordings
+from rig.logs.provider import OwnProvider
+from rig.logs.requests import turn_of
 from rig.logs.trace import Trace, Turn
 from rig.measure.call.branches import Conversations
 from rig.measure.call.conversation import Conversation
 from rig.measure.call.stand_ins import OtherAgent
 from rig.measure.engines.base import ContextOverflow
 from rig.measure.workload import Work, Workload
+from rig.policies.foresight import ProviderForesight
 from rig.policies.guard import OutOfTime
 from rig.policies.view import Recording
+from rig.record.prices import Prices, for_policy
 from rig.record.schema import NOT_READ, Source, TaskEntry
 from rig.tokens.template_checks import check_template_on_recordings
 from rig.tokens.tokenizer import Tokenizer
@@ -37,34 +42,60 @@ COPIES = (
 )
 
 
+class AsLogged(NamedTuple):
+    """The settings of a prediction that is about the logs' own provider."""
+
+    prices: Prices | None
+    max_context: int | None
+
+
 class RecordedWork:
     tool_s = 0.0
     patch = None
 
-    def __init__(self, trace: Trace, conversations: Conversations) -> None:
-        self._trace, self._all = trace, conversations
+    def __init__(self, trace: Trace, conversations: Conversations, own: AsLogged | None) -> None:
+        self._trace, self._all, self._own = trace, conversations, own
         self.format_errors = 0
         conversations.preload = trace.preload
+        self._provider = OwnProvider(trace, own.max_context) if own else None
+        if self._provider:
+            conversations.shared.provider = self._provider
+            conversations.shared.foresight = ProviderForesight
         self._named = {MAIN: conversations.begin(_recording(trace))}
 
     def play(self) -> str:
+        main = self._named[MAIN]
         try:
             for request in self._trace.requests:
-                self._named[MAIN].as_recorded(request)
+                as_trace = Trace(messages=request.messages or [], tools=request.tools)
+                self._announce(as_trace, turn_of(request, request.reply, request.pause_s), main)
+                main.as_recorded(request)
             actions: dict[str, dict[int, Action]] = defaultdict(dict)
             for trace, turn in self._trace.calls():
                 conversation, seen = self._conversation_of(trace), actions[trace.name]
                 new = range(len(conversation.history), turn.history)
                 seen.update((i, trace.actions[i]) for i in new if i in trace.actions)
                 history = trace.messages[: turn.history]
+                self._announce(trace, turn, conversation)
                 conversation.fixed(history, seen, trace.tools, turn.reply, turn.pause_s)
                 following = trace.messages[turn.history : turn.history + 1]
                 self.format_errors += any(message["role"] != "assistant" for message in following)
+            if self._provider:
+                for aside in self._trace.asides:
+                    main.note(None, None)
+                    main.sender.send(partial(self._provider.aside, aside), "aside")
         except ContextOverflow:
             return "ContextOverflow"
         except OutOfTime:
             return "TimeExceeded"
         return "Completed"
+
+    def _announce(self, trace: Trace, turn: Turn, conversation: Conversation) -> None:
+        foresight = conversation.view.foresight
+        if self._own and self._provider and isinstance(foresight, ProviderForesight):
+            foresight.rules, long = self._provider.next_call(trace, turn)
+            if conversation.view.policy.sees_cache:
+                foresight.prices = for_policy(self._own.prices, turn.model, long)
 
     def _conversation_of(self, trace: Trace) -> Conversation:
         if trace.name not in self._named:
@@ -74,10 +105,13 @@ class RecordedWork:
 
     def trajectory(self) -> dict[str, Any]:
         trace = self._trace
-        others = [
-            _stored(each) | {"name": each.name, "parent": each.parent} for each in trace.others
-        ]
-        return _stored(trace) | ({"conversations": others, "order": trace.order} if others else {})
+        main, *others = stored = list(map(_stored, trace.conversations))
+        for each, document in zip(trace.conversations, stored, strict=True):
+            if each.parent:
+                document |= {"name": each.name, "parent": each.parent}
+            if self._own:
+                document["info"]["billed"] = billed_part(each)
+        return main | ({"conversations": others, "order": trace.order} if others else {})
 
 
 def _recording(trace: Trace) -> Recording:
@@ -109,6 +143,7 @@ class TraceWorkload(Workload):
         self.recordings = recordings
         self._traces = {trace.id: trace for trace in recordings.traces}
         self.source, self.memories = source, {}
+        self.own: AsLogged | None = None
         self.tasks = [
             TaskEntry(id=t.id, repo=t.repo, content=_content(t)) for t in recordings.traces
         ]
@@ -167,7 +202,7 @@ class TraceWorkload(Workload):
     @property
     def usual_pause_s(self) -> float:
         """The length of the pause that an agent is in, at a moment chosen at random."""
-        pauses = [call.pause_s or 0 for call in _calls(self.recordings)]
+        pauses = [call.pause_s or 0 for call in self.recordings.calls]
         return sum(pause**2 for pause in pauses) / (sum(pauses) or 1)
 
     def original(self, task: str) -> str:
@@ -180,6 +215,8 @@ class TraceWorkload(Workload):
         return len(commonprefix(list(first))) if len(first) > 1 else 0  # noqa: RUF071
 
     def check_template(self, tokenizer: Tokenizer, checks: Checklist) -> None:
+        if self.own:
+            return
         traces = [each for trace in self.recordings.traces for each in trace.conversations]
         prompts = [trace.messages for trace in traces if trace.messages]
         prompts += [r.messages for trace in traces for r in trace.requests if r.messages]
@@ -189,7 +226,7 @@ class TraceWorkload(Workload):
         # The whole recording is one batch, which the tokenizer spreads over all cores.
         trace = self._traces[task]
         last = [turn.reply for turn in trace.turns[-1:] if turn.reply]
-        if trace.messages:
+        if trace.messages and not self.own:
             tokenizer.prompt_ids(trace.messages + last, trace.tools)
 
     def work(self, task: str, conversations: Conversations) -> AbstractContextManager[Work]:
@@ -198,21 +235,17 @@ class TraceWorkload(Workload):
             conversations.shared.other_agent = OtherAgent(
                 trace.copy, _up_to_task(trace, self._common)
             )
-        return nullcontext(RecordedWork(trace, conversations))
-
-
-def _calls(recordings: Recordings) -> list[Turn | Request]:
-    calls: list[Turn | Request] = [turn for trace in recordings.traces for _, turn in trace.calls()]
-    return calls + [request for trace in recordings.traces for request in trace.requests]
+        return nullcontext(RecordedWork(trace, conversations, self.own))
 
 
 def _reported(recordings: Recordings) -> dict[str, Any]:
     """The providers' own counts, in their own tokens, over the calls that have them."""
-    calls = _calls(recordings)
+    calls = recordings.calls
     usages = [call.usage for call in calls if call.usage]
+    asides = [aside.usage for trace in recordings.traces for aside in trace.asides]
 
     def total(name: str) -> int | None:
-        counts = [getattr(usage, name) for usage in usages]
+        counts = [getattr(usage, name) for usage in usages + asides]
         return sum(counts) if counts and None not in counts else None
 
     return {
@@ -226,6 +259,7 @@ def _reported(recordings: Recordings) -> dict[str, Any]:
         "estimated_prefix_tokens": recordings.estimated_tokens,
         "calls": len(calls),
         "calls_with_usage": len(usages),
+        "asides": len(asides),
         **{name: total(name) for name in ("prompt_tokens", "cached_tokens", "output_tokens")},
     }
 

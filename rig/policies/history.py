@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from rig.core.messages import Action, LastCall, Message, Tools
+from rig.policies.foresight import Cache
 from rig.policies.offers import Tool, definition_of
 
 NEEDS_AGENT = (
@@ -72,8 +73,12 @@ class History(list[Message]):
         state: a dict that lasts for this attempt and no longer.
         preload: the retrieved code that ends the task's message, or "".
         last_call: the previous call's tokens and hits, and the seconds since. None at first.
+        cache: the cache that this call will meet: `block_size`, `cached(messages)` and
+            `cost(messages)`.
         has_agent: whether the rig's own agent runs the commands, as `offer` and copies need.
     """
+
+    cache: Cache
 
     def __init__(
         self,

@@ -94,7 +94,9 @@ def offload(history: History, over: int = 2000, preview: int = 500) -> list[Mess
     return messages
 
 
-def superseded(history: History, ratio: float = 0.08, expiry_s: float = 0.0) -> list[Message]:
+def superseded(
+    history: History, ratio: float | None = None, expiry_s: float = 0.0
+) -> list[Message]:
     """Mask a file's read once a later read or edit has outdated it, on `frugal`'s schedule."""
     # For each observation that printed files, those of them that are still current.
     current: dict[int, dict[str, str] | None] = history.state.setdefault("current", {})

@@ -6,7 +6,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any, cast
@@ -29,6 +29,8 @@ FUNCTIONS += [subagent, self_forget, fork, fold_tools, split]
 BUILT_IN = {function.__name__.replace("_", "-"): function for function in FUNCTIONS}
 # Raise a policy's number when its output changes. A test holds each number against that output.
 VERSIONS = dict.fromkeys(BUILT_IN, 1) | {"compact": 2, "summary": 2, "reset": 2}
+SEE_THE_CACHE = (thrifty, frugal, superseded)
+VERSIONS |= {function.__name__: 2 for function in SEE_THE_CACHE}
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,18 @@ class Policy:
     def built_in(self) -> bool:
         return all(link.function in FUNCTIONS for link in self.links)
 
+    @cached_property
+    def sees_cache(self) -> bool:
+        """Whether it may ask `history.cache`, which costs time to keep current."""
+        return not self.built_in or any(link.function in SEE_THE_CACHE for link in self.links)
+
+    @property
+    def goes_by_prices(self) -> bool:
+        """Whether other prices may change its prompts, as far as its code shows."""
+        own = (text for link in self.links if link.load for text in link.files.values())
+        built_in = (k.function in SEE_THE_CACHE and "ratio" not in k.settings for k in self.links)
+        return any(built_in) or any("cache.cost" in text for text in own)
+
     @property
     def settings(self) -> dict[str, Any]:
         if not self.links[1:]:
@@ -77,7 +91,7 @@ class Policy:
 
 def load_policy(spec: str, ratio: float | None = None, expiry_s: float | None = None) -> Policy:
     """`ratio` is the read price over the write price, and `expiry_s` the life of a cache's entry.
-    Built-in policies get them unless their own text sets them."""
+    They replace a built-in policy's default, where that is a number."""
     return Policy(
         [_link(part, {"ratio": ratio, "expiry_s": expiry_s}) for part in policy_text.links(spec)]
     )

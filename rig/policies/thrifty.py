@@ -1,8 +1,8 @@
 """The policies that mask only when that pays for the lost cache."""
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from statistics import fmean
 
 from rig.core.messages import LastCall, Message
@@ -15,120 +15,135 @@ Schedule = list[tuple[int, list[int]]]
 """For each edit, the length of the history then, and the indexes that it masks."""
 
 
-def thrifty(history: History, keep: int = 5, ratio: float = 0.08) -> list[Message]:
+def thrifty(history: History, keep: int = 5, ratio: float | None = None) -> list[Message]:
     """Mask observations older than the last `keep`, but only when that pays for the lost cache.
 
-    `ratio` is the price of reading the cache over that of writing to it.
-    Old observations cost rent: they are read again at every call. Masking them costs a rewrite of
-    everything behind the first edit. Costs here are in tokens at the write price.
+    `ratio` is the price of reading the cache over that of writing to it, if not that of the prices.
     """
     at_least(1, keep=keep)
-    if not 0 <= ratio <= 1:
-        raise ValueError("ratio must be between 0 and 1")
-    state, hidden = history.state, history.state.setdefault("hidden", set())
-    judged = bisect_right(history.observations, state.get("cut", -1), key=history.origin)
-    stale = history.observations[judged:-keep]
-    if stale and (start := first_to_mask(history, stale, ratio)) is not None:
-        hidden.update(map(history.origin, stale[start:]))
-        state["cut"], state["rent"] = history.origin(stale[-1]), 0
-    return with_masked(history, history.observations_from(hidden))
-
-
-def first_to_mask(history: History, stale: list[int], ratio: float, extra: float = 0) -> int | None:
-    """From which of the `stale` observations on to mask now, if that pays. An edit rewrites what
-    is behind it, and `extra` tokens more."""
-    state, backwards = history.state, reversed(range(len(history)))
-    last_reply = next((i for i in backwards if history[i]["role"] == "assistant"), 0)
-    gains = [history.tokens(history[i]) - history.tokens(masked(history[i])) for i in stale]
-    state["rent"] = state.get("rent", 0) + ratio * sum(gains)
-
-    def rewrite(start: int) -> float:
-        # What came after the last reply is written now in any case.
-        behind = history[start : last_reply + 1]
-        return (1 - ratio) * (extra + sum(map(history.tokens, behind)))
-
-    # Text among the stale observations is rewritten once, whenever the edit comes. The recent
-    # turns are a price that each edit pays anew, so buy when the rent has reached it: sooner if
-    # they are shorter than usual just now, and later if they are longer.
-    state.setdefault("prices", []).append(price := rewrite(stale[-1] + 1))
-    if state["rent"] * fmean(state["prices"]) < price * price:
-        return None
-    # The attempt may end before the edit has paid. The best guess is that it is halfway through.
-    # A short observation may not be worth the text behind it, and the edit then starts later.
-    freed = reversed(list(accumulate(reversed(gains))))
-    turns = len(history.turns)
-    profits = [
-        (ratio * turns + 1 - ratio) * tokens - rewrite(i)
-        for i, tokens in zip(stale, freed, strict=True)
-    ]
-    return profits.index(max(profits)) if max(profits) > 0 else None
+    return masked_when_it_pays(history, history.observations[:-keep], ratio, learns=False)
 
 
 def frugal(
-    history: History, keep: int = 5, ratio: float = 0.08, expiry_s: float = 0.0
+    history: History, keep: int = 5, ratio: float | None = None, expiry_s: float = 0.0
 ) -> list[Message]:
-    """Like `thrifty`, but it masks sooner as the cache loses hits, and at once on its expiry."""
+    """Like `thrifty`, but it masks sooner as the cache loses hits that its rules would give."""
     at_least(1, keep=keep)
     return masked_when_it_pays(history, history.observations[:-keep], ratio, expiry_s)
 
 
 def masked_when_it_pays(
-    history: History, dispensable: list[int], ratio: float, expiry_s: float
+    history: History,
+    dispensable: list[int],
+    ratio: float | None,
+    expiry_s: float = 0,
+    learns: bool = True,
 ) -> list[Message]:
     at_least(0, expiry_s=expiry_s)
-    if not 0 <= ratio <= 1:
+    if ratio is not None and not (isinstance(ratio, int | float) and 0 <= ratio <= 1):
         raise ValueError("ratio must be between 0 and 1")
+    if not history:
+        return history
     state, last = history.state, history.last_call
     hidden, judged = state.setdefault("hidden", set()), state.setdefault("judged", set())
-    cache: _Cache = state.setdefault("cache", _Cache())
-    cache.learn(last)
+    losses: _Losses = state.setdefault("losses", _Losses())
+    losses.learn(last if learns else None)
     shown = with_masked(history, history.observations_from(hidden))
     stale = sorted(set(dispensable) - history.observations_from(judged))
-    now: list[int] = []
-    if last and 0 < expiry_s < last.seconds_since:  # everything is written again in any case
-        now = [
-            i for i in dispensable if history.tokens(shown[i]) > history.tokens(masked(shown[i]))
-        ]
-        now = [i for i in now if history.origin(i) not in hidden]
-        cache.could_hit = 0
-    elif stale:
-        # A token that the cache loses is read at the write price.
-        ratio += (1 - ratio) * cache.lost
-        extra = cache.lost_by_edit and cache.lost_by_edit * sum(
-            map(history.tokens, shown[: stale[0]])
-        )
-        if (start := first_to_mask(history, stale, ratio, extra)) is not None:
-            now = stale[start:]
-            cache.could_hit, cache.edited = sum(map(history.tokens, shown[: now[0]])), True
+    unedited, now = history.cache.outlook(shown), list[int]()
+    expired = last is not None and 0 < expiry_s < last.seconds_since
+    if stale and (expired or unedited.cached < unedited.tokens / 2):
+        now = [i for i in dispensable if history.origin(i) not in hidden and _gain(history, i) > 0]
+        if not expired and history.cache.cached(_with(shown, now)) < unedited.cached:
+            now = []  # the cache still holds some of them
+    if stale and not now:
+        ratio = unedited.ratio if ratio is None else ratio
+        ratio += (1 - ratio) * losses.usual  # a token that is lost is read at the write price
+        now = _worth_masking(history, shown, stale, ratio, unedited.cached, losses.by_edit)
     if now:
         hidden.update(map(history.origin, now))
         judged.update(map(history.origin, stale))
-        state["rent"] = 0
-    for i in now:
-        shown[i] = masked(shown[i])
+        state["rent"], shown = 0, _with(shown, now)
+    if learns:
+        sent = history.cache.outlook(shown) if now else unedited
+        losses.foreseen, losses.edited = sent.cached / (sent.tokens or 1) * (not expired), bool(now)
     return shown
 
 
-@dataclass
-class _Cache:
-    """What the hits have shown of the cache, each as a share of the tokens that could have hit."""
+def _worth_masking(
+    history: History, shown: list[Message], stale: list[int], ratio: float, hit: int, doubt: float
+) -> list[int]:
+    """Old observations cost rent: they are read again at every call. Masking them costs a rewrite
+    of all that then no longer hits. Costs here are in tokens at the write price."""
+    state, backwards = history.state, reversed(range(len(history)))
+    last_reply = next((i for i in backwards if history[i]["role"] == "assistant"), 0)
+    gains = [_gain(history, i) for i in stale]
+    state["rent"] = state.get("rent", 0) + ratio * sum(gains)
 
-    lost: float = 0
-    lost_by_edit: float = 0
-    """Before an edit's own place, where the cache can resume only at a few places."""
-    could_hit: int = 0
+    def behind(start: int) -> int:
+        # What came after the last reply is written now in any case.
+        return sum(map(history.tokens, shown[start : last_reply + 1]))
+
+    # Text among the stale observations is rewritten once, whenever the edit comes. The recent
+    # turns are a price that each edit pays anew, so buy when the rent has reached it: sooner if
+    # they are shorter than usual just now, and later if they are longer.
+    state.setdefault("prices", []).append(price := (1 - ratio) * behind(stale[-1] + 1))
+    if state["rent"] * fmean(state["prices"]) < price * price:
+        return []
+    # The attempt may end before the edit has paid. The best guess is that it is halfway through.
+    # A short observation may not be worth the text behind it, and the edit then starts later.
+    freed = list(accumulate(reversed(gains)))[::-1]
+    worth = ratio * len(history.turns) + 1 - ratio  # of one token that is gone
+    sizes = (sum(map(history.tokens, shown[i:j])) for i, j in pairwise([*stale, last_reply + 1]))
+    rewritten = list(accumulate(reversed(list(sizes))))[::-1]
+    profits = [worth * gone - (1 - ratio) * n for gone, n in zip(freed, rewritten, strict=True)]
+    start = profits.index(max(profits))
+    if profits[start] <= 0:
+        return []
+    # A cache that can resume only at a few places loses text before the edit too, at each edit.
+    left = history.cache.cached(_with(shown, stale[start:])) * (1 - doubt)
+    before = (1 - ratio) * max(0, hit - left - rewritten[start])
+    if before > price:  # then it is much the same where the edit starts
+        before, start = before - (1 - ratio) * (rewritten[0] - rewritten[start]), 0
+    pays = state["rent"] >= before + price * price / (fmean(state["prices"]) or 1)
+    return stale[start:] if pays and profits[start] > before else []
+
+
+def _gain(history: History, index: int) -> int:
+    gains, origin = history.state.setdefault("gains", {}), history.origin(index)
+    if gains.get(origin, [None])[0] != history[index]["content"]:
+        gain = history.tokens(history[index]) - history.tokens(masked(history[index]))
+        gains[origin] = history[index]["content"], gain
+    return int(gains[origin][1])
+
+
+def _with(shown: list[Message], indexes: list[int]) -> list[Message]:
+    edited = list(shown)
+    for i in indexes:
+        edited[i] = masked(shown[i])
+    return edited
+
+
+@dataclass
+class _Losses:
+    """What the cache has lost beyond its rules, as shares of the hits that they foresaw."""
+
+    usual: float = 0
+    by_edit: float = 0
+    foreseen: float = 0
     edited: bool = False
-    """Both are of the call that is being made."""
+    """Both are of the call that is being made. The first is a share of its prompt."""
 
     def learn(self, last: LastCall | None) -> None:
-        if last and last.cached_tokens is not None and self.could_hit > ROUNDING:
-            missed = self.could_hit - last.cached_tokens
-            share = missed / self.could_hit if missed > ROUNDING else 0
+        if not last or last.cached_tokens is None:
+            return
+        if (expected := self.foreseen * (last.prompt_tokens or 0)) > ROUNDING:
+            missed = expected - last.cached_tokens
+            share = missed / expected if missed > ROUNDING else 0
             if self.edited:
-                self.lost_by_edit = max(0, share - self.lost)
-            if not self.edited or share < self.lost:
-                self.lost = MEMORY * self.lost + (1 - MEMORY) * share
-        self.could_hit, self.edited = (last and last.prompt_tokens) or 0, False
+                self.by_edit = max(0, share - self.usual)
+            if not self.edited or share < self.usual:
+                self.usual = MEMORY * self.usual + (1 - MEMORY) * share
 
 
 def hindsight(history: History, keep: int = 5, ratio: float = 0.08) -> list[Message]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from rig.core.errors import BadInput, RigError
 from rig.core.messages import Action, LastCall, Message, Tools, copy_message, same_start
 from rig.policies.check import find_problem, find_tools_problem, only_text_differs
+from rig.policies.foresight import Cache, Foresight, Outlook, ProviderForesight
 from rig.policies.guard import Guard
 from rig.policies.history import Extras, History, Services
 from rig.policies.offers import answer_of
@@ -56,6 +57,9 @@ class View:
         self.preload = preload
         self.states: list[dict[Any, Any]] = [{} for _ in policy.links]
         self.changed_prompts = 0
+        self.foresight: Foresight = ProviderForesight(services.tokens)
+        self.foreseen: list[Outlook] = []
+        """All that a user's policy has been told by it."""
         self.guard = Guard(services, seconds, policys_errors)
         self._guarded = any(link.load for link in policy.links)
         # A user's file is run anew, so that its globals carry nothing over from another attempt.
@@ -72,6 +76,7 @@ class View:
         self._built_in = policy.built_in
         self._copies: list[Message] = []
         self._shown: list[Message] = []
+        self._length = 0
 
     def of(
         self,
@@ -80,7 +85,12 @@ class View:
         last_call: LastCall | None = None,
         tools: Tools = None,
     ) -> list[Message]:
-        self._last_call, self.extras = last_call, Extras(tools)
+        if self._shown and self.policy.sees_cache:
+            new = messages[self._length : self._length + 1]
+            reply = next((message for message in new if message["role"] == "assistant"), None)
+            ago_s = last_call.seconds_since if last_call else 0
+            self.foresight.went(self._shown, self.extras.tools, reply, ago_s)
+        self._last_call, self.extras, self._length = last_call, Extras(tools), len(messages)
         shown = (self._chained if self.links[1:] else self._single)(messages, actions)
         self._shown = shown = self._accepted(shown, messages)
         if self.extras.tools is not tools and (problem := find_tools_problem(self.extras.tools)):
@@ -130,8 +140,18 @@ class View:
 
     def _call(self, link: Link, history: History) -> Any:
         history.last_call, history.has_agent = self._last_call, self.has_agent
-        history.extras = self.extras
+        history.extras, history.cache = self.extras, Cache(self.foresight.block_size, self._outlook)
         return self._run(link.file, partial(link.function, history, **link.settings))
+
+    def _outlook(self, messages: list[Message]) -> Outlook:
+        if self.links[1:] or not self._built_in:  # copied, since it may change them in place
+            messages = [copy_message(without_origin(message)) for message in messages]
+        if self._built_in:
+            return self.foresight.outlook(messages, self.extras.tools)
+        if problem := find_problem(messages):
+            raise ValueError(f"history.cache was given {problem}")
+        self.foreseen.append(self.foresight.outlook(messages, self.extras.tools))
+        return self.foreseen[-1]
 
     def _run(self, file: Path, function: Callable[..., Any], *arguments: Any) -> Any:
         try:

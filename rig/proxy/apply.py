@@ -43,7 +43,7 @@ def apply(
     prefixes = Prefixes([piece.message for piece in parsed.pieces], None, model)
     bound = model is None or binds_thinking(model)
     try:
-        edited = state[key].edit(parsed, prefixes, bound=bound)
+        edited = state[key].edit(parsed, prefixes, bound=bound, model=model)
     except (RigError, *WRONG_SHAPE) as error:
         warnings.warn(f"the messages are unedited, since {error}", RuntimeWarning, stacklevel=2)
         if not bound or not state[key].may_have_edited(prefixes):

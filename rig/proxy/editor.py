@@ -14,16 +14,19 @@ from pathlib import Path
 
 from rig.core.clock import now_s
 from rig.core.errors import RigError
-from rig.core.messages import LastCall, Message, Usage
+from rig.core.messages import LastCall, Message, Options, Usage
 from rig.core.recent import Recent
 from rig.logs.builder import Builder
 from rig.logs.threads import Prefixes
+from rig.policies.foresight import ProviderForesight
 from rig.policies.guard import OutOfTime
 from rig.policies.spec import Policy
 from rig.policies.view import PolicyFailed, View
 from rig.proxy.services import Ask, Memo, ProxyServices
+from rig.record.prices import Prices, for_policy
 from rig.wire.base import Parsed
 from rig.wire.parts import Json
+from rig.wire.providers import is_long, rules_of
 from rig.wire.thinking import BoundThinking
 
 MOST_CONVERSATIONS = 256
@@ -67,6 +70,14 @@ class _State:
     """It finds the action behind each result."""
 
 
+def foresee(view: View, model: str | None, options: Options, prices: Prices | None = None) -> None:
+    """Give `history.cache` the rules and the prices that a request to this model will meet."""
+    assert isinstance(view.foresight, ProviderForesight)
+    long = is_long(None, model, options, False)
+    view.foresight.rules = rules_of(model, options, long)
+    view.foresight.prices = for_policy(prices, model, long)
+
+
 class Editor:
     def __init__(
         self,
@@ -74,17 +85,24 @@ class Editor:
         memo: Memo | None = None,
         files: Path | None = None,
         patience_s: float = math.inf,
+        prices: Prices | None = None,
     ) -> None:
         """A request waits `patience_s` for its earlier turns, which then go on without it."""
         self._policy, self._memo, self._files = policy, memo or Memo(), files
-        self._patience_s = patience_s
+        self._patience_s, self._prices = patience_s, prices
         self._usages = Recent[bytes, tuple[Usage | None, float]](MOST_USAGES)
         self._states: OrderedDict[bytes, _State] = OrderedDict()
         self._catching_up: dict[bytes, threading.Thread] = {}
         self._turn = threading.Lock()
 
     def edit(
-        self, parsed: Parsed, prefixes: Prefixes, ask: Ask | None = None, bound: bool = False
+        self,
+        parsed: Parsed,
+        prefixes: Prefixes,
+        ask: Ask | None = None,
+        bound: bool = False,
+        model: str | None = None,
+        options: Options | None = None,
     ) -> Json:
         """The body under the policy. `prefixes` are those of its messages. If the model's thinking
         is `bound` to what came before it, what the edits have made invalid is left out."""
@@ -95,6 +113,9 @@ class Editor:
                 if thread.is_alive():
                     raise CatchingUp("it is still working through the earlier turns")
         state = self._take(request)
+        if self._policy.sees_cache:
+            options = options or parsed.wire.options(parsed.body, parsed.pieces)
+            foresee(state.view, model, options, self._prices)
         if not self._run_turns(state, request, ask, deadline_s):
             thread = threading.Thread(target=self._catch_up, args=[state, request], daemon=True)
             thread.start()

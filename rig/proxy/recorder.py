@@ -2,12 +2,14 @@
 
 import json
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal
 
 from rig.core.clock import now_s
+from rig.core.errors import WRONG_SHAPE
 from rig.core.ids import digest
-from rig.core.messages import Message, Usage
+from rig.core.messages import NO_OPTIONS, Message, Options, Usage
 from rig.core.recent import Recent
 from rig.core.terminal import plain, say
 from rig.logs.threads import KEY_BYTES, Prefixes, Thread, Untangler, key_of
@@ -16,10 +18,10 @@ from rig.record.proxy_text import as_copies
 from rig.record.schema import Block, Call, Line, RequestText, Unrecorded
 from rig.wire.base import Parsed
 from rig.wire.parts import Json
+from rig.wire.providers import UNNAMED
 
 MOST_CONVERSATIONS = 1024
 MOST_KEYS = 200_000
-UNNAMED = "an unnamed model"
 
 
 @dataclass
@@ -32,6 +34,12 @@ class Prompt:
         # Each model has a cache of its own, and so has each salt.
         salt = digest([model or None, parsed.body.get("cache_salt")])
         return cls(parsed, Prefixes([piece.message for piece in parsed.pieces], parsed.tools, salt))
+
+    @cached_property
+    def options(self) -> Options:
+        with suppress(*WRONG_SHAPE):
+            return self.parsed.wire.options(self.parsed.body, self.parsed.pieces)
+        return NO_OPTIONS
 
     @property
     def keys(self) -> list[bytes]:
@@ -63,8 +71,11 @@ class ProxyCall:
 class Recorder:
     """A request is written as what is new in it, and otherwise refers to the one before it."""
 
-    def __init__(self, store: RunFolder, block: Block, text: bool) -> None:
-        self._store, self._block, self._text = store, block, text
+    def __init__(
+        self, store: RunFolder, block: Block, text: bool, expiry_s: float | None = None
+    ) -> None:
+        """`expiry_s` is the cache's lifetime, where the user knows better than the requests."""
+        self._store, self._block, self._text, self._expiry_s = store, block, text, expiry_s
         self._untangler = Untangler(MOST_CONVERSATIONS)
         self._by_answer = Recent[str, Thread](4 * MOST_CONVERSATIONS)
         self._latest = Recent[tuple[str, str | None], tuple[int, bytes]](MOST_CONVERSATIONS)
@@ -89,6 +100,9 @@ class Recorder:
             return False
         return True
 
+    def options(self, prompt: Prompt) -> Options:
+        return replace(prompt.options, expiry_s=self._expiry_s or prompt.options.expiry_s)
+
     def record(
         self, received: Prompt | None, held: str | None, model: str, calls: list[ProxyCall]
     ) -> None:
@@ -105,6 +119,8 @@ class Recorder:
             thread.counts["calls"] += 1
             line = RequestText(attempt_id=thread.attempt, call=thread.counts["calls"], model=model)
             line.flags, line.edited = list(map(plain, call.flags)), call.edited
+            line.options = self.options(received) if received else NO_OPTIONS
+            line.miss_reason = call.usage.miss_reason if call.usage else None
             if not (
                 self._keep_text(line, thread, received, call)
                 and self.keep(self._call(thread, call))
@@ -161,6 +177,7 @@ class Recorder:
             cached_tokens=usage.claimed_cached if usage else None,
             output_tokens=usage.output_tokens if usage else None,
             written_tokens=usage.written_tokens if usage else None,
+            long_written_tokens=(usage.long_written_tokens or None) if usage else None,
             first_token_s=call.first_token_s,
             error=call.error,
             conversation=thread.name,

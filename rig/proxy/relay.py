@@ -11,6 +11,7 @@ from starlette.types import Send
 
 from rig.core.clock import now_s
 from rig.core.errors import WRONG_SHAPE, RigError
+from rig.core.messages import Options
 from rig.core.terminal import say
 from rig.proxy.answer import Answer
 from rig.proxy.binding import BETA, Binding, asks_to_drop
@@ -53,7 +54,7 @@ class Relay:
             if editor:
                 self._read(route)
             if editor and (received := self._received):
-                edited = await self._edit(editor, received)
+                edited = await self._edit(editor, received, recorder.options(received))
                 await self._pass_on_edited(editor, received, edited)
             else:
                 if editor:
@@ -74,7 +75,7 @@ class Relay:
                 return
         self._flags.append(ON_SERVER if self._held else UNREADABLE)
 
-    async def _edit(self, editor: Editor, received: Prompt) -> Json | None:
+    async def _edit(self, editor: Editor, received: Prompt, options: Options) -> Json | None:
         """The body under the policy, or None if the policy gave none."""
 
         def ask(body: Json, max_tokens: int) -> str:
@@ -83,7 +84,9 @@ class Relay:
         bound = self._binding.left_to_proxy(received.parsed.wire, self._model)
         try:
             # A thread of its own: those in a pool could all be waiting for slow summaries.
-            edit = partial(editor.edit, received.parsed, received.prefixes, ask, bound)
+            edit = partial(
+                editor.edit, received.parsed, received.prefixes, ask, bound, self._model, options
+            )
             return await anyio.to_thread.run_sync(edit, limiter=anyio.CapacityLimiter(1))
         except CatchingUp:
             self._warn(POLICY_BEHIND)

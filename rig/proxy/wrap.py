@@ -6,11 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from rig.core.clock import now_s
-from rig.core.messages import LastCall, Message
+from rig.core.messages import NO_OPTIONS, LastCall, Message
 from rig.logs.formats.mini_swe_agent import read_mini
 from rig.policies.rough_services import RoughServices
 from rig.policies.spec import load_policy
 from rig.policies.view import View, without_origin
+from rig.proxy.editor import foresee
 from rig.wire import CHAT, RESPONSES, body_of
 from rig.wire.base import Parsed
 from rig.wire.thinking import BoundThinking, binds_thinking
@@ -29,7 +30,8 @@ class _Wrapped(RoughServices):
         self._env = env
         self._policy = load_policy(policy)
         self._view = View(self._policy, self)
-        self._binds = binds_thinking(getattr(getattr(model, "config", None), "model_name", None))
+        self._name = getattr(getattr(model, "config", None), "model_name", None)
+        self._binds = binds_thinking(self._name)
         self._thinking = BoundThinking()
         self._length = 0
         self._parsed = Parsed(CHAT, {"messages": []})
@@ -45,6 +47,8 @@ class _Wrapped(RoughServices):
         read = read_mini({"messages": messages})
         body = body_of([{k: v for k, v in raw.items() if k != "extra"} for raw in messages])
         self._parsed = parsed = Parsed(RESPONSES if "input" in body else CHAT, body)
+        if self._policy.sees_cache:
+            foresee(self._view, self._name, NO_OPTIONS)
         last_call, usage = None, read.turns[-1].usage if read.turns else None
         if read.turns:
             prompt, cached = (usage.prompt_tokens, usage.cached_tokens) if usage else (None, None)

@@ -54,6 +54,7 @@ def proxied_record(folder: Path, manifest: Manifest) -> Record:
         served[str(call.model)] += 0 if left_out[i] else 1 + (call.prompt_tokens or 0)
         if usage := usage_of(call):
             call.cached_tokens, call.written_tokens = usage.cached_tokens, usage.written_tokens
+            call.long_written_tokens = usage.long_written_tokens
     manifest.study["model"] = max(served, key=served.__getitem__, default=manifest.study["model"])
     attempts = []
     for attempt_id, mine in places.items():

@@ -9,7 +9,7 @@ from operator import eq, indexOf
 from pathlib import Path
 from typing import Any
 
-from rig.core.messages import MAIN, Exchange, Request, Usage
+from rig.core.messages import MAIN, Aside, Exchange, Request, Usage
 from rig.record.reader import read_lines
 from rig.record.schema import Call, Keys, RequestText, Unrecorded
 from rig.record.views import pack
@@ -50,7 +50,7 @@ def unrecorded(folder: Path) -> int:
 
 
 def usage_of(call: Call) -> Usage | None:
-    counts = call.cached_tokens, call.output_tokens, call.written_tokens
+    counts = call.cached_tokens, call.output_tokens, call.written_tokens, call.long_written_tokens
     return None if call.prompt_tokens is None else Usage(call.prompt_tokens, *counts)
 
 
@@ -92,6 +92,7 @@ class Requests:
         self._texts: dict[str, Any] = {}
         self._by_attempt: dict[str, list[tuple[Call, Request]]] = defaultdict(list)
         self.without_text = 0
+        self.asides: list[Aside] = []
         keys: dict[tuple[str, int | None], list[str]] = {}
         for line in read_lines(folder, RequestText):
             self._texts |= {key: json.loads(text) for key, text in line.texts.items()}
@@ -105,6 +106,8 @@ class Requests:
                 self._by_attempt[line.attempt_id].append((call, request))
             else:
                 self.without_text += 1
+                if usage := usage_of(call):
+                    self.asides.append(Aside(usage, line.model, call.start_s))
 
     def _request(
         self, line: RequestText, call: Call, sent: list[str], received: list[str]
@@ -113,11 +116,15 @@ class Requests:
             tools, *messages = map(self._texts.__getitem__, keys)
             return Request(messages, tools, salt=line.salt)
 
+        if (usage := usage_of(call)) and line.miss_reason:
+            usage = replace(usage, miss_reason=line.miss_reason)
         return replace(
             prompt(sent),
+            options=line.options,
+            origin=(str(call.task), call.call),
             model=line.model,
             reply=self._texts[line.reply] if line.reply else None,
-            usage=usage_of(call),
+            usage=usage,
             sent_s=call.start_s,
             end_s=call.end_s,
             unedited=prompt(received) if received else None,

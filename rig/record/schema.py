@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import AliasChoices, BaseModel, Field
 
-from rig.core.messages import MAIN
+from rig.core.messages import MAIN, NO_OPTIONS, Options
 from rig.settings.study import Load
 
 VERSION = 3
@@ -49,13 +49,22 @@ class Line(BaseModel):
 
 class Call(Line):
     file = "calls.jsonl"
-    rare = ("written_tokens", "conversation", "parent", "mark", "model")
+    rare = (
+        "written_tokens",
+        "long_written_tokens",
+        "conversation",
+        "parent",
+        "mark",
+        "model",
+        "logged_s",
+    )
     attempt_id: str | None
     block: str | None
     arm: str | None
     task: str | None
     call: int
-    kind: Literal["agent", "policy", "setup"]
+    kind: Literal["agent", "policy", "setup", "aside"]
+    """An aside is a call that a log's provider billed, and that is in no history."""
     source: Source
     start_s: float | None
     end_s: float | None
@@ -67,12 +76,16 @@ class Call(Line):
     error: str | None = None
     written_tokens: int | None = None
     """With a hosted cache: those of the uncached tokens that it stored."""
+    long_written_tokens: int | None = None
+    """Those of them that it stored for its longer lifetime."""
     conversation: str = MAIN
     parent: str | None = None
     """The conversation of the same attempt that started this call's."""
     mark: str | None = None
     model: str | None = None
-    """In a proxy's recording, whose calls may go to several."""
+    """For a provider's calls, which may go to several."""
+    logged_s: float | None = None
+    """In a prediction: when the logged call was made, which may decide its price."""
 
 
 class Attempt(Line):
@@ -246,6 +259,7 @@ class RequestText(Line):
     """What the proxy saw of one call. Messages and tools go by keys, each with its text once."""
 
     file = "requests.jsonl"
+    rare = ("options", "miss_reason")
 
     attempt_id: str
     call: int
@@ -261,6 +275,8 @@ class RequestText(Line):
     base: int | None = None
     """The attempt's earlier call from whose keys, `sent` and then `received`, runs are copied."""
     reply: str | None = None
+    options: Options = NO_OPTIONS
+    miss_reason: str | None = None
 
 
 class Unrecorded(Line):
@@ -355,3 +371,13 @@ class Manifest(BaseModel):
     def proxied(self) -> bool:
         """Whether it is a proxy's recording."""
         return self.format > PACKED_FORMAT
+
+    @property
+    def own_provider(self) -> bool:
+        """Whether it is a prediction that starts from what the logs' own provider counted."""
+        return bool(self.study.get("engine", {}).get("own_provider"))
+
+    @property
+    def priced_model(self) -> str | None:
+        """The one model that a price table is taken to be of. None if it is of all."""
+        return self.study["model"] if self.proxied else None

@@ -28,7 +28,7 @@ def read_record(folder: Path) -> Record:
         if attempt.key in seen:
             raise BadInput(f"{folder} holds {attempt.task} under {attempt.arm} twice.")
         seen.add(attempt.key)
-        if (found := len(calls[attempt.attempt_id])) != attempt.calls:
+        if (found := sum(c.kind != "aside" for c in calls[attempt.attempt_id])) != attempt.calls:
             raise BadInput(
                 f"{folder / Call.file} has {counted(found, 'calls')} of attempt "
                 f"{attempt.attempt_id}, which made {attempt.calls}. Was the folder edited, or "

@@ -36,6 +36,11 @@ SOURCES = {
         "fixed, so they cannot show what an agent would do differently under a policy."
     ),
 }
+OWN_PROVIDER = (
+    "The unedited history is your agent as it ran, with the provider's own counts. A policy's "
+    "figures are those counts plus a predicted difference. The turns are held fixed, so they "
+    "cannot show what the agent would do differently."
+)
 ASSUMED = {
     "subagent": (
         "subagent is assumed to hand over each long result and nothing else, and its helper to "
@@ -61,6 +66,7 @@ def caveats(
     names = [arm.name for arm in record.manifest.arms]
     arms = {name: [row for each in loads.values() for row in each[name]] for name in names}
     notes = [SOURCES[record.manifest.source]] if record.manifest.source in SOURCES else []
+    notes = [OWN_PROVIDER] if record.manifest.own_provider else notes
     used = {block.start for block in record.blocks}
     starts = [start for start in record.starts if start.start in used]
     notes += [note for start in starts for note in start.notes]

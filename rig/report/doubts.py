@@ -106,7 +106,7 @@ def beside_provider(record: Record, rows: list[Row]) -> tuple[list[str], list[st
     """A note with the logs' own totals beside the first arm's, and a warning if far apart."""
     manifest = record.manifest
     theirs = manifest.setup.details.get("recordings") if manifest.setup else None
-    if not theirs or not theirs["prompt_tokens"]:
+    if not theirs or not theirs["prompt_tokens"] or manifest.own_provider:
         return [], []
     originals = {task.id for task in manifest.tasks if not task.copy_of}
     once = {row["task"]: row for row in rows if load_of(row) == manifest.loads[0]}

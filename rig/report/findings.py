@@ -6,7 +6,8 @@ from statistics import fmean
 from typing import Any
 
 from rig.core.grammar import counted
-from rig.record.prices import Prices
+from rig.record.prices import Prices, listed_prices
+from rig.report.explanation import LIST_PRICES, without_price
 from rig.results.document import Arm, Caveats, Summary
 from rig.results.figures import FIGURES
 from rig.results.subtotals import COUNTS
@@ -108,46 +109,6 @@ def repeated_text(found: dict[str, Any]) -> Iterator[str]:
         yield (f"  {each['arm']}, {shown.name}: {shown.number(each['bundle'])}, {change}")
 
 
-def explanation_text(document: dict[str, Any], top: int) -> Iterator[str]:
-    for arm in document["arms"]:
-        total = arm["uncached_tokens"]
-        yield f"{arm['name']} [{document['source']}]: {total:,} uncached tokens in all"
-        for cause in arm["causes"]:
-            yield f"  {cause['tokens']:>12,}  {cause['tokens'] / total:6.1%}  {cause['cause']}"
-        if share := arm["fixed_prefix_share"]:
-            yield f"  The tools and system prompt are {share:.1%} of the prompt tokens."
-        for found in sorted(arm["breaks"], key=lambda found: -found["tokens"])[:top]:
-            where = f" in message {found['message']} ({found['role']})" if found["role"] else ""
-            yield (
-                f"  {found['task']}, call {found['call']}: {found['cause']}{where}, "
-                f"{found['tokens']:,} tokens"
-            )
-            for label, key in (("after", "before"), ("was", "was"), ("now", "after")):
-                if found[key] is not None:
-                    yield f"    {label:>5} {found[key]!r}"
-        yield from _rest(arm["breaks"], top, "breaks")
-        for fact in arm["lost_facts"][:top]:
-            yield (
-                f"  {fact['task']}: {fact['fact']!r} was dropped at call {fact['dropped']} "
-                f"and used at call {fact['used']}"
-            )
-        yield from _rest(arm["lost_facts"], top, "lost facts")
-        yield ""
-    for spike in sorted(document["provider_spikes"], key=lambda s: -s["uncached_tokens"])[:top]:
-        yield (
-            f"{spike['task']}, call {spike['call']}: the provider reported "
-            f"{spike['uncached_tokens']:,} uncached tokens, for {spike['growth']:,} new ones"
-        )
-    yield from _rest(document["provider_spikes"], top, "spikes")
-    yield from (f"Warning: {warning}" for warning in document["warnings"])
-    yield from (f"Note: {note}" for note in document["notes"])
-
-
-def _rest(items: list[Any], top: int, what: str) -> Iterator[str]:
-    if len(items) > top:
-        yield f"  ... and {counted(len(items) - top, 'more ' + what)}: see --top or --json."
-
-
 def about_marks(arm: Arm) -> Iterator[str]:
     by_label = defaultdict(list)
     for each in arm["marks"]:
@@ -162,20 +123,24 @@ def about_marks(arm: Arm) -> Iterator[str]:
         )
 
 
-def about_models(models: list[dict[str, Any]], prices: Prices | None) -> Caveats:
-    if not models[1:]:
-        return {"notes": [], "warnings": []}
-    notes, usual = [], models[0]["model"]
-    for each in models:
+def about_models(models: list[dict[str, Any]], prices: Prices | None, proxied: bool) -> Caveats:
+    notes, warnings = [], []
+    for each in models if models[1:] else ():
         known = (key for key in COUNTS if each[key] is not None)
         figures = [f"{each[key]:,.0f} {key.replace('_', ' ')}" for key in known]
         figures += [] if each["cost"] is None else [f"a cost of {each['cost']:,.6g}"]
         notes.append(
             f"{each['model']} answered {counted(each['calls'], 'calls')}: {', '.join(figures)}."
         )
-    unpriced = [each["model"] for each in models if prices and not prices.of(each["model"], usual)]
-    warning = (
-        f"The prices are taken as those of {usual}. There are none for {', '.join(unpriced)}, so "
-        "the whole cost is unknown. A price table takes them under 'models'."
-    )
-    return {"notes": notes, "warnings": [warning] if unpriced else []}
+    names = [each["model"] for each in models]
+    if prices and not prices.listed:
+        if unpriced := [name for name in names if proxied and not prices.of(name, names[0])]:
+            warnings.append(
+                f"The prices are taken as those of {names[0]}. There are none for "
+                f"{', '.join(unpriced)}, so the whole cost is unknown. A price table takes them "
+                "under 'models'."
+            )
+    elif unlisted := [name for name in names if not listed_prices([name])]:
+        # Someone who records a server of their own expects no bill.
+        (notes if proxied and not prices else warnings).append(without_price(unlisted))
+    return {"notes": notes + [LIST_PRICES] * bool(prices and prices.listed), "warnings": warnings}

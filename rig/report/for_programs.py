@@ -9,7 +9,7 @@ from rig.core.errors import BadInput
 from rig.core.files import PRIVATE, write_whole
 from rig.record.bundles import folder_of
 from rig.record.clean import Clean
-from rig.record.prices import Prices, load_prices
+from rig.record.prices import Prices, listed_prices, load_prices
 from rig.record.profile import Profile, load_profile
 from rig.record.reader import Record
 from rig.record.schema import Call
@@ -39,6 +39,8 @@ class Results:
         self._record = record
         self._folders = folders
         self._prices = prices or (Prices(**stored.prices) if stored.prices else None)
+        if not self._prices and stored.proxied:
+            self._prices = listed_prices([stored.study["model"]])
         self._profile = profile or (Profile(**stored.profile) if stored.profile else None)
         self.summary: Summary = summarize(record, baseline, intervals, self._prices, self._profile)
         """The document that `--json` prints."""

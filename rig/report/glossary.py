@@ -31,8 +31,10 @@ def title(summary: Summary) -> str:
     return f"{named} against {summary['baseline']}, on {summary['model']}"
 
 
-def describe_policy(text: str) -> str:
+def describe_policy(text: str, own_provider: bool = False) -> str:
     """A built-in policy's own first line, with the values of its settings filled in."""
+    if own_provider and text == "eager":
+        return "This is your agent as it ran."
     return " Then: ".join(map(_describe_link, links(text)))
 
 

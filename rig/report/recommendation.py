@@ -150,7 +150,9 @@ def _load(summary: Summary, record: Record) -> str:
     layout: dict[str, Any] = setup.details.get("layout", {}) if setup else {}
     agents = summary["concurrency"]
     kind = CACHE_KINDS.get(frozenset(layout.get("groups", ())), "a hybrid")
-    if hosted := layout.get("hosted"):
+    if record.manifest.own_provider:
+        cache = "the cache of the logs' own provider"
+    elif hosted := layout.get("hosted"):
         cache = f"a provider's cache that expires after {hosted['expiry_s']:g} s"
     elif layout.get("caching") is False:
         cache = "no prefix cache"

@@ -77,7 +77,7 @@ def _twins(summary: Summary) -> Check:
 
 
 def _provider(summary: Summary, record: Record, rows: Sequence[Row]) -> Iterator[Check]:
-    if not summary["recordings"]:
+    if not summary["recordings"] or record.manifest.own_provider:
         return
     name, first = "The provider's totals against the rig's", record.manifest.arms[0].name
     notes, warnings = beside_provider(record, [row for row in rows if row["arm"] == first])

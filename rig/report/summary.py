@@ -58,7 +58,7 @@ def summarize(
         add_margins(described, contrasts, profile, manifest.loads[0].concurrency > 1)
     found = caveats(record, loads, profile)
     models = by_model(record, prices)
-    several = about_models(models, prices)
+    several = about_models(models, prices, manifest.proxied)
     found["notes"] += several["notes"]
     found["warnings"] += several["warnings"]
     if intervals == "bootstrap":
@@ -75,6 +75,7 @@ def summarize(
         "models": models,
         "engine": manifest.setup.conditions["engine"] if manifest.setup else None,
         "source": manifest.source,
+        "own_provider": manifest.own_provider,
         "fingerprint": manifest.fingerprint,
         "prices": prices.model_dump() if prices else None,
         "profile": profile.model_dump() if profile else None,

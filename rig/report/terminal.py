@@ -38,7 +38,7 @@ def print_report(summary: Summary) -> None:
             answer["arm"],
             summary["baseline"],
         ):
-            say(f"  {arm['name']}: {describe_policy(arm['policy'])}")
+            say(f"  {arm['name']}: {describe_policy(arm['policy'], summary['own_provider'])}")
     if "ranking" in found:
         print_table(console, found["ranking"], words="Arm")
         say(f"* No other arm is both cheaper and smaller at its peak. [{summary['source']}]")

@@ -1,4 +1,4 @@
-"""Splits each call's uncached tokens by cause."""
+"""Splits each call's uncached tokens by cause, where the rig has the model's tokenizer."""
 
 import json
 import re
@@ -14,18 +14,13 @@ from rig.cache.unbounded import PrefixTree, unbounded
 from rig.core.arrays import Ids, common_prefix
 from rig.core.messages import Exchange, Message, same_start
 from rig.record.schema import Call
+from rig.results.changes import POLICY, SYSTEM, TOOLS
+from rig.results.losses import NEW, POLICY_CALL, ROUNDING, SALT
 from rig.tokens.tokenizer import Tokenizer
 
-NEW = "new text"
-ROUNDING = "block rounding"
 NOT_KEPT = "no place to resume was kept"
-POLICY = "policy edit"
-POLICY_CALL = "policy's own call"
-SYSTEM = "system prompt changed"
-TOOLS = "tool list changed"
 TEMPLATE = "chat template"
 EVICTION = "eviction or expiry"
-SALT = "cache salt changed"
 NO_CACHING = "prefix caching is off"
 TOKENS = "tokens changed"
 SHOWN_TOKENS = 16

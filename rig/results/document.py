@@ -162,6 +162,8 @@ class Summary(Point, Caveats):
     """In a proxy's recording: the totals of each."""
     engine: str | None
     source: Source
+    own_provider: bool
+    """Whether the unedited history has the counts of the logs' own provider."""
     fingerprint: str
     prices: dict[str, Any] | None
     profile: dict[str, Any] | None

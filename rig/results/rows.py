@@ -89,7 +89,7 @@ def attempt_rows(
             vars(attempt)
             | _totals(attempt, calls)
             | (_estimates(attempt, calls, profile) if profile else {})
-            | (prices.bill(calls, record.manifest.study["model"]) if prices else {})
+            | (prices.bill(calls, record.manifest.priced_model) if prices else {})
             | {
                 "repo": repos.get(attempt.task, attempt.task),
                 "original": originals.get(attempt.task) or attempt.task,
@@ -219,7 +219,9 @@ def _totals(attempt: Attempt, calls: Sequence[Call]) -> Fields:
         "output_tokens": output,
         "computed_tokens": prompt - cached + output,
         "text_tokens": text,
-        "peak_prompt_tokens": max((call.prompt_tokens or 0 for call in calls), default=0),
+        "peak_prompt_tokens": max(
+            (c.prompt_tokens or 0 for c in calls if c.kind != "aside"), default=0
+        ),
         "policy_calls": sum(call.kind == "policy" for call in calls),
         "answered_calls": sum(not call.error for call in calls),
         "first_tokens_s": _sum(call.first_token_s for call in calls if not call.error),

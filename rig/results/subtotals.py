@@ -50,15 +50,21 @@ def _uncached(call: Call) -> int:
 
 
 def by_model(record: Record, prices: Prices | None) -> list[dict[str, Any]]:
-    """The one that served most comes first."""
-    usual, calls_of = record.manifest.study["model"], defaultdict(list)
-    for attempt in record.attempts if record.manifest.proxied else ():
-        for call in record.calls[attempt.attempt_id] if attempt.valid else ():
-            calls_of[call.model].append(call)
+    """Of a provider's calls in the first arm. The model that served most comes first."""
+    manifest, calls_of = record.manifest, defaultdict(list)
+    usual, first = manifest.study["model"], (manifest.arms[0].name, manifest.loads[0])
+    for attempt in record.attempts if manifest.proxied or manifest.own_provider else ():
+        if attempt.valid and (attempt.arm, attempt.load) == first:
+            for call in record.calls[attempt.attempt_id]:
+                calls_of[call.model or usual].append(call)
     return [
         {"model": model, "calls": len(calls)}
         | {key: total(np.array([getattr(call, key) for call in calls], float)) for key in COUNTS}
-        | {"cost": total(np.array([prices.bill(calls, usual)["cost"]])) if prices else None}
+        | {
+            "cost": total(np.array([prices.bill(calls, manifest.priced_model)["cost"]]))
+            if prices
+            else None
+        }
         for model, calls in sorted(calls_of.items(), key=lambda each: each[0] != usual)
     ]
 

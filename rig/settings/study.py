@@ -90,6 +90,8 @@ class EngineSettings(Section):
     blocks: Annotated[int, Field(ge=2, le=10_000_000)] | None = None
     hosted: HostedSettings | None = None
     version: str | None = None
+    own_provider: bool | None = None
+    """Whether a prediction is about the provider that the logs were made with."""
 
     @field_validator("hosted", mode="before")
     @classmethod

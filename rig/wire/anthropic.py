@@ -5,9 +5,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from rig.core.messages import Message, Usage
+from rig.core.ids import digest
+from rig.core.messages import Aside, Message, Options, Usage
 from rig.wire.base import Piece, Wire
 from rig.wire.parts import (
+    BILLING,
     DELETED,
     Gaps,
     Json,
@@ -23,6 +25,7 @@ from rig.wire.parts import (
 
 THOUGHTS = ("thinking", "redacted_thinking")
 DROPPED = "input_transformations"
+KEPT = ("id", "model", "diagnostics", DROPPED)  # of a stream's events
 DELTAS = ("text", "thinking", "signature", "partial_json")
 
 
@@ -165,22 +168,26 @@ class Anthropic(Wire):
         usage = response.get("usage") or {}
         # A compaction on the server is paid for too, and is counted only among the iterations.
         parts = [usage, *(i for i in usage.get("iterations") or () if i["type"] == "compaction")]
+        reason = (response.get("diagnostics") or {}).get("cache_miss_reason") or {}
+        return _summed(parts, reason.get("type"))
 
-        def total(name: str) -> int | None:
-            known = [n for part in parts if (n := count(part, f"{name}_tokens")) is not None]
-            return sum(known) if known else None
-
-        if (fresh := total("input")) is None:
-            return None
-        read, written = total("cache_read_input"), total("cache_creation_input")
-        return Usage(fresh + (written or 0) + (read or 0), read, total("output"), written)
+    def options(self, body: Json, pieces: list[Piece]) -> Options:
+        effort = [body.get("thinking"), (body.get("output_config") or {}).get("effort")]
+        system = (block.get("text") or "" for block in blocks_of(body.get("system")))
+        header = next((text for text in system if text.startswith(BILLING)), None)
+        found = super().options(body, pieces)
+        return replace(
+            found,
+            effort=json.dumps(effort) if any(effort) else None,
+            header=header and digest(header),
+        )
 
     def assembled(self, events: Iterable[Json]) -> Json:
         response: Json = {"usage": {}}
         blocks: dict[int, Json] = {}
         for event in events:
             about = event.get("message") or event
-            response |= {key: about[key] for key in ("id", "model", DROPPED) if about.get(key)}
+            response |= {key: about[key] for key in KEPT if about.get(key)}
             usage = about.get("usage") or {}
             response["usage"] |= {key: value for key, value in usage.items() if value is not None}
             if event.get("type") == "content_block_start":
@@ -208,6 +215,37 @@ class Anthropic(Wire):
     def held_history(self, body: Json) -> str | None:
         earlier = (body.get("thread") or {}).get("previous_message_id")
         return str(earlier) if earlier else None
+
+
+def _summed(parts: list[Json], miss_reason: str | None = None) -> Usage | None:
+    def total(name: str, within: Iterable[Json] = parts) -> int | None:
+        known = [n for part in within if (n := count(part, name)) is not None]
+        return sum(known) if known else None
+
+    if (fresh := total("input_tokens")) is None:
+        return None
+    read, written = total("cache_read_input_tokens"), total("cache_creation_input_tokens")
+    long = total("ephemeral_1h_input_tokens", [part.get("cache_creation") or {} for part in parts])
+    prompt = fresh + (written or 0) + (read or 0)
+    long = long and min(long, written or 0)
+    return Usage(prompt, read, total("output_tokens"), written, long, miss_reason)
+
+
+def model_of(response: Json) -> str | None:
+    """A fast model has its own prices and its own cache, and so counts as another."""
+    fast = (response.get("usage") or {}).get("speed") == "fast"
+    return response.get("model") and f"{response['model']}{' (fast)' * fast}"
+
+
+def advisors(response: Json, at_s: float | None) -> list[Aside]:
+    """The calls of other models that a reply consulted. Its own counts leave them out."""
+    parts = enumerate((response.get("usage") or {}).get("iterations") or ())
+    name = response.get("id")
+    return [
+        Aside(usage, part.get("model"), at_s, name and f"{name}, advisor {number}")
+        for number, part in parts
+        if part["type"] == "advisor_message" and (usage := _summed([part]))
+    ]
 
 
 def has_thinking(body: Json) -> bool:

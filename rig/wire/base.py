@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass, field
 from typing import Any
 
-from rig.core.messages import Message, Tools, Usage
+from rig.core.messages import Message, Options, Tools, Usage
 from rig.wire.parts import DELETED, Gaps, Json, marks_of
 
 SOURCE = "_source"  # a message's place in the body. It follows the message through a policy
+LIFETIMES_S = {"5m": 300, "30m": 1800, "1h": 3600, "12h": 43200, "24h": 86400}
 
 
 @dataclass
@@ -85,6 +86,23 @@ class Wire(ABC):
     @abstractmethod
     def question(self, body: Json, max_tokens: int) -> Json:
         """The same request, to be answered at once and in prose."""
+
+    def options(self, body: Json, pieces: list[Piece]) -> Options:
+        marks = [marks_of(self.raw_tools(body)), *map(self.marks, pieces)]
+        marks[-1] = marks[-1] or marks_of([body])  # this asks for one at the end of the prompt
+        roles = [piece.message["role"] for piece in pieces]
+        # A client leaves those before the first reply where they are, and moves the others along.
+        opening = roles.index("assistant") if "assistant" in roles else len(roles) - 1
+        places = [i if i <= opening else i - len(marks) for i, mark in enumerate(marks) if mark]
+        asked = body.get("prompt_cache_options") or {}
+        named = {key: value for mark in marks for key, value in mark.items()}
+        if "prompt_cache_breakpoint" in named and asked.get("mode") != "explicit":
+            places.append(-1)
+        lifetime = asked.get("ttl") or body.get("prompt_cache_retention")
+        if control := named.get("cache_control"):
+            lifetime = control.get("ttl", "5m")
+        effort = body.get("reasoning_effort") or (body.get("reasoning") or {}).get("effort")
+        return Options(effort, tuple(places) or None, LIFETIMES_S.get(str(lifetime)))
 
     def held_history(self, body: Json) -> str | None:
         """For a request that leaves its history on the server, the id that it goes on from."""

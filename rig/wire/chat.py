@@ -54,7 +54,10 @@ def openai_usage(usage: Any) -> Usage | None:
     for name in ("prompt_cache_hit_tokens", "cache_read_input_tokens", "cached_tokens"):
         cached = count(usage, name) if cached is None else cached
     written = count(usage, "cache_creation_input_tokens") if written is None else written
-    return Usage(prompt, cached, count(usage, "completion_tokens"), written)
+    written = count(details, "cache_creation_tokens") if written is None else written
+    lifetimes = details.get("cache_creation_token_details") or usage.get("cache_creation") or {}
+    long = min(count(lifetimes, "ephemeral_1h_input_tokens") or 0, written or 0)
+    return Usage(prompt, cached, count(usage, "completion_tokens"), written, long or None)
 
 
 class Chat(Wire):

@@ -1,6 +1,5 @@
 """Calibrating, and predicting with a profile."""
 
-import json
 import runpy
 from pathlib import Path
 from types import SimpleNamespace
@@ -60,10 +59,12 @@ def test_it_warns_outside_what_was_measured(cli, tiny, profile):
     assert "one request at a time" in crowded.err
 
 
-def test_thrifty_gets_the_measured_ratio(cli, recordings, profile):
-    cli("predict", *recordings, "--policy", "thrifty", *profile, "--out", "run")
-    settings = json.loads(Path("run/manifest.json").read_text())["arms"][1]["settings"]
-    assert settings["ratio"] == pytest.approx(129e-6 / (1e-3 + 129e-6), rel=0.01)
+def test_a_policy_is_told_the_measured_price_of_a_hit(cli, recordings, profile):
+    Path("mine.py").write_text(
+        "def told(history):\n    print(history.cache.outlook(history).ratio)\n    return history"
+    )
+    told = cli("predict", *recordings, "--policy", "mine.py:told", *profile).err.split()[0]
+    assert float(told) == pytest.approx(129e-6 / (1e-3 + 129e-6), rel=0.01)
 
 
 def test_a_dry_run_says_how_long_the_night_takes(cli, study, profile):

@@ -8,8 +8,7 @@ import pytest
 
 from rig.core.errors import BadInput
 from rig.core.messages import Usage
-from rig.logs.builder import RESTARTED, SHRANK
-from rig.logs.load import load_recordings
+from rig.logs.load import RESTARTED, load_recordings
 
 START_S = 1_800_000_000
 REWOUND = "messages that were rewound, left out"
@@ -347,11 +346,6 @@ def test_gemini_resumes_rewinds_and_compresses(load, form):
     )
     assert prompts(found) == [["Task"], ["Task", "A", "More"], ["Summary", "Got it", "Last"]]
     assert (found.gaps[RESTARTED], found.gaps[REWOUND]) == (1, 2)
-
-
-def test_a_summary_that_the_log_does_not_show_is_noticed(load):
-    messages = [user("u", "Task"), gemini("A", prompt=9000), user("v", "More"), gemini("B")]
-    assert load(HEADER | {"messages": messages}).gaps[SHRANK] == 1
 
 
 def test_a_folder_of_gemini_chats_counts_each_call_once(tmp_path):

@@ -214,10 +214,11 @@ def test_a_sub_agent_is_a_conversation_of_its_own_and_is_charged(tmp_path, predi
 
 def test_a_missing_system_prompt_is_estimated_and_the_providers_totals_are_shown(tmp_path, smol):
     path = saved(tmp_path / "s.jsonl", claude(4, prefix=9000))
-    summary = rig.predict(path, policies=["compact"]).summary
+    on_vllm = {"engine.block_size": 16}
+    summary = rig.predict(path, policies=["compact"], settings=on_vllm).summary
     assert 36_020 < summary["arms"][0]["prompt_tokens"] < 36_500
     assert "36,020 prompt tokens" in str(summary["notes"])
-    bare = rig.predict(path, settings={"protocol.estimate_prefix": False}).summary
+    bare = rig.predict(path, settings=on_vllm | {"protocol.estimate_prefix": False}).summary
     assert "of the provider's" in str(bare["warnings"])
 
 

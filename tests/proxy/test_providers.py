@@ -244,7 +244,7 @@ def test_a_prediction_counts_the_thinking_that_an_edit_loses(cli, smol):
     # The first reply comes before every edit, and the twelfth is in no prompt.
     assert (eager["lost_thinking_tokens"], masked["lost_thinking_tokens"]) == (
         0,
-        pytest.approx(10 * 201, abs=10),
+        pytest.approx(10 * 151, abs=10),  # at four characters a token
     )
     assert eager["peak_prompt_tokens"] - masked["peak_prompt_tokens"] > 5 * 200
     assert "binds its thinking" in str(ran.json["notes"])
@@ -256,6 +256,6 @@ def test_a_prediction_counts_the_thinking_that_an_edit_loses(cli, smol):
         == masked["uncached_tokens"]
     )
     hosted = predicted(CLAUDE, "--model", smol, "--hosted", "explicit-5m").arms["mask-5"]
-    assert hosted["lost_thinking_tokens"] == masked["lost_thinking_tokens"]
+    assert hosted["lost_thinking_tokens"] == pytest.approx(10 * 201, abs=10)
     for other in (predicted("claude-sonnet-4-5"), predicted(CLAUDE, "--model", smol)):
         assert other.arms["mask-5"]["lost_thinking_tokens"] is None

@@ -158,11 +158,14 @@ def test_its_profile_gives_the_same_times(cli, second):
 @pytest.mark.parametrize("folder", ["packed", "replay-stopped"])
 def test_its_runs_go_on_since_their_policies_behave_the_same(cli, second, smol, folder):
     before = Path(folder, "attempts.jsonl").read_text()
+    changed = "thrifty:keep=1,ratio=0.3"  # its version 2 sees the cache
     with FakeVllm(smol) as server:
-        ran = cli(
-            *SECOND[folder]["command"].replace("URL", server.url).split(), "--out", folder, "--json"
-        )
-    assert_holds(ran.arms, SECOND[folder]["finished"])
+        command = SECOND[folder]["command"].replace("URL", server.url) + f" --out {folder} --json"
+        if changed in command:
+            assert "code or settings changed" in cli(*command.split()).err
+        ran = cli(*command.replace(f"--policy {changed}", "").split())
+    finished = {name: arm for name, arm in SECOND[folder]["finished"].items() if name != changed}
+    assert_holds({name: ran.arms[name] for name in finished}, finished)
     after = Path(folder, "attempts.jsonl").read_text()
     assert after.startswith(before) and (after != before) == ("stopped" in folder)
 

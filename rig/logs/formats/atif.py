@@ -3,7 +3,7 @@
 from pathlib import PurePath
 from typing import Any
 
-from rig.logs.builder import RESTARTED, Builder, time_of
+from rig.logs.builder import Builder, time_of
 from rig.logs.formats import Document
 from rig.logs.trace import Trace
 from rig.wire.chat import openai_usage
@@ -19,6 +19,7 @@ def read_atif(data: dict[str, Any]) -> list[Trace]:
         results = (step.get("observation") or {}).get("results") or []
         refs = [ref for result in results for ref in result.get("subagent_trajectory_ref") or ()]
         replaces = ((step.get("extra") or {}).get("context_management") or {}).get("boundary")
+        log.answered_by(step.get("model_name") or (data.get("agent") or {}).get("model_name"))
         if replaces != "replace":
             _add_step(log, step, results)
         for ref in refs:
@@ -33,9 +34,7 @@ def read_atif(data: dict[str, Any]) -> list[Trace]:
     for child in embedded.values():  # no step says when these ran
         for trace in read_atif(child):
             log.add_child(trace)
-    log.gaps[RESTARTED] += bool(data.get("continued_trajectory_ref"))
     for log in logs:
-        log.answered_by((data.get("agent") or {}).get("model_name"))
         log.trace.tools = (data.get("agent") or {}).get("tool_definitions") or None
     return [log.finish() for log in logs]
 
@@ -56,6 +55,7 @@ def _add_step(log: Builder, step: Step, results: list[Step]) -> None:
         made = 1 if step.get("llm_call_count") is None else step["llm_call_count"]
         log.gaps["calls that share a step with another, not counted"] += max(0, made - 1)
         usage = openai_usage(step.get("metrics")) if made == 1 else None
+        log.trace.after_summary |= bool(step.get("is_copied_context"))
         log.reply(message, usage, is_call=made > 0 and not step.get("is_copied_context"))
     for result in results:
         output = text_of(result.get("content"), log.gaps)
@@ -68,7 +68,7 @@ def _add_step(log: Builder, step: Step, results: list[Step]) -> None:
 def _after_compaction(before: Builder, step: Step, results: list[Step]) -> Builder:
     """The system prompt stays, and the step's observation takes the place of all the rest."""
     log = Builder()
-    log.gaps[RESTARTED] += 1
+    log.trace.after_summary = True
     for message in before.trace.messages[:1]:
         if message["role"] == "system":
             log.say("system", message["content"])

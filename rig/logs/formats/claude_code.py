@@ -4,11 +4,12 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from rig.logs.builder import RESTARTED, Builder, time_of
+from rig.core.messages import Options
+from rig.logs.builder import Builder, time_of
 from rig.logs.formats import Lines, any_object_has
 from rig.logs.trace import Trace
 from rig.wire import ANTHROPIC
-from rig.wire.anthropic import blocks_of, read_reply
+from rig.wire.anthropic import advisors, blocks_of, model_of, read_reply
 from rig.wire.parts import text_of
 
 Event = dict[str, Any]
@@ -26,9 +27,12 @@ class ClaudeCode:
         owner, data = self._owner(event), event.get("data")
         if event.get("type") == "progress" and data and data.get("type") == "agent_progress":
             self._quoted.setdefault(data["agentId"], ClaudeCode()).feed(data["message"])
+        event.pop("data", None)
         if event.get("type") in ("user", "assistant"):
-            blocks = blocks_of(event["message"]["content"])
-            event["parts"] = [{**block, "type": block["type"]} for block in blocks]
+            event["parts"] = [b for b in blocks_of(event["message"]["content"]) if b["type"]]
+            # It repeats the result, and takes much memory. Only the sub-agent's id is needed.
+            result = event.pop("toolUseResult", None)
+            event["started"] = isinstance(result, dict) and result.get("agentId")
         elif isinstance(event.get("message"), dict) and "role" in event["message"]:
             raise ValueError(f"a message's line has the unknown type {event.get('type')!r}")
         if event.get("subtype") == "compact_boundary":
@@ -49,13 +53,18 @@ class ClaudeCode:
         return self._owners[event["uuid"]]
 
     def traces(self) -> Iterator[Trace]:
-        for number, agents in enumerate(self._parts):
+        traces = list(self._traces())
+        for log in self._quoted.values() if traces else ():  # no result names these sub-agents
+            traces[-1].asides += (each for trace in log.traces() for each in trace.all_as_asides())
+        return iter(traces)
+
+    def _traces(self) -> Iterator[Trace]:
+        for agents in self._parts:
             main = agents.pop(None)
             if not any("parts" in event for event in main):  # a sub-agent's own file
                 yield from (_conversation(events, {}) for events in agents.values())
                 continue
             trace = _conversation(main, agents)
-            trace.gaps[RESTARTED] += number > 0
             for _, (place, name) in trace.refers:
                 if log := self._quoted.pop(
                     name.removeprefix("agent-").removesuffix(".jsonl"), None
@@ -66,6 +75,11 @@ class ClaudeCode:
 
 def _conversation(events: list[Event], agents: Agents) -> Trace:
     log, reply_id = Builder(), None
+    log.trace.after_summary = any(e.get("subtype") == "compact_boundary" for e in events[:1])
+    # The last of a reply's lines has its final counts.
+    replies = {
+        e["message"].get("id") or e["uuid"]: e for e in events if e.get("type") == "assistant"
+    }
     waiting = sorted(filter(None, agents.values()), key=lambda theirs: theirs[0]["place"])
     for event in _main_line(events, log.gaps):
         message, log.now_s = event["message"], time_of(event.get("timestamp"))
@@ -75,7 +89,6 @@ def _conversation(events: list[Event], agents: Agents) -> Trace:
             log.gaps["messages that the client wrote in the model's name, left out"] += 1
         elif message.get("id") == reply_id and reply_id and log.last_reply:
             log.add_to_reply(read_reply(event["parts"], log.gaps))
-            log.trace.turns[-1].usage = ANTHROPIC.usage(message)
         else:
             while waiting and waiting[0][0]["place"] <= event["place"]:
                 log.add_child(_conversation(waiting.pop(0), {}))
@@ -83,13 +96,25 @@ def _conversation(events: list[Event], agents: Agents) -> Trace:
                 log.gaps["trajectories without their first message"] += 1
                 log.say("user", "")
             reply_id = message.get("id")
-            log.answered_by(message.get("model"))
-            log.reply(read_reply(event["parts"], log.gaps), ANTHROPIC.usage(message))
-            if len(reply_id or "") > 16:  # a gateway's may be a mere counter
-                log.trace.turns[-1].unique_id = reply_id
+            last = replies.pop(reply_id or event["uuid"], event)["message"]
+            log.answered_by(model_of(last))
+            log.options = Options(event["effort"]) if event.get("effort") else log.options
+            log.reply(read_reply(event["parts"], log.gaps), ANTHROPIC.usage(last))
+            log.trace.turns[-1].unique_id = _unique(reply_id)
+            log.trace.asides += advisors(last, log.now_s)
+        log.trace.project = log.trace.project or event.get("cwd")
     for theirs in waiting:
         log.add_child(_conversation(theirs, {}))
+    for event in replies.values():  # they were rewound, but had been paid for
+        message, log.now_s = event["message"], time_of(event.get("timestamp"))
+        log.model = model_of(message)
+        log.set_aside(ANTHROPIC.usage(message), _unique(message.get("id")))
+        log.trace.asides += advisors(message, log.now_s)
     return log.finish()
+
+
+def _unique(reply_id: str | None) -> str | None:
+    return reply_id if len(reply_id or "") > 16 else None  # a gateway's may be a mere counter
 
 
 def _main_line(events: list[Event], gaps: Counter[str]) -> list[Event]:
@@ -129,11 +154,16 @@ def _add_user(log: Builder, event: Event, agents: Agents) -> None:
             log.result(part["tool_use_id"], text, int(bool(part.get("is_error"))))
     if said := [part for part in event["parts"] if part["type"] != "tool_result"]:
         log.say("user", text_of(said, log.gaps))
-    result = event.get("toolUseResult")
-    if isinstance(result, dict) and (agent := result.get("agentId")) and agent not in agents:
+    if (agent := event["started"]) and agent not in agents:
         name = f"agent-{agent}.jsonl"
         places = [f"{event.get('sessionId')}/subagents/{name}", name]
         log.trace.refers.append((len(log.trace.turns), places))
 
 
-FORMAT = Lines(any_object_has("uuid", "type"), ClaudeCode)
+def _claims(values: list[Any]) -> bool:
+    """Qwen Code's lines are much the same, but their messages have parts."""
+    messages = [value.get("message") for value in values if isinstance(value, dict)]
+    return any_object_has("uuid", "type")(values) and not any_object_has("parts")(messages)
+
+
+FORMAT = Lines(_claims, ClaudeCode)

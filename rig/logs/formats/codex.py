@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from rig.core.ids import digest
-from rig.core.messages import Usage
-from rig.logs.builder import RESTARTED, Builder, time_of
+from rig.core.messages import Options, Usage
+from rig.logs.builder import Builder, time_of
 from rig.logs.formats import Lines, any_object_has
 from rig.logs.trace import Trace
 from rig.wire import RESPONSES
@@ -31,6 +31,7 @@ class Codex:
         self._instructions = ""
         self._undone = 0
         self._first_session: str | None = None
+        self._project: str | None = None
 
     def feed(self, event: Event) -> None:
         kind, payload = event["type"], event["payload"]
@@ -38,12 +39,15 @@ class Codex:
             stated = (payload.get("base_instructions") or {}).get("text")
             self._instructions = self._instructions or stated or payload.get("instructions") or ""
             self._first_session = payload.get("forked_from_id") or payload.get("id")
+            self._project = payload.get("cwd")
         elif payload.get("type") == "thread_rolled_back":
             starts = [i for i, each in enumerate(self._events) if _begins_turn(each)]
             if undone := starts[len(starts) - min(payload["num_turns"], len(starts)) :]:
-                del self._events[undone[0] :]
+                # Their counts stay, since they were paid for.
+                kept = filter(_is_count, self._events[undone[0] :])
+                self._events[undone[0] :] = [each | {"undone": True} for each in kept]
                 self._undone += len(undone)
-        else:
+        elif kind != "event_msg" or _is_count(event):
             if kind == "response_item":
                 read_item(payload, None)  # so that a line of a wrong shape is named
             self._events.append(event)
@@ -56,7 +60,11 @@ class Codex:
             payload, log.now_s = event["payload"], time_of(event.get("timestamp"))
             if event["type"] == "compacted":
                 yield log.finish()
-                log = self._after_compaction(payload)
+                log = self._after_compaction(log, payload)
+            elif event["type"] == "turn_context":
+                mode = (payload.get("collaboration_mode") or {}).get("settings") or {}
+                log.options = Options(payload.get("effort") or mode.get("reasoning_effort"))
+                log.answered_by(payload.get("model"))
             elif event["type"] == "response_item":
                 before = len(log.trace.turns)
                 _add_item(log, payload)
@@ -65,15 +73,19 @@ class Codex:
                     turn.unique_id = (known := total or payload.get("call_id")) and self._id_of(
                         [known, before]
                     )
-            elif payload.get("type") == "token_count" and (info := payload.get("info")):
-                repeated, total, last = info == total, info, info["last_token_usage"]
+            elif _is_count(event) and not _same_totals(info := payload["info"], total):
+                total, last = info, info["last_token_usage"]
                 # Older releases write each count before its reply, as the first call's shows.
                 early |= not replied and last == info.get("total_token_usage")
-                if early and not repeated:
+                latest = log.trace.turns[-1] if log.trace.turns else None
+                if event.get("undone") or (not early and (not latest or latest.usage)):
+                    log.set_aside(_usage(last), self._id_of(info))
+                elif early:
+                    log.set_aside(pending)
                     pending = _usage(last)
-                elif log.trace.turns and not log.trace.turns[-1].usage and not repeated:
-                    log.trace.turns[-1].usage = _usage(last)
-                    log.trace.turns[-1].unique_id = self._id_of(info)
+                elif latest:
+                    latest.usage, latest.unique_id = _usage(last), self._id_of(info)
+        log.set_aside(pending)
         yield log.finish()
 
     def _id_of(self, counts: object) -> str | None:
@@ -82,19 +94,31 @@ class Codex:
 
     def _opened(self) -> Builder:
         log = Builder()
+        log.trace.project = self._project
         if self._instructions:
             log.say("system", self._instructions)
         return log
 
-    def _after_compaction(self, payload: Event) -> Builder:
+    def _after_compaction(self, before: Builder, payload: Event) -> Builder:
         log = self._opened()
-        log.gaps[RESTARTED] += 1
+        log.trace.after_summary, log.options = True, before.options
+        log.answered_by(before.model)
         for item in payload.get("replacement_history") or ():
             _add_item(log, item)
         log.trace.turns.clear()
         if not payload.get("replacement_history"):
             log.say("user", payload.get("message") or "")
         return log
+
+
+def _is_count(event: Event) -> bool:
+    return event["payload"].get("type") == "token_count" and bool(event["payload"].get("info"))
+
+
+def _same_totals(info: Event, before: Event | None) -> bool:
+    """Codex writes a count again when its limits change, and after a compaction."""
+    totals = info.get("total_token_usage")
+    return before is not None and (info == before or totals == before.get("total_token_usage", {}))
 
 
 def _begins_turn(event: Event) -> bool:
@@ -125,7 +149,9 @@ def _add_item(log: Builder, item: Event) -> None:
 def _usage(usage: Event) -> Usage | None:
     if (prompt := count(usage, "input_tokens")) is None:
         return None
-    return Usage(prompt, count(usage, "cached_input_tokens"), count(usage, "output_tokens"))
+    names = ("cached_input_tokens", "output_tokens", "cache_write_input_tokens")
+    cached, output, written = (count(usage, name) for name in names)
+    return Usage(prompt, cached, output, written)
 
 
 FORMAT = Lines(any_object_has("payload", "type"), Codex)

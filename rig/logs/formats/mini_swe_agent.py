@@ -1,8 +1,11 @@
 """mini-swe-agent's trajectories, which are also the rig's own."""
 
+from dataclasses import replace
 from typing import Any
 
-from rig.core.messages import Action, Message, Usage
+from pydantic import TypeAdapter
+
+from rig.core.messages import Action, Aside, Message, Options, Usage
 from rig.logs.builder import Builder, seconds_between, time_of
 from rig.logs.formats import Document
 from rig.logs.trace import Trace, Turn
@@ -11,12 +14,17 @@ from rig.wire.chat import clean_message
 from rig.wire.parts import count
 from rig.wire.responses import read_item, read_reply
 
+_BILLED = TypeAdapter(
+    tuple[list[tuple[Usage | None, str | None, float | None, Options]], list[Aside], bool]
+)
+
 
 def read_mini(data: dict[str, Any]) -> Trace:
     log, info = Builder(), data.get("info") or {}
     log.trace.tools, log.trace.preload = info.get("tools"), info.get("preload") or ""
     log.trace.id = data.get("instance_id") or ""
     log.trace.binds_thinking = bool(info.get("binds_thinking"))
+    log.answered_by(((info.get("config") or {}).get("model") or {}).get("model_name"))
     for raw in data["messages"]:
         if raw.get("role") != "exit":
             _add(log, raw)
@@ -24,6 +32,10 @@ def read_mini(data: dict[str, Any]) -> Trace:
         log.trace.turns = [Turn(int(history), reply) for history, reply in info["turns"]]
     for turn, pause_s in zip(log.trace.turns, info.get("pauses_s") or (), strict=False):
         turn.pause_s = seconds_between(0, pause_s)  # as a replay or a prediction stores them
+    if billed := info.get("billed"):
+        known, log.trace.asides, log.trace.after_summary = _BILLED.validate_python(billed)
+        for turn, facts in zip(log.trace.turns, known, strict=False):
+            turn.usage, turn.model, turn.at_s, turn.options = facts
     log.note_uncounted(count(info.get("model_stats") or {}, "api_calls"))
     trace = log.finish()
     for stored in data.get("conversations") or ():  # the rig's own have their sub-agents here
@@ -31,6 +43,13 @@ def read_mini(data: dict[str, Any]) -> Trace:
         other.name, other.parent = stored["name"], stored["parent"]
     trace.order = _order(trace, data.get("order") or [])
     return trace
+
+
+def billed_part(trace: Trace) -> Any:
+    """What a prediction's trajectory keeps of the provider's counts, to be predicted again."""
+    known = [(turn.usage, turn.model, turn.at_s, turn.options) for turn in trace.turns]
+    asides = [replace(aside, unique_id=None) for aside in trace.asides]
+    return _BILLED.dump_python((known, asides, trace.after_summary), mode="json")
 
 
 def _order(trace: Trace, stored: list[str]) -> list[str]:
@@ -64,6 +83,7 @@ def _read(
 ) -> tuple[Message, Message | None, Usage | None]:
     """A message of the history, and the reply and usage of the response that is kept with it."""
     if raw.get("object") == "response":
+        log.answered_by(raw.get("model"))
         return read_reply(raw["output"], log.gaps), None, RESPONSES.usage(raw)
     message = clean_message(raw, log.gaps) if "role" in raw else read_item(raw, log.gaps)
     if not isinstance(response, dict):

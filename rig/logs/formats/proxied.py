@@ -18,7 +18,7 @@ def read_proxied(folder: Path) -> list[Trace]:
         )
     gaps = Counter({"calls whose text the proxy could not read, left out": recorded.without_text})
     gaps["calls that the proxy could not write down, left out"] = unrecorded(folder)
-    return [log_of(requests, gaps)]
+    return [log_of(requests, gaps, recorded.asides)]
 
 
 FORMAT = Stored(

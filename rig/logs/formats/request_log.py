@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from rig.core.messages import Request
+from rig.core.messages import Aside, Request
 from rig.logs.builder import time_of
 from rig.logs.formats import Lines, any_object_has
 from rig.logs.formats.messages import unpacked
 from rig.logs.requests import log_of
 from rig.logs.trace import Trace
 from rig.wire import ANTHROPIC, RESPONSES, body_of, wire_of, wire_of_response
+from rig.wire.anthropic import advisors
 from rig.wire.chat import openai_usage
 
 Line = dict[str, Any]
@@ -83,6 +84,7 @@ class RequestLog:
     def __init__(self) -> None:
         self._requests: list[Request] = []
         self._gaps = Counter[str]()
+        self._asides: list[Aside] = []
         self._stored: dict[str, Line] = {}
         """What a server keeps under the id of a response, for a later request to go on from."""
 
@@ -98,6 +100,8 @@ class RequestLog:
             self._gaps["entries without a conversation's text, left out"] += 1
         elif (earlier := _goes_on_from(body)) and earlier not in self._stored:
             self._gaps["requests that go on from a response that the log lacks, left out"] += 1
+            if usage := wire_of_response(response).usage(response):
+                self._asides.append(Aside(usage, body.get("model")))
         else:
             self._add(line, body, self._of_messages(line, body, response))
 
@@ -112,24 +116,25 @@ class RequestLog:
         elif "thread" in body and "content" in response and "id" in response:
             reply = {"role": "assistant", "content": response["content"]}
             self._stored[response["id"]] = body | {wire.key: [*items, reply]}
-        messages = [piece.message for piece in wire.pieces(body, self._gaps)]
+        pieces = wire.pieces(body, self._gaps)
+        messages = [piece.message for piece in pieces]
         if messages[-1]["content"] == "redacted-by-litellm":
             raise ValueError("LiteLLM has left out the text (turn_off_message_logging)")
         if any("... (litellm_truncated" in message["content"] for message in messages):
             raise ValueError("LiteLLM has cut its text. Raise MAX_STRING_LENGTH_PROMPT_IN_DB")
         usage = answer.usage(response) or openai_usage(line.get("usage") or line)
-        return Request(
-            messages, wire.tools(body), reply=answer.reply(response, self._gaps), usage=usage
-        )
+        self._asides += advisors(response, time_of(line.get("startTime", line.get("timestamp"))))
+        said, options = answer.reply(response, self._gaps), wire.options(body, pieces)
+        return Request(messages, wire.tools(body), reply=said, usage=usage, options=options)
 
     def _add(self, line: Line, body: Line, request: Request) -> None:
         salt = None if body.get("cache_salt") is None else str(body["cache_salt"])
         sent_s = time_of(line.get("startTime", line.get("timestamp")))
-        model, end_s = str(body.get("model")), time_of(line.get("endTime"))
+        model, end_s = body.get("model") and str(body["model"]), time_of(line.get("endTime"))
         self._requests.append(replace(request, salt=salt, model=model, sent_s=sent_s, end_s=end_s))
 
     def traces(self) -> Iterator[Trace]:
-        yield log_of(self._requests, self._gaps)
+        yield log_of(self._requests, self._gaps, self._asides)
 
 
 def _goes_on_from(body: Line) -> str | None:

@@ -53,6 +53,7 @@ class Conversations(list[Conversation]):
         self.append(new)
         seconds, errors = self.shared.caps.max_seconds, (ValueError, ContextOverflow)
         new.view = View(policy, self._services(new), preload, recording, seconds, errors)
+        new.view.foresight = self.shared.foresight()
         return new
 
     def _services(self, of: Conversation) -> AttemptServices:

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count, repeat
+from typing import Protocol
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from rig.core.terminal import plain
 from rig.measure.call.sender import Kind, Sender
 from rig.measure.call.stand_ins import OtherAgent, StandIns
 from rig.measure.engines.base import Reply
+from rig.policies.foresight import Foresight, ProviderForesight
 from rig.policies.guard import OutOfTime
 from rig.policies.view import View
 from rig.settings.study import AgentSettings
@@ -21,6 +24,15 @@ from rig.wire.thinking import BoundThinking
 
 HUNG = "the policy itself ran past agent.max_seconds, and the attempt was ended"
 ANY_TOKEN = np.zeros(1, np.int32)  # a call writes at least one, and a last token is never cached
+
+
+class Provider(Protocol):
+    """Where a prediction is about the logs' own provider, that answers in the engine's place."""
+
+    unlost_hits: list[int]
+    """What each call would have hit, had no cache been taken from it on purpose."""
+
+    def answer(self, sent: Exchange, kind: Kind) -> Reply: ...
 
 
 @dataclass
@@ -38,6 +50,9 @@ class Shared:
     check_caps: Callable[[], None] = lambda: None
     save_file: Callable[[str, str], str] = lambda name, _: f"/rig/{name}"
     """With fixed turns nobody reads a saved file, so only its path matters."""
+    foresight: Callable[[], Foresight] = ProviderForesight
+    """Makes a conversation's `history.cache`."""
+    provider: Provider | None = None
     other_agent: OtherAgent | None = None
     exchanges: list[Exchange] = field(default_factory=list)
     flags: set[str] = field(default_factory=set)
@@ -98,7 +113,7 @@ class Conversation:
         if not (sent := self._through_policy(history, actions, tools, pause_s)):
             return None
         sent.reply = reply
-        return self._answered(self.extend(sent, *self.shared.tokenizer.ids_of(sent)))
+        return self._answered(self.send_fixed(sent))
 
     def as_recorded(self, request: Request) -> None:
         """A request of a log, which no policy touches."""
@@ -107,8 +122,7 @@ class Conversation:
         sent.salt += digest(request.salt) if request.salt else ""
         sent.prompt_ids, sent.output_ids = request.prompt_ids, request.output_ids
         sent.hashed = request.hashed
-        prompt, reply = self.shared.tokenizer.ids_of(sent)
-        self.extend(sent, prompt, reply, reply_known=bool(len(reply)))
+        self.send_fixed(sent, reply_known=bool(request.reply or request.output_ids or sent.hashed))
 
     def note(
         self, prompt: list[Message] | None, tools: Tools, reply: Message | None = None
@@ -118,15 +132,22 @@ class Conversation:
         self.shared.exchanges.append(Exchange(prompt, tools, reply, salt=salt, conversation=name))
         return self.shared.exchanges[-1]
 
-    def extend(
+    def send_fixed(
         self,
         sent: Exchange,
-        prompt: Ids,
-        reply: Ids,
         kind: Kind = "agent",
+        reply: Ids | None = None,
         reply_known: bool = True,
     ) -> Reply:
-        shared, reply = self.shared, reply if len(reply) else ANY_TOKEN
+        """A request whose reply is given, in `sent` or as the tokens `reply`."""
+        shared = self.shared
+        if shared.provider:
+            return self.sender.send(partial(shared.provider.answer, sent, kind), kind)
+        if reply is None:
+            prompt, reply = shared.tokenizer.ids_of(sent)
+        else:
+            prompt = shared.tokenizer.prompt_ids(sent.prompt or [], sent.tools)
+        reply = reply if len(reply) else ANY_TOKEN
         if shared.other_agent:
             prompt = shared.other_agent.apply(prompt, sent.tools, shared.tokenizer)
         if self.sender.engine.writes_the_reply:

@@ -9,7 +9,7 @@ from rig.core.messages import MAIN, Message, Tools
 from rig.measure.engines.base import ContextOverflow, Engine, EngineFault, Reply
 from rig.record.schema import Call, Source
 
-Kind = Literal["agent", "policy", "setup"]
+Kind = Literal["agent", "policy", "setup", "aside"]
 
 
 @dataclass
@@ -39,16 +39,16 @@ class Sender:
     ) -> Reply:
         """Let the model answer. A policy's own call is answered in prose."""
         prose = kind == "policy"
-        return self._send(lambda: self.engine.chat(messages, tools, max_tokens, salt, prose), kind)
+        return self.send(lambda: self.engine.chat(messages, tools, max_tokens, salt, prose), kind)
 
     def extend(
         self, prompt: Ids, reply: Ids, salt: str, kind: Kind = "agent", reply_known: bool = True
     ) -> Reply:
         """Send a fixed turn. Where a log lacks the reply, one token stands in for it."""
         known = reply_known or self.source != "predicted"  # a real engine does write that token
-        return self._send(lambda: self.engine.extend(prompt, reply, salt), kind, known)
+        return self.send(lambda: self.engine.extend(prompt, reply, salt), kind, known)
 
-    def _send(self, request: Callable[[], Reply], kind: Kind, output_known: bool = True) -> Reply:
+    def send(self, request: Callable[[], Reply], kind: Kind, output_known: bool = True) -> Reply:
         start_s, self.engine.conversation = self.engine.clock.stamp(), self.conversation
         reply, error, tokens = None, None, None
         try:
@@ -77,6 +77,9 @@ class Sender:
                 finish_reason=reply.finish_reason if reply else None,
                 error=error,
                 written_tokens=reply.written_tokens if reply else None,
+                long_written_tokens=reply.long_written_tokens if reply else None,
+                model=reply.model if reply else None,
+                logged_s=reply.logged_s if reply else None,
                 conversation=self.conversation,
                 parent=self.parent,
                 mark=self.mark if kind == "agent" else None,

@@ -69,5 +69,5 @@ class AttemptServices:
         filler = np.append(lead, np.resize(tokenizer.encode(FILLERS[0]), max_tokens))[:max_tokens]
         text = tokenizer.decode(filler.tolist())
         sent = talk.note(prompt, talk.sent_tools, {"role": "assistant", "content": text})
-        talk.extend(sent, tokenizer.prompt_ids(prompt, sent.tools), filler, "policy")
+        talk.send_fixed(sent, "policy", filler)
         return text

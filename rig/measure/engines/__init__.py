@@ -15,6 +15,7 @@ ONLY_FOR = {
     "engine.blocks": "blocks is for rig predict and for vLLM.",
     "engine.version": "engine.version is for rig predict. A server tells its own.",
     "engine.hosted": "engine.hosted is for rig predict.",
+    "engine.own_provider": "engine.own_provider is for rig predict.",
     "protocol.blocks": "only rig predict sweeps blocks. Replay each size into a folder of its own.",
     "engine.random_weights": "random_weights is for the embedded engine.",
     "agent.force_tool_call": "agent.force_tool_call needs a server as engine.",

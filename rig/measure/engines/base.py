@@ -46,6 +46,9 @@ class Reply:
     token_ids: list[int] = field(default_factory=list)
     """What `extend` left in the cache behind the prompt."""
     written_tokens: int | None = None
+    long_written_tokens: int | None = None
+    model: str | None = None
+    logged_s: float | None = None
 
 
 @dataclass(frozen=True)

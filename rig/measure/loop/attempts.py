@@ -8,8 +8,10 @@ from typing import Any
 
 from rig.core.errors import RigError
 from rig.core.ids import digest, new_id
+from rig.core.messages import TokenPrices
 from rig.measure.call.branches import Conversations
 from rig.measure.call.conversation import Shared
+from rig.measure.call.foresight import TokenForesight
 from rig.measure.call.sender import Sender
 from rig.measure.loop.plan import cache_kept
 from rig.measure.loop.progress import Progress
@@ -33,6 +35,8 @@ class Arm:
     policy: Policy
     preloads: dict[str, Preload]
     """By task. Empty for an arm without a preload."""
+    prices: TokenPrices
+    """What `history.cache` tells the policy."""
     tried_again: list[str] = field(default_factory=list)
     """The tasks on which a user's policy has been run a second time, to see if it repeats."""
 
@@ -149,6 +153,9 @@ class BlockRunner:
         preload = self.arm.preloads.get(task)
         kept = cache_kept(block.rho, [self.study.protocol.seed, task, block.repeat])
         shared = Shared(play.memory.tokenizer, salt, self.study.agent, play.before_call, kept)
+        shared.foresight = partial(
+            TokenForesight, shared.tokenizer, self.session.layout, self.arm.prices
+        )
         play.conversations = Conversations(
             self.arm.policy, sender, shared, preload.text if preload else ""
         )
@@ -166,7 +173,11 @@ class BlockRunner:
         tokenizer, layout = play.memory.tokenizer, self.session.layout
         hits = partial(Hits, conversations.shared.exchanges, sender.calls, tokenizer, layout)
         alone = (self.block.rho, self.block.concurrency, self.block.blocks) == ALONE
-        return review(conversations, play.memory) | self.session.review_hits(hits, alone, cold)
+        found = review(conversations, play.memory)
+        if provider := conversations.shared.provider:
+            unlost = provider.unlost_hits
+            return found | ({} if alone else {"cold_hits": unlost, "hits_when_alone": sum(unlost)})
+        return found | self.session.review_hits(hits, alone, cold)
 
     def _share(self, reading: Reading, among: int, first: bool, task: str) -> dict[str, Any]:
         """An attempt's equal share of what the meters read. The first gets all the preemptions."""
@@ -205,7 +216,7 @@ class BlockRunner:
             status=play.status or type(fault).__name__,
             valid=fault is None,
             invalid_reason=(str(fault) or "interrupted") if fault else None,
-            calls=len(sender.calls),
+            calls=sum(call.kind != "aside" for call in sender.calls),
             format_errors=work.format_errors,
             changed_prompts=sum(each.view.changed_prompts for each in conversations),
             saved_files=sum(each.saved_files for each in conversations),

@@ -12,7 +12,7 @@ from rig.core.cores import on_cores
 from rig.core.errors import BadInput
 from rig.core.files import read_text
 from rig.core.ids import digest
-from rig.core.messages import Exchange
+from rig.core.messages import Exchange, TokenPrices
 from rig.core.terminal import say
 from rig.measure.engines import engine_for
 from rig.measure.loop.attempts import Arm
@@ -30,7 +30,7 @@ from rig.policies.spec import FUNCTIONS, load_policy
 from rig.policies.via import via
 from rig.record.claim import continued
 from rig.record.folder import RunFolder
-from rig.record.prices import load_prices
+from rig.record.prices import for_policy, prices_of
 from rig.record.profile import load_profile
 from rig.record.reader import Record, read_attempts, read_manifest
 from rig.record.schema import (
@@ -65,9 +65,12 @@ class Job:
         """Whether it has taken a folder for its own."""
         engine_for(study)
         self._session = SimulatedSession if workload.source == "predicted" else MeteredSession
-        self._prices = load_prices(study.prices) if study.prices else None
+        self._prices = prices_of(study)
         self._profile = load_profile(study.profile) if study.profile else None
         ratio = basis.ratio if (basis := self._prices or self._profile) else None
+        self._token_prices = for_policy(self._prices, None)
+        if self._profile and not self._prices:
+            self._token_prices = TokenPrices(read=self._profile.ratio)
         expiry_s = study.engine.hosted.expiry_s if study.engine.hosted else None
         agents = max(study.protocol.concurrency)
         if agents > (fewest := min(len(block.tasks) for block in self.blocks())):
@@ -188,7 +191,7 @@ class Job:
         wanted = {task for block in blocks if block.arm in preloaded for task in block.tasks}
         preloads = self.workload.preloads(sorted(wanted), store) if wanted else {}
         arms = {
-            name: Arm(policy, preloads if name in preloaded else {})
+            name: Arm(policy, preloads if name in preloaded else {}, self._token_prices)
             for name, policy in self._policies.items()
         }
         if self.workload.source != "predicted":
@@ -228,10 +231,14 @@ class Job:
     def _entry(self, arm: ArmSettings) -> ArmEntry:
         policy = self._policies[arm.name]
         uncached = UNCACHED if arm.name in self.study.uncached_arms else ""
+        identity = [policy.fingerprint, self.study.preloads(arm)]
+        if policy.goes_by_prices:
+            listed = self._prices and self._prices.listed  # those are by each call's own model
+            identity.append(digest(listed or self._token_prices))
         return ArmEntry(
             name=arm.name,
             policy=arm.policy,
             settings=policy.settings,
-            fingerprint=digest([policy.fingerprint, self.study.preloads(arm)]) + uncached,
+            fingerprint=digest(identity) + uncached,
             edits=any(link.function is not eager for link in policy.links),
         )

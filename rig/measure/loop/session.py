@@ -24,6 +24,7 @@ from rig.measure.workload import Workload
 from rig.record.schema import Start
 from rig.record.store import Store
 from rig.settings.study import Study
+from rig.tokens.rough import RoughTokenizer
 from rig.tokens.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -39,7 +40,7 @@ class Session(ABC):
         self._workload = workload
         self._store = store
         self._checks = checks
-        self.tokenizer = Tokenizer(study)
+        self.tokenizer = (RoughTokenizer if study.engine.own_provider else Tokenizer)(study)
         self.tokenizer.load()
         self._check_template()
         self.engine = engine_for(study)(study, self.tokenizer, store.folder / "engine.log")
@@ -120,5 +121,6 @@ class Session(ABC):
         self._workload.check_template(self.tokenizer, self._checks)
 
     def _examine(self, facts: EngineFacts) -> EngineFacts:
-        self._checks.do("attention", lambda: check_attention(self.tokenizer, facts))
+        if not self._study.engine.own_provider:
+            self._checks.do("attention", lambda: check_attention(self.tokenizer, facts))
         return facts

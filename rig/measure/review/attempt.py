@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rig.core.errors import BadInput, RigError
-from rig.core.messages import Message
+from rig.core.messages import Message, Tools
 from rig.measure.call.branches import Conversations
 from rig.measure.call.conversation import Conversation
 from rig.measure.review.forgetting import Facts, refetches, repeated_commands
+from rig.policies.foresight import Outlook
 from rig.policies.history import Branch, Start
 from rig.policies.view import View
 from rig.tokens.tokenizer import Tokenizer
@@ -54,7 +55,8 @@ def review(conversations: Conversations, memory: TaskMemory) -> dict[str, Any]:
             thoughts = (text for each in family if each.thinking for text in each.thinking.texts)
             found["lost_thinking_tokens"] = sum(map(len, map(memory.tokenizer.encode, thoughts)))
     with suppress(BadInput):  # an attached server may have a template that the rig lacks
-        if len(conversations) == len(family) == 1 and sender.calls and not sender.calls[-1].error:
+        alone = len(conversations) == len(family) == 1 and not conversations.shared.provider
+        if alone and sender.calls and not sender.calls[-1].error:
             whole = memory.tokenizer.prompt_ids(family[0].history, family[0].tools)
             found["history_tokens"] = len(whole)
     return found
@@ -66,7 +68,16 @@ class _SameAnswers:
     def __init__(self, conversation: Conversation) -> None:
         tokenizer = conversation.shared.tokenizer
         self.tokens, self.shorten = tokenizer.count, tokenizer.shorten
-        self._answers = iter(conversation.answers)
+        self._answers, self._outlooks = iter(conversation.answers), iter(conversation.view.foreseen)
+        self.block_size = conversation.view.foresight.block_size
+
+    def outlook(self, messages: list[Message], tools: Tools) -> Outlook:
+        return next(self._outlooks)
+
+    def went(
+        self, prompt: list[Message], tools: Tools, reply: Message | None, ago_s: float
+    ) -> None:
+        pass
 
     def ask(self, messages: list[Message], max_tokens: int) -> str:
         return next(self._answers)
@@ -86,7 +97,7 @@ def is_repeatable(conversation: Conversation, max_seconds: float) -> bool:
         return True  # it depends on what happened outside its history, which cannot be played again
     first, services = conversation.view, _SameAnswers(conversation)
     view = View(first.policy, services, first.preload, None, max_seconds, (StopIteration,))
-    view.has_agent = conversation.view.has_agent
+    view.has_agent, view.foresight = conversation.view.has_agent, services
     thinking = BoundThinking()
     try:
         turns = (sent for sent in conversation.own_exchanges if sent.history)

@@ -37,6 +37,9 @@ class SimulatedEngine(Engine):
     def start(self) -> EngineFacts:
         study, profile = self._study, self.profile
         self._max_context, known = study.engine.max_context or 2**31, None
+        if study.engine.own_provider:  # the logs answer, and this gives only its clock
+            self._layout = Layout(1)
+            return EngineFacts(2**31, None, {"engine": "the logs' own provider"})
         if study.engine.url:
             self._max_context, known = self._ask_server()
         elif profile and profile.layout and profile.model == study.model:
@@ -94,8 +97,9 @@ class SimulatedEngine(Engine):
                 f"{tokens} tokens, in a cache of {counted(layout.blocks, 'blocks')}"
             )
         if isinstance(cache := self._cache, HostedCache):
-            cached = cache.request(prompt, reply, salt, self.clock.now())
-            return Reply(len(prompt), cached, len(reply), None, None, written_tokens=cache.written)
+            cache.now_s = self.clock.now()
+            written = cache.written(prompt, cached := cache.request(prompt, reply, salt))
+            return Reply(len(prompt), cached, len(reply), None, None, written_tokens=written)
         if not self.clock.running:
             return Reply(len(prompt), cache.request(prompt, reply, salt), len(reply), None, None)
         first_token_s = self.clock.serve(request := Request(prompt, reply, salt, layout.block_size))

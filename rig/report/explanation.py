@@ -1,0 +1,138 @@
+"""What `rig explain` prints."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from rig.core.grammar import counted
+
+LIST_PRICES = (
+    "Dollars are the list prices of each call's model on its date, from genai-prices, for tokens "
+    "alone. A subscription or a gateway may charge otherwise."
+)
+Json = dict[str, Any]
+
+
+def without_price(models: list[str]) -> str:
+    return (
+        f"No price is known for {', '.join(models)}, so the whole bill is unknown. Give --prices."
+    )
+
+
+def about_frozen(spikes: list[Json]) -> list[str]:
+    frozen = [spike for spike in spikes if spike["frozen"]]
+    again = sum(spike["uncached_tokens"] - spike["growth"] for spike in frozen)
+    warning = (
+        f"In {counted(len(frozen), 'calls')} the provider's cached count stood still while the "
+        f"prompt grew, so {again:,} tokens were paid for again. The client, or a proxy, may not "
+        "move its cache breakpoint, or may change something early in the prompt at every call."
+    )
+    return [warning] * bool(frozen)
+
+
+def explanation_text(document: Json, top: int) -> Iterator[str]:
+    billed = document["billed"]
+    if billed["calls"]:
+        yield from _about_bill(billed, top)
+    for arm in document["arms"]:
+        if document["source"] != "billed":
+            yield from _split(arm, document["source"])
+        elif arm["breaks"]:
+            yield "The largest losses:"
+        yield from _breaks(arm, top, billed["currency"])
+    yield from (f"Warning: {warning}" for warning in document["warnings"])
+    yield from (f"Note: {note}" for note in document["notes"])
+
+
+def money(amount: float, currency: str | None) -> str:
+    number = f"{amount:,.2f}" if abs(amount) >= 0.1 or not amount else f"{amount:.2g}"
+    if currency is None:
+        return f"{amount:,.0f}" if abs(amount) >= 1000 else number
+    return f"${number}" if currency == "USD" else f"{number} {currency}"
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= size:
+            return counted(round(seconds / size), unit)
+    return f"{seconds:.0f} s"
+
+
+def _about_bill(billed: Json, top: int) -> Iterator[str]:
+    currency, cost, lost = billed["currency"], billed["priced_cost"], billed["priced_lost_cost"]
+    talks = billed["conversations"]
+    ran = f"{counted(billed['calls'], 'calls')} in {counted(len(talks), 'conversations')}"
+    if cost is None:
+        yield f"Your agent as it ran: {ran}, with {billed['prompt_tokens']:,} prompt tokens."
+    else:
+        scope = ", for the models that have a price" * bool(billed["unpriced"])
+        unit = " in the price table's units" * (currency is None)
+        yield f"Your agent as it ran cost {money(cost, currency)}{unit}{scope}: {ran}."
+    if not billed["causes"]:
+        yield "It lost no cache hits.\n"
+    elif cost:
+        yield f"Lost cache hits caused {money(lost, currency)} of that, or {lost / cost:.0%}:\n"
+    else:
+        yield f"It paid again for {billed['lost_tokens']:,} tokens whose hits were lost:\n"
+    for each in billed["causes"]:
+        amount = "" if each["cost"] is None else money(each["cost"], currency)
+        size = f"{each['tokens']:,} tokens in {counted(each['calls'], 'calls')}"
+        yield f"  {amount:>10}  {each['cause']} ({size})"
+    if billed["remedies"]:
+        yield "\nWhat a change would have done to the same calls:"
+    for each in billed["remedies"]:
+        effect = "saves" if each["saving"] >= 0 else "adds "
+        yield f"  {effect} {money(abs(each['saving']), currency):>10}  {_remedy(each)}"
+    if talks[1:] and billed["causes"]:
+        yield "\nThe conversations that lost most:"
+        for each in [each for each in talks if each["lost_tokens"]][:top]:
+            amount = f"{each['lost_tokens']:,} tokens"
+            if each["cost"] is not None:
+                amount = " of ".join(money(each[key], currency) for key in ("lost_cost", "cost"))
+            where = "  ".join(filter(None, [each["date"], each["project"], each["name"]]))
+            yield f"  {amount:>20}  {where}"
+    yield from [""] * bool(billed["causes"] or billed["remedies"])
+
+
+def _remedy(found: Json) -> str:
+    if found["remedy"] == "lifetime":
+        return f"a cache lifetime of {duration(found['seconds'])}"
+    if found["remedy"] == "keep-alive":
+        return f"a keep-alive request before each expiry, at most {found['pings']} in a pause"
+    return f"compacting before {counted(found['pauses'], 'long pauses')}, which forgets detail"
+
+
+def _split(arm: Json, source: str) -> Iterator[str]:
+    total = arm["uncached_tokens"]
+    yield f"{arm['name']} [{source}]: {total:,} uncached tokens in all"
+    for cause in arm["causes"]:
+        yield f"  {cause['tokens']:>12,}  {cause['tokens'] / total:6.1%}  {cause['cause']}"
+    if share := arm["fixed_prefix_share"]:
+        yield f"  The tools and system prompt are {share:.1%} of the prompt tokens."
+
+
+def _breaks(arm: Json, top: int, currency: str | None) -> Iterator[str]:
+    for found in sorted(arm["breaks"], key=lambda b: (-(b.get("cost") or 0), -b["tokens"]))[:top]:
+        where = f" in message {found['message']} ({found['role']})" if found["role"] else ""
+        if (found.get("pause_s") or 0) >= 300:
+            where += f", after {duration(found['pause_s'])}"
+        cost = f", {money(found['cost'], currency)}" if found.get("cost") else ""
+        yield (
+            f"  {found['task']}, call {found['call']}: {found['cause']}{where}, "
+            f"{found['tokens']:,} tokens{cost}"
+        )
+        for label, key in (("after", "before"), ("was", "was"), ("now", "after")):
+            if found[key] is not None:
+                yield f"    {label:>5} {found[key]!r}"
+    yield from _rest(arm["breaks"], top, "breaks")
+    for fact in arm["lost_facts"][:top]:
+        yield (
+            f"  {fact['task']}: {fact['fact']!r} was dropped at call {fact['dropped']} "
+            f"and used at call {fact['used']}"
+        )
+    yield from _rest(arm["lost_facts"], top, "lost facts")
+    yield ""
+
+
+def _rest(items: list[Any], top: int, what: str) -> Iterator[str]:
+    if len(items) > top:
+        yield f"  ... and {counted(len(items) - top, 'more ' + what)}: see --top or --json."

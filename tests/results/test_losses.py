@@ -1,0 +1,121 @@
+"""`rig explain` on a provider's own counts: the bill, the causes of its losses, and remedies."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from billing import SONNET, claude_log, saved
+
+from rig.results import changes, losses
+
+READ, WRITE, LONG = 0.3e-6, 3.75e-6, 6e-6  # Sonnet's dollars for a token
+LOST = {"read": 0}
+
+
+@pytest.fixture
+def explained(cli):
+    return lambda lines: cli("explain", saved(Path(), lines), "--json").json
+
+
+@pytest.mark.parametrize(
+    ("usual", "call", "cause"),
+    [
+        ({}, {"pause_s": 400}, losses.PAUSE),
+        ({}, {"pause_s": 200}, losses.PROVIDER),
+        ({"long": True}, {"pause_s": 400}, losses.PROVIDER),
+        ({"long": True}, {"pause_s": 4000}, losses.PAUSE),
+        ({}, {"pause_s": 400, "model": "claude-opus-4-6"}, losses.MODEL),
+        ({}, {"effort": "low"}, losses.EFFORT),
+        ({}, {"pause_s": 400, "reason": "tools_changed"}, changes.TOOLS),
+        ({}, {"reason": "messages_changed"}, changes.EDITED),
+        ({}, {"pause_s": 400, "reason": "previous_message_not_found"}, losses.PAUSE),
+        ({}, {"grow": -3000}, losses.COMPACTION),
+    ],
+)
+def test_a_loss_gets_its_cause_and_its_cost(explained, usual, call, cause):
+    document = explained(claude_log([*[usual] * 4, usual | LOST | call]))
+    (arm,), billed = document["arms"], document["billed"]
+    tokens = min(13_000, 13_000 + call.get("grow", 0))
+    assert [(b["call"], b["cause"], b["tokens"]) for b in arm["breaks"]] == [(5, cause, tokens)]
+    assert sum(each["tokens"] for each in arm["causes"]) == arm["uncached_tokens"]
+    if "model" not in call:
+        assert billed["lost_cost"] == pytest.approx(tokens * ((LONG if usual else WRITE) - READ))
+
+
+def test_a_sound_cache_loses_nothing_and_costs_what_predict_says(cli, explained):
+    billed = explained(claude_log([{}] * 6))["billed"]
+    assert (billed["lost_cost"], billed["causes"], billed["currency"]) == (0, [], "USD")
+    assert billed["cost"] == pytest.approx(
+        cli("predict", "log.jsonl", "--json").arms["eager"]["cost"]
+    )
+
+
+def test_the_remedies_are_priced_with_what_they_cost_where_they_do_not_help(explained):
+    calls = [{}, {"grow": 90_000}, LOST | {"pause_s": 500}, LOST | {"pause_s": 7200}, {}]
+    found = {each["remedy"]: each for each in explained(claude_log(calls))["billed"]["remedies"]}
+    written = 100_000 + 101_000 + 102_000 + 1000
+    assert found["lifetime"]["saving"] == pytest.approx(
+        100_000 * (LONG - READ) - written * (LONG - WRITE)
+    )
+    # One request mends the first pause. Another is wasted on the second, and one at the end.
+    pings = (100_000 + 101_000 + 103_000) * READ
+    assert found["keep-alive"]["pings"] == 1
+    assert found["keep-alive"]["saving"] == pytest.approx(100_000 * (WRITE - READ) - pings)
+    spared = (100_000 + 101_000 - 2 * 14_000) * WRITE
+    assert found["compact"]["saving"] == pytest.approx(spared - 201_000 * READ - 2 * 4000 * 15e-6)
+
+
+def test_the_shorter_lifetime_is_priced_for_one_who_has_the_longer(explained):
+    calls = [{"long": True}, {"long": True, "pause_s": 900}]
+    (found,) = explained(claude_log(calls))["billed"]["remedies"]
+    saving = 11_000 * (LONG - WRITE) - 10_000 * (WRITE - READ)
+    assert (found["seconds"], found["saving"]) == (300, pytest.approx(saving))
+
+
+def test_a_fork_that_comes_back_late_has_lost_what_its_parent_had_sent(cli):
+    lines = claude_log([{}, {}, LOST | {"pause_s": 9000}])
+    paths = saved(Path(), lines[:4], "parent.jsonl"), saved(Path(), lines, "fork.jsonl")
+    billed = cli("explain", *paths, "--json").json["billed"]
+    assert (billed["calls"], billed["causes"][0]["cause"]) == (3, losses.PAUSE)
+
+
+def test_a_value_that_changes_in_every_system_prompt_is_shown(explained):
+    def line(n):
+        turns = [{"role": role, "content": "Go on. " * 99} for role in ["user", "assistant"] * 9]
+        system = f"It is 12:0{n}. " + "Be brief. " * 900
+        usage = {
+            "input_tokens": 0,
+            "cache_creation_input_tokens": 3000 + 400 * n,
+            "cache_read_input_tokens": 0,
+        }
+        request = {"model": SONNET, "system": system, "messages": turns[: 2 * n + 1]}
+        return {"request": request, "response": {"content": "Go on. " * 99, "usage": usage}}
+
+    breaks = explained([line(n) for n in range(4)])["arms"][0]["breaks"]
+    assert [found["cause"] for found in breaks] == [losses.NONCE] * 3
+    assert (breaks[0]["before"], breaks[0]["was"][0], breaks[0]["after"][0]) == (
+        "It is 12:0",
+        "0",
+        "1",
+    )
+
+
+def test_with_no_path_it_finds_the_logs_and_needs_no_tokenizer(tmp_path):
+    projects = tmp_path / ".claude/projects"
+    saved(projects / "-srv-shop", claude_log([{}, LOST | {"pause_s": 900}]))
+    saved(projects / "-srv-blog", claude_log([{}, {}, LOST | {"pause_s": 900}], "b", "/srv/blog"))
+    (projects / "-srv-blog/sessions-index.json").write_text("{}")
+
+    def rig(*args, home=tmp_path):
+        env = {"HOME": str(home), "HF_HUB_OFFLINE": "1"}
+        return subprocess.run(
+            [sys.executable, "-m", "rig", *args], env=env, capture_output=True, text=True
+        )
+
+    ran = rig("explain")
+    assert "Reading the logs of Claude Code" in ran.stderr and "Warning" not in ran.stdout
+    assert ran.stdout.startswith("Your agent as it ran cost $")
+    assert 0 < ran.stdout.index("2026-05-28  blog") < ran.stdout.index("2026-05-28  shop")
+    assert rig("predict", "--policy", "thrifty").returncode == 0
+    assert "found no logs" in rig("explain", home=tmp_path / "nobody").stderr
