@@ -12,3 +12,6 @@ tasks:
 arms: [eager, mask-5, compact]
 protocol:
   idle_s: 3
+also_estimate:   # what the same calls would take with a real coding model
+  card: rtx-4090
+  model: cyankiwi/Qwen3-Coder-30B-A3B-Instruct-AWQ-4bit

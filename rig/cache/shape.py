@@ -18,22 +18,22 @@ class Shape:
         self._config, self._value_bytes = config, value_bytes
         self.layer_types = _layer_types(config)
         cached = (name for name in self.layer_types if name not in WITHOUT_CACHE)
-        self._layers = Counter[Kind](KINDS.get(name, "state") for name in cached)
+        self.layers = Counter[Kind](KINDS.get(name, "state") for name in cached)
         self.window: int = config.get("sliding_window") or config.get("attention_chunk_size") or 0
 
     @property
     def _group_size(self) -> int:
         """vLLM makes its groups as large as the rarest kind, unless all are nearly as common."""
-        least, most = min(self._layers.values()), max(self._layers.values())
+        least, most = min(self.layers.values()), max(self.layers.values())
         return most if most < 1.5 * least else least
 
     @property
     def groups(self) -> tuple[Kind, ...]:
         order: list[Kind] = ["full", "window", "state"]
-        return tuple(k for k in order for _ in range(-(-self._layers[k] // self._group_size)))
+        return tuple(k for k in order for _ in range(-(-self.layers[k] // self._group_size)))
 
     @property
-    def _token_bytes(self) -> int:
+    def token_bytes(self) -> int:
         """In one attention layer, or 0 if unknown."""
         config = self._config
         if rank := config.get("kv_lora_rank"):
@@ -46,22 +46,28 @@ class Shape:
     @property
     def full_attention_bytes(self) -> int:
         """For one token, in all the layers that keep every token."""
-        return self._layers["full"] * self._token_bytes
+        return self.layers["full"] * self.token_bytes
 
     def block_bytes(self, block_size: int) -> int:
-        return block_size * self._token_bytes * self._group_size
+        return block_size * self.token_bytes * self._group_size
 
-    def least_block_size(self) -> int | None:
-        """A block must be able to hold one state. Only a gated delta net's size is known here."""
+    @property
+    def state_bytes(self) -> int:
+        """In one layer with a state. Only a gated delta net's is known here, and others have 0."""
         config = self._config
-        if "linear_num_value_heads" not in config or not self._token_bytes:
-            return None
+        if "linear_num_value_heads" not in config:
+            return 0
         keys = config["linear_num_key_heads"] * config["linear_key_head_dim"]
         values = config["linear_num_value_heads"] * config["linear_value_head_dim"]
         convolution = (2 * keys + values) * (config["linear_conv_kernel_dim"] - 1) * 2
         number = 4 if config.get("mamba_ssm_dtype") == "float32" else 2
-        state = convolution + values * config["linear_key_head_dim"] * number
-        return int(-(-state // (STATE_ALIGNMENT * self._token_bytes)) * STATE_ALIGNMENT)
+        return int(convolution + values * config["linear_key_head_dim"] * number)
+
+    def least_block_size(self) -> int | None:
+        """A block must be able to hold one state."""
+        if not self.state_bytes or not self.token_bytes:
+            return None
+        return -(-self.state_bytes // (STATE_ALIGNMENT * self.token_bytes)) * STATE_ALIGNMENT
 
 
 def _layer_types(config: dict[str, Any]) -> list[str]:

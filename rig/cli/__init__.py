@@ -1,5 +1,6 @@
 """The command line's exit status. It imports the rest only once the arguments are parsed."""
 
+import io
 import os
 import signal
 import sys
@@ -12,6 +13,8 @@ from rig.core.errors import RigError
 def main(argv: Sequence[str] | None = None) -> int:
     if sys.stderr is None:  # closed from the start. A file of the record must not get its number
         sys.stderr = open(os.devnull, "w")  # noqa: PTH123, SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack ρ or ±
+        sys.stdout.reconfigure(errors="replace")
     args = make_parser().parse_args(argv)
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -55,6 +55,8 @@ def make_parser() -> ArgumentParser:
     add("--first-token-p95", metavar="SECONDS", type=_positive, default=5, help="the target")
     add("--cache-gib", metavar="G/G", type=_sizes, default=[], help="sizes of the KV cache to try")
     add("--offload-gib", metavar="G/G", type=_sizes, default=[], help="sizes of a CPU tier to try")
+    add("--cache-dtype", metavar="T/T", default="", help="types of cache to try, as in auto/fp8")
+    add("--replicas", metavar="N/N", type=_counts, default=[1], help="numbers of servers to try")
     add("--max-agents", metavar="N", type=int, default=64, help="the most to try (default: 64)")
     add("--metrics", metavar="FILE", nargs=2, help="two saved readings of a server's /metrics")
     add("--out", metavar="DIR", default="runs/capacity", help="for the figure and the JSON")
@@ -73,6 +75,7 @@ def make_parser() -> ArgumentParser:
     add = _with_model(verify)
     _with_engine(verify)
     add("study", metavar="STUDY", help="whose model and engine to test")
+    add("--card", metavar="NAME", help="whose estimate to test (default: that of the card found)")
     add("--minutes", metavar="M", type=float, default=10, help="about how long to measure")
     add("--out", metavar="FILE", default="rig-verify.json", help="where to write the findings")
 
@@ -99,6 +102,7 @@ def make_parser() -> ArgumentParser:
         help="the cache's lifetime, if not the provider's usual one",
     )
 
+    command("cards", "list the cards that --card knows")
     command("policies", "list the built-in policies and their settings")
 
     add = command("report", "print the table and verdicts of a run").add_argument
@@ -190,6 +194,7 @@ def _with_arms(parser: ArgumentParser) -> None:
     )
     add("--prices", metavar="NAME", help=PRICES)
     add("--profile", metavar="DIR", help=PROFILE)
+    add("--card", metavar="NAME", help="estimate seconds and joules on this GPU. See: rig cards")
     add("--rho", metavar="R", help="the chance that a call keeps its cache; 0/0.5/1 sweeps it")
     add("--concurrency", metavar="N", help="attempts at once; 1/4/16 sweeps it")
     add("--blocks", metavar="N", help="the cache's size, as num_gpu_blocks; 500/1000 sweeps it")
@@ -209,6 +214,12 @@ def _sizes(text: str) -> list[float]:
     if not re.fullmatch(r"\d+(\.\d+)?(/\d+(\.\d+)?)*", text := text.replace(" ", "")):
         raise ArgumentTypeError(f"'{text}' is not GiB, or several with slashes, as in 8/16/24.5")
     return sorted({float(size) for size in text.split("/")})
+
+
+def _counts(text: str) -> list[int]:
+    if not re.fullmatch(r"[1-9]\d{0,3}(/[1-9]\d{0,3})*", text := text.replace(" ", "")):
+        raise ArgumentTypeError(f"'{text}' is not a number from 1 on, or several, as in 1/2/4")
+    return sorted(set(map(int, text.split("/"))))
 
 
 def _positive(text: str) -> float:

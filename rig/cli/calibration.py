@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rig.cli.finish import finish
-from rig.cli.recorded import make_job, study_for
+from rig.cli.recorded import make_job, study_for, with_some_tokenizer
 from rig.core.errors import BadInput
 from rig.core.files import PRIVATE, write_whole
 from rig.logs.builder import Builder
@@ -71,12 +71,18 @@ def estimate_night(job: Job) -> dict[str, Any]:
     log.trace.id = "usual"
     log.trace.keep_first(calls)
     changes = {
-        "engine": EngineSettings(kind="simulated", prefix_caching=study.engine.prefix_caching),
+        "engine": EngineSettings(
+            kind="simulated", prefix_caching=study.engine.prefix_caching, args=study.engine.args
+        ),
+        "also_estimate": None,
         "protocol": ProtocolSettings(rho=study.protocol.rho),
         "preload": PreloadSettings(),
     }
     workload = TraceWorkload(Recordings([log.trace]), "predicted")
-    usual = finish(Job("usual", study.model_copy(update=changes), workload, ["usual"]), None)
+    usual = finish(
+        Job("usual", with_some_tokenizer(study.model_copy(update=changes))[0], workload, ["usual"]),
+        None,
+    )
     attempts = Counter[tuple[str, float]]()
     for block in (blocks := job.blocks()):
         attempts[block.arm, block.rho] += len(block.tasks)
@@ -87,8 +93,9 @@ def estimate_night(job: Job) -> dict[str, Any]:
     return {
         "predicted_hours": float(model_s + idle_s) / 3600,
         "predicted_from": (
-            f"the profile, for attempts of {calls} calls as large as the published study's, one at "
-            "a time. Commands and grading come on top; a pilot with --limit measures those too."
+            f"{'the profile' if study.profile else 'an estimate for the card'}, for attempts of "
+            f"{calls} calls as large as the published study's, one at a time. "
+            "Commands and grading come on top; a pilot with --limit measures those too."
         ),
         "warnings": [text for text in usual.summary["warnings"] if "profile" in text],
     }

@@ -10,10 +10,12 @@ from typing import Any
 from rig.cache.layout import Layout
 from rig.cli.recorded import NEEDS_MODEL, NO_MODEL_GIVEN, make_job
 from rig.core.cores import on_cores
-from rig.core.errors import BadInput
+from rig.core.errors import BadInput, unknown
 from rig.core.files import validate
 from rig.core.terminal import say
 from rig.logs.workload import TraceWorkload
+from rig.measure.cards.estimate import profile_for
+from rig.measure.cards.sheets import load_sheet
 from rig.measure.engines.readings import Served, between
 from rig.measure.loop.job import Job
 from rig.measure.loop.session import Session
@@ -27,7 +29,14 @@ RESOLUTION = 0.1  # the search ends when it has the answer within this share
 MOST_OVERFLOWS = 0.05  # of the attempts. One that ends early would make a small cache look quick
 HIT_RATE_LIMIT = 0.05
 GIB = 2**30
-OF_ONE_RUN = ("The table is for", "Achieved ρ", "Each recording stands", "Time and energy, and")
+CACHE_DTYPES = ("", "auto", "fp8", "fp8_e4m3", "fp8_e5m2")
+OF_ONE_RUN: tuple[str, ...] = (
+    "The table is for",
+    "Achieved ρ",
+    "Each recording stands",
+    "Time and energy, and",
+)
+OF_ONE_RUN += ("The provider counted", "The arms have not all")
 
 
 @dataclass(frozen=True)
@@ -37,6 +46,8 @@ class Question:
     offload_gib: Sequence[float]
     max_agents: int
     metrics: Sequence[str] | None
+    cache_dtypes: Sequence[str] = ("",)
+    replicas: Sequence[int] = (1,)
 
 
 @dataclass
@@ -79,7 +90,7 @@ class _Server:
     def most_agents(self, target_s: float, limit: int) -> int | None:
         """Doubles them until the target is missed, and then halves the gap. None without times."""
         good, bad, agents = 0, None, 1
-        timed = self.study.profile and load_profile(self.study.profile).steps
+        timed = (profile := profile_for(self.study)) and profile.of_steps
         while good < limit and (bad is None or bad - good > max(1, RESOLUTION * good)):
             point = self.at(agents)
             fits = (point["overflows"] or 0) <= MOST_OVERFLOWS
@@ -95,6 +106,11 @@ def capacity(
     paths: Sequence[str], policies: Sequence[str], settings: Mapping[str, Any], question: Question
 ) -> dict[str, Any]:
     served = between(*map(Path, question.metrics)) if question.metrics else None
+    named = str(settings.get("card") or "")
+    cards: list[Any] = [named] if Path(named).is_file() else named.split("/")
+    if cards[1:] and settings.get("profile"):
+        raise BadInput("a profile is of one card. Leave it out to compare several.")
+    settings = {**settings, "card": None}
     base = make_job(
         paths,
         policies,
@@ -110,20 +126,36 @@ def capacity(
         {"blocks": b} for b in study.protocol.blocks
     ]
     offloads: list[float | None] = [*question.offload_gib] or [None]
-    cases = list(product(study.arms, sizes or [{}], offloads))
+    cases, refusals = [], []
+    for card, dtype, arm, size, offload in product(
+        cards, question.cache_dtypes, study.arms, sizes or [{}], offloads
+    ):
+        case = _variant(study, arm, size, offload, dtype).model_copy(update={"card": card or None})
+        if card:
+            load_sheet(card)
+        try:
+            profile_for(case)
+            cases.append((case, dtype, size, offload))
+        except BadInput as refusal:  # the other cards still get their answer
+            refusals.append(str(refusal))
+    if not cases:
+        raise BadInput(refusals[0])
 
-    def search(some: Sequence[tuple[ArmSettings, Any, float | None]]) -> list[dict[str, Any]]:
+    def search(some: Sequence[tuple[Study, str, Any, float | None]]) -> list[dict[str, Any]]:
         found = []
-        for number, (arm, size, offload) in enumerate(some, 1):
+        for number, (case, dtype, size, offload) in enumerate(some, 1):
             say(f"{(number - 1) / len(some):.0%} done")
-            server = _Server(_variant(study, arm, size, offload), workload)
+            server = _Server(case, workload)
             most = server.most_agents(question.first_token_p95_s, question.max_agents)
             assert server.record.manifest.setup
             layout = Layout.from_stored(server.record.manifest.setup.details["layout"])
-            summary = summarize(server.record, profile=profile)
+            summary = summarize(server.record, profile=profile_for(case))
+            queue = f"The engine runs at most {layout.seqs} requests at once. See --max-num-seqs."
             found.append(
                 {
-                    "policy": arm.name,
+                    "policy": case.arms[0].name,
+                    "card": case.card and Path(case.card).stem,
+                    "cache_dtype": dtype or None,
                     "blocks": layout.blocks,
                     "cache_gib": size.get("gib") or _gib(layout.blocks, layout),
                     "offload_gib": offload or _gib(layout.offload_blocks, layout) or 0,
@@ -131,19 +163,26 @@ def capacity(
                     "at_limit": most == question.max_agents,
                     "points": [server.points[agents] for agents in sorted(server.points)],
                     "notes": summary["notes"],
-                    "warnings": summary["warnings"],
+                    "warnings": summary["warnings"] + [queue] * ((most or 0) > layout.seqs),
                 }
             )
         return found
 
-    profile = load_profile(study.profile) if study.profile else None
     rows = on_cores(search, cases) if base.can_be_spread else search(cases)
-    document: dict[str, Any] = {"source": "predicted", "model": study.model, "capacities": rows}
-    document |= {"first_token_p95_s": question.first_token_p95_s, **_caveats(rows)}
+    source = "estimated" if named and not study.profile else "predicted"
+    document = {"source": source, "model": study.model, **_caveats(rows)}
+    document["capacities"] = [_replicated(row, n) for row in rows for n in question.replicas]
+    document["first_token_p95_s"] = question.first_token_p95_s
+    document["warnings"] += dict.fromkeys(refusals)
     if served:
         theirs = served.cache.get("num_gpu_blocks", "")
         size = {"blocks": int(theirs)} if theirs.isdecimal() else {}
-        own = _Server(_variant(study, study.arms[0], size, None), workload)
+        own = _Server(
+            _variant(study, study.arms[0], size, None, "").model_copy(
+                update={"card": cases[0][0].card}
+            ),
+            workload,
+        )
         agents = None
         if given := settings.get("protocol.concurrency"):
             agents = max(
@@ -151,6 +190,16 @@ def capacity(
             )
         document |= _against(served, own, agents, question.max_agents, document["warnings"])
     return document
+
+
+def _replicated(row: dict[str, Any], replicas: int) -> dict[str, Any]:
+    """Each agent stays on one replica, so the replicas share nothing, and their figures add up."""
+
+    def times(figures: dict[str, Any], *keys: str) -> dict[str, Any]:
+        return figures | {key: figures[key] and figures[key] * replicas for key in keys}
+
+    points = [times(point, "agents", "attempts_per_hour") for point in row["points"]]
+    return times(row, "most_agents") | {"replicas": replicas, "points": points}
 
 
 def _with_known(settings: Mapping[str, Any], served: Served | None) -> dict[str, Any]:
@@ -167,6 +216,8 @@ def _with_known(settings: Mapping[str, Any], served: Served | None) -> dict[str,
 def _check(study: Study, question: Question) -> None:
     if not 1 <= question.max_agents <= 1024:
         raise BadInput(f"--max-agents must be from 1 to 1024, not {question.max_agents}.")
+    if odd := [each for each in question.cache_dtypes if each not in CACHE_DTYPES]:
+        raise BadInput(unknown("--cache-dtype", odd[0], CACHE_DTYPES[1:]))
     if 0 in question.cache_gib:
         raise BadInput("--cache-gib must be above 0.")
     if study.engine.hosted or study.protocol.take_turns or study.protocol.rho[1:]:
@@ -175,10 +226,14 @@ def _check(study: Study, question: Question) -> None:
         )
 
 
-def _variant(study: Study, arm: ArmSettings, size: dict[str, Any], offload: float | None) -> Study:
+def _variant(
+    study: Study, arm: ArmSettings, size: dict[str, Any], offload: float | None, dtype: str
+) -> Study:
     args, blocks = list(study.engine.args), size.get("blocks", study.engine.blocks)
     if "gib" in size:
         args, blocks = [*args, "--kv-cache-memory-bytes", str(int(size["gib"] * GIB))], None
+    if dtype:
+        args += ["--kv-cache-dtype", dtype]
     if offload is not None:
         args += ["--kv-offloading-size", f"{offload:f}"]
     engine = study.engine.model_copy(update={"args": args, "blocks": blocks})
@@ -194,6 +249,7 @@ def _caveats(rows: list[dict[str, Any]]) -> dict[str, Any]:
     """Takes them out of the rows."""
     notes = [note for row in rows for note in row.pop("notes") if not note.startswith(OF_ONE_RUN)]
     warnings = [text for row in rows for text in row.pop("warnings") if "context limit" not in text]
+    warnings = [text for text in warnings if not text.startswith(OF_ONE_RUN)]
     if overflows := max(point["overflows"] or 0 for row in rows for point in row["points"]):
         warnings.append(
             f"Up to {overflows:.0%} of the attempts do not fit the cache or the context, and end "
@@ -201,13 +257,14 @@ def _caveats(rows: list[dict[str, Any]]) -> dict[str, Any]:
         )
     if all(row["most_agents"] is None for row in rows):
         notes.append(
-            "Times need a profile with batches. Run rig calibrate --url URL --model NAME against "
-            "your server, and give --profile runs/calibration."
+            "Times need --card, or a profile with batches: run rig calibrate --url URL --model "
+            "NAME against your server, and give --profile runs/calibration."
         )
     if rows[0]["blocks"] is None:
         warnings.append("The cache is taken to be unlimited. Give its size with --cache-gib.")
     # Those that differ only in their numbers are said once.
-    unique = ({re.sub(r"[\d,]+", "", text): text for text in each} for each in (notes, warnings))
+    numbers = r"\b[\d,]+ (blocks|of|calls|attempts)|, within .*"
+    unique = ({re.sub(numbers, "", text): text for text in each} for each in (notes, warnings))
     return {
         key: list(each.values()) for key, each in zip(("notes", "warnings"), unique, strict=True)
     }

@@ -30,6 +30,7 @@ FLAG_SETTINGS = {
     "max_calls": "agent.max_calls",
     "prices": "prices",
     "profile": "profile",
+    "card": "card",
     "rho": "protocol.rho",
     "concurrency": "protocol.concurrency",
 }
@@ -80,7 +81,13 @@ def capacity(args: Namespace) -> None:
     from rig.report.capacity import print_capacity, write_capacity
 
     question = Question(
-        args.first_token_p95, args.cache_gib, args.offload_gib, args.max_agents, args.metrics
+        args.first_token_p95,
+        args.cache_gib,
+        args.offload_gib,
+        args.max_agents,
+        args.metrics,
+        args.cache_dtype.split("/"),
+        args.replicas,
     )
     with redirect_stdout(STDERR):
         document = capacity(_paths(args), args.policy, _settings(args), question)
@@ -212,6 +219,15 @@ def policies(args: Namespace) -> None:
         settings = ",".join(f"{key}={value}".lower() for key, value in policy["settings"].items())
         print(f"{policy['name']}:{settings}".removesuffix(":") + f"\n    {policy['summary']}")
     print("\nmask-K is mask:keep=K. keep=3/5/10 makes three arms, and trim+mask-5 chains.")
+
+
+def cards(args: Namespace) -> None:
+    from rig.measure.cards.sheets import bundled_sheets
+
+    sheets = [{"card": name} | sheet.model_dump() for name, sheet in bundled_sheets().items()]
+    line = "{card:14}{memory_gib:5.0f} GiB{memory_gb_s:7,.0f} GB/s{tflops:7,.0f} TFLOPS"
+    line += "{limit_w:7,.0f} W"
+    print(_json({"cards": sheets}) if args.json else "\n".join(line.format(**s) for s in sheets))
 
 
 def grade(args: Namespace) -> None:

@@ -1,4 +1,4 @@
-"""What lost hits cost, and why. A provider's counts are explained as they are, with no tokenizer."""
+"""What lost hits cost, and why. A provider's counts are explained with no tokenizer."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path

@@ -47,7 +47,7 @@ def plan(
         raise BadInput(f"--loss is in points, from {LEAST_LOSS} to {MOST_LOSS}, not {loss:g}.")
     study, tasks = job.study, job.workload.tasks[:limit]
     record = _read_pilot(pilot, study) if pilot else None
-    night = estimate_night(job) if study.profile else {}
+    night = estimate_night(job) if study.profile or study.card else {}
     pace, about_pace = _pace(job, record, night)
     outlook, seen = assumed_outlook(study, tasks), None
     if record and record.manifest.source == "measured":
@@ -165,8 +165,8 @@ def _pace(job: Job, pilot: Record | None, night: dict[str, Any]) -> tuple[Pace, 
         usual_s = PUBLISHED_ATTEMPT_S * study.agent.max_calls / PUBLISHED_CAP
         text = (
             f"Assumed: {usual_s:,.0f} s an attempt, one at a time. That is the published study's "
-            "pace on a DGX Spark, scaled by agent.max_calls. For your own machine's, give --pilot "
-            "or --profile."
+            "pace on a DGX Spark, scaled by agent.max_calls. For your own machine's, give --pilot, "
+            "--profile or --card."
         )
     return Pace(dict.fromkeys(arms, usual_s), 0), text
 

@@ -7,12 +7,14 @@ from typing import Any
 from rig.cli.finish import finish
 from rig.core.errors import BadInput
 from rig.core.files import validate
-from rig.core.hub import is_on_this_machine
+from rig.core.hub import has_tokenizer, is_on_this_machine, known_config
+from rig.core.messages import Request
 from rig.logs.load import EVERY_CALL, Recordings, load_recordings
 from rig.logs.provider import about_own_provider
 from rig.logs.requests import NO_REPLY
 from rig.logs.trace import Trace
 from rig.logs.workload import AsLogged, TraceWorkload
+from rig.measure.cards.estimate import profile_for
 from rig.measure.loop.job import Job
 from rig.measure.loop.plan import TASKS_PER_SEAT
 from rig.record.prices import load_prices
@@ -20,7 +22,7 @@ from rig.record.reader import read_manifest
 from rig.record.schema import MANIFEST
 from rig.record.whole import read_record
 from rig.report.for_programs import Results
-from rig.settings.load import override
+from rig.settings.load import CONFIGS, override
 from rig.settings.study import (
     HOSTED,
     NO_MODEL,
@@ -36,8 +38,8 @@ from rig.wire.providers import UNNAMED
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NO_MODEL_GIVEN = "No --model was given, so tokens are those of"
 NEEDS_MODEL = (
-    "how many tokens a cache holds depends on the model. Name the one that you serve with --model, "
-    "or give --profile, --study or --url."
+    "a cache's size and a card's speed depend on the model. Name the one that you serve with "
+    "--model, or give --profile, --study or --url."
 )
 BYTES_FLAGS = ("--kv-cache-memory-bytes", "--kv-offloading-size")
 SPLIT_SWEEP = "split:every=5/10/20/40"
@@ -72,11 +74,26 @@ def study_for(
     base["agent"] = {"replies": "scripted", "max_calls": EVERY_CALL}
     fixed = {"engine.kind": "simulated"} if predicting else {}
     study = override(base, {**settings, **fixed}, policies, "the settings")
-    if predicting and notes and flag(study.engine.args, *BYTES_FLAGS):
+    if predicting and notes and (study.card or flag(study.engine.args, *BYTES_FLAGS)):
         raise BadInput(NEEDS_MODEL)
+    if study.card and study.engine.hosted:
+        raise BadInput("--card is for a server of your own, so leave out --hosted.")
+    if predicting:
+        study, stand_in = with_some_tokenizer(study)
+        notes += stand_in
     if study.engine.kind == "simulated" and not predicting:
         raise BadInput("a replay needs a real engine. For the simulated one, use rig predict.")
     return study, notes
+
+
+def with_some_tokenizer(study: Study) -> tuple[Study, list[str]]:
+    """A model whose shape is known can be predicted even where its tokenizer is not to be had."""
+    model, revision = study.model, study.revision
+    if study.tokenizer or not known_config(model, revision) or has_tokenizer(model, revision):
+        return study, []
+    template = study.chat_template or CONFIGS / "chatml.jinja"
+    note = f"The tokenizer of {model} is not to be had, so tokens are those of {DEFAULT_MODEL}."
+    return study.model_copy(update={"tokenizer": DEFAULT_MODEL, "chat_template": template}), [note]
 
 
 def study_of_run(folder: Path) -> tuple[dict[str, Any], list[str]]:
@@ -123,7 +140,7 @@ def make_job(
     if requests:
         study = _as_it_stands(study, recordings.traces)
     only_ids = requests and not any(request.messages for request in requests)
-    if only_ids and predicting and not {"model", "engine.url"} & settings.keys():
+    if only_ids and predicting and not {"model", "engine.url", "card"} & settings.keys():
         study, notes = study.model_copy(update={"model": NO_MODEL, "chat_template": None}), []
     if predicting and not names_a_server(paths, settings):
         study = _on_default_cache(study, recordings, bool(only_ids))
@@ -131,11 +148,12 @@ def make_job(
         notes = about_own_provider(recordings)
         recordings.gaps.pop(NO_REPLY, None)
     if predicting:
-        study = study.model_copy(update={"protocol": _for_predicting(study)})
+        study = study.model_copy(update={"protocol": _for_predicting(study, requests)})
     on_provider = study.engine.hosted or study.engine.own_provider
     other_model = not predicting or ({"model", "engine.url"} & settings.keys() and not on_provider)
     study = _with_bound_thinking(study, recordings.traces, own_model=not other_model)
     workload = TraceWorkload(recordings, "predicted" if predicting else "replayed", notes)
+    workload.at_logged_times = bool(study.protocol.at_logged_times)
     if study.engine.own_provider:
         table = load_prices(study.prices) if study.prices else None
         workload.own = AsLogged(table, study.engine.max_context)
@@ -177,8 +195,12 @@ def _on_default_cache(study: Study, recordings: Recordings, only_ids: bool) -> S
     return study.model_copy(update={"engine": engine})
 
 
-def _for_predicting(study: Study) -> ProtocolSettings:
+def _for_predicting(study: Study, requests: Sequence[Request]) -> ProtocolSettings:
     protocol, (most, *more) = study.protocol, study.protocol.concurrency
+    timed = requests and all(each.sent_s is not None for each in requests) and most == 1
+    profile = profile_for(study) if timed and not study.engine.hosted else None
+    wanted = profile and profile.of_steps and protocol.at_logged_times is not False
+    protocol = protocol.model_copy(update={"at_logged_times": True if wanted else None})
     if most == 1 and not more and protocol.cache_scope != "block":
         # All arms of one recording in a row, so that its text is tokenized once.
         return protocol.model_copy(update={"shards": EVERY_CALL})

@@ -88,6 +88,7 @@ def _study(manifest: Manifest, folder: Path, scratch: Path) -> dict[str, Any]:
     study["meters"]["gpus"] = []
     if (folder / TEMPLATE_FILE).is_file():
         study["chat_template"] = str(folder / TEMPLATE_FILE)
+    study["card"] = study["also_estimate"] = None
     for key in ("prices", "profile"):
         study[key] = None
         if stored := getattr(manifest, key):

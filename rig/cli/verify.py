@@ -13,7 +13,9 @@ from rig.core.checklist import Checklist
 from rig.core.errors import BadInput, RigError
 from rig.core.files import write_whole
 from rig.measure.call.sender import Sender
-from rig.measure.engines.layouts import BATCHED, RETENTION
+from rig.measure.cards.estimate import profile_for
+from rig.measure.cards.layouts import BATCHED, RETENTION
+from rig.measure.cards.sheets import card_named
 from rig.measure.loop.job import Job
 from rig.measure.loop.probes import check_tool_calls
 from rig.measure.machine import describe_host
@@ -72,7 +74,9 @@ def verify(name: str, settings: Mapping[str, Any], minutes: float, file: Path) -
         raise BadInput(f"--minutes must be above 0 and at most 600, not {minutes:g}.")
     study = _for_verifying(load_study(name, settings), minutes)
     work = _Work(study, WORK_SHARE * 60 * minutes / CONVERSATIONS / len(study.arms))
-    job = Job("verify", study, work, [task.id for task in work.tasks])
+    job = Job(
+        "verify", study.model_copy(update={"card": None}), work, [task.id for task in work.tasks]
+    )
     write_whole(file, "")  # a place that cannot be written must not cost the measurement
     document: dict[str, Any] = {"model": study.model, "engine_args": study.engine.args}
     document |= describe_host() | {"minutes": minutes}
@@ -103,7 +107,7 @@ def verify(name: str, settings: Mapping[str, Any], minutes: float, file: Path) -
 def _for_verifying(study: Study, minutes: float) -> Study:
     """Its model and engine, with arms and a protocol of our own."""
     idle_s = IDLE_SHARE * 60 * minutes / SHARDS / (1 + len(ARMS))
-    data = study.model_dump(include={*ENGINE_KEYS, "agent"}, exclude_defaults=True)
+    data = study.model_dump(include={*ENGINE_KEYS, "agent", "card"}, exclude_defaults=True)
     data |= {"arms": ["eager", *ARMS], "protocol": {"shards": SHARDS, "idle_s": idle_s}}
     return override(data, {"meters.interval_s": 0.1}, (), "the study")
 
@@ -130,6 +134,7 @@ def _judge(study: Study, record: Record, summary: Summary, scratch: Path) -> Ite
         yield verdicts.hits_as_predicted(arm, record, prediction)
     yield verdicts.twins_agree(summary, "wall_s")
     yield verdicts.profile_holds(measured, predicted, "model_s")
+    yield _against_estimate(study, record)
     if no_card := next((n for n in summary["notes"] if n.startswith("Energy was not")), None):
         yield from (Verdict(check, "left out", no_card) for check in NEED_A_CARD)
         return
@@ -137,6 +142,23 @@ def _judge(study: Study, record: Record, summary: Summary, scratch: Path) -> Ite
     yield verdicts.idle_drift(record.blocks)
     yield verdicts.twins_agree(summary, "net_energy_j")
     yield verdicts.profile_holds(measured, predicted, "net_energy_j")
+
+
+def _against_estimate(study: Study, record: Record) -> Verdict:
+    """How far --card would have been from this card. That is no fault of the measurement."""
+    assert record.manifest.setup
+    names = [gpu["name"] for gpu in record.manifest.setup.details["gpus"].values()]
+    card = study.card or next(filter(None, map(card_named, names)), None)
+    try:
+        profile = profile_for(study.model_copy(update={"card": card}))
+    except BadInput as error:
+        return Verdict(verdicts.ESTIMATE, "left out", str(error))
+    if not profile:
+        return Verdict(verdicts.ESTIMATE, "left out", "rig cards lists no card that is in use here")
+    rows = [row for row in attempt_rows(record) if row["timed"]]
+    return verdicts.estimate_beside(
+        rows, [record.calls[row["attempt_id"]] for row in rows], profile
+    )
 
 
 def _same_cache(study: Study, record: Record) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rig.core.errors import RigError
-from rig.core.files import read_text
+from rig.core.files import BUNDLED, read_mapping, read_text
 from rig.core.ids import digest
 from rig.core.terminal import say
 
@@ -47,6 +47,28 @@ def model_config(name: str, revision: str | None) -> dict[str, Any]:
         folder = Path(_asking(name, hf_hub_download, "config.json", revision=revision)).parent
     config: dict[str, Any] = json.loads(read_text(folder / "config.json"))
     return config | (config.get("text_config") or {})
+
+
+def known_config(name: str, revision: str | None) -> dict[str, Any] | None:
+    """As `model_config`, or else a bundled study's shape of it. It asks no server."""
+    if local_folder(name, revision):
+        return model_config(name, revision)
+    return read_mapping(BUNDLED / "configs/hardware/models.yaml").get(name)
+
+
+def has_tokenizer(name: str, revision: str | None) -> bool:
+    """Whether it is here, or the hub gives it."""
+    if (folder := local_folder(name, revision)) and any(folder.glob("tokenizer*")):
+        return True
+    if Path(name).is_dir():
+        return any(Path(name).glob("vocab*"))
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    try:
+        get_hf_file_metadata(hf_hub_url(name, "tokenizer_config.json", revision=revision))
+    except Exception:  # offline, refused or absent, in the errors of several libraries
+        return False
+    return True
 
 
 def weight_bytes(name: str, revision: str | None) -> tuple[int, int]:

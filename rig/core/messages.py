@@ -10,6 +10,7 @@ from rig.core.touched import files_touched
 
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
+MOST_OUTPUT = 1_000_000  # tokens of one reply
 MAIN = "main"  # the name of an attempt's first conversation
 STRETCH = 64
 

@@ -53,7 +53,10 @@ class RecordedWork:
     tool_s = 0.0
     patch = None
 
-    def __init__(self, trace: Trace, conversations: Conversations, own: AsLogged | None) -> None:
+    def __init__(
+        self, trace: Trace, conversations: Conversations, own: AsLogged | None, timed: bool
+    ) -> None:
+        self._timed = timed
         self._trace, self._all, self._own = trace, conversations, own
         self.format_errors = 0
         conversations.preload = trace.preload
@@ -65,6 +68,11 @@ class RecordedWork:
 
     def play(self) -> str:
         main = self._named[MAIN]
+        if self._timed:
+            main.at_their_times(self._trace.requests)
+            return (
+                "ContextOverflow" if any(call.error for call in main.sender.calls) else "Completed"
+            )
         try:
             for request in self._trace.requests:
                 as_trace = Trace(messages=request.messages or [], tools=request.tools)
@@ -144,6 +152,7 @@ class TraceWorkload(Workload):
         self._traces = {trace.id: trace for trace in recordings.traces}
         self.source, self.memories = source, {}
         self.own: AsLogged | None = None
+        self.at_logged_times = False
         self.tasks = [
             TaskEntry(id=t.id, repo=t.repo, content=_content(t)) for t in recordings.traces
         ]
@@ -235,7 +244,7 @@ class TraceWorkload(Workload):
             conversations.shared.other_agent = OtherAgent(
                 trace.copy, _up_to_task(trace, self._common)
             )
-        return nullcontext(RecordedWork(trace, conversations, self.own))
+        return nullcontext(RecordedWork(trace, conversations, self.own, self.at_logged_times))
 
 
 def _reported(recordings: Recordings) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from rig.core.errors import BadInput, RigError
 from rig.core.files import BUNDLED
 from rig.core.hub import model_config, weight_bytes
 from rig.core.process import run_command
-from rig.measure.engines.layouts import shape_for
+from rig.measure.cards.layouts import shape_for
 from rig.measure.engines.vllm_process import Installation
 from rig.measure.meters.nvml import Card, find_cards
 from rig.settings.study import Study

@@ -166,7 +166,12 @@ def _named_in_study(manifest: Manifest) -> list[str]:
         section, _, last = key.rpartition(".")
         named.append(manifest.study.get(section or "", manifest.study).get(last))
     return [
-        each for each in [*named, (manifest.profile or {}).get("model")] if isinstance(each, str)
+        each
+        for each in [
+            *named,
+            *((each or {}).get("model") for each in (manifest.profile, manifest.estimate)),
+        ]
+        if isinstance(each, str)
     ]
 
 

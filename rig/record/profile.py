@@ -1,16 +1,17 @@
-"""An engine's seconds and joules for a call, as `rig calibrate` measured them."""
+"""A call's seconds and joules, as `rig calibrate` measured them or `--card` estimated them."""
 
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, Field, FiniteFloat
+from pydantic import BaseModel, Field, FiniteFloat, model_validator
 
 from rig.core.arrays import Floats
 from rig.core.errors import BadInput
 from rig.core.files import read_text, validate
+from rig.record.roofline import Roofline
 from rig.record.schema import Call
 
 FILE = "profile.json"
@@ -57,8 +58,8 @@ class Fit(BaseModel):
     margin: FiniteFloat
     """The relative half-width of a prediction's 95% interval."""
 
-    def total(self, table: Floats) -> float:
-        return float((terms(table) @ [self.per.get(term, np.nan) for term in TERMS]).sum())
+    def of(self, table: Floats) -> Floats:
+        return np.asarray(terms(table) @ [self.per.get(term, np.nan) for term in TERMS])
 
 
 class Steps(BaseModel):
@@ -77,47 +78,72 @@ class Profile(BaseModel):
     model: str
     conditions: dict[str, Any]
     notes: list[str] = []
-    calls: int
-    largest: dict[str, float]
+    calls: int = 0
+    largest: dict[str, float] = {}
     """Of each of `SIZES`, among the measured calls."""
-    seconds: Fit
+    seconds: Fit | None = None
     net_joules: Fit | None = None
     idle_w: FiniteFloat | None = None
     steps: Steps | None = None
     layout: dict[str, Any] | None = None
     """That of the measured engine's cache."""
+    roofline: Roofline | None = Field(default=None, exclude_if=lambda roofline: roofline is None)
+    """An estimate, which stands in the place of all the fits."""
+
+    @model_validator(mode="after")
+    def _has_times(self) -> Self:
+        if not self.seconds and not self.roofline:
+            raise ValueError("'seconds' is missing.")
+        return self
+
+    @property
+    def of_steps(self) -> Steps | Roofline | None:
+        """What gives the times of several requests at once."""
+        return self.roofline or self.steps
+
+    def costs(self, table: Floats) -> tuple[Floats, Floats | None]:
+        """The seconds and the joules above idle of each row of `SIZES`."""
+        if self.roofline:
+            return self.roofline.calls(table)
+        assert self.seconds
+        return self.seconds.of(table), self.net_joules.of(table) if self.net_joules else None
 
     @property
     def ratio(self) -> float:
         """The time to read one more cached token in a usual call, over the time to prefill it."""
-        usual = np.array([[USUAL_PROMPT, USUAL_UNCACHED, USUAL_OUTPUT]], float)
-        base, read, written = (
-            self.seconds.total(usual + step) for step in ([0, 0, 0], [1, 0, 0], [1, 1, 0])
-        )
-        return round((read - base) / (written - base), 4) if written > base else 1
+        usual = np.array([USUAL_PROMPT, USUAL_UNCACHED, USUAL_OUTPUT], float)
+        base, read, written = self.costs(usual + np.array([[0, 0, 0], [1, 0, 0], [1, 1, 0]]))[0]
+        return min(1, round(float((read - base) / (written - base)), 4)) if written > base else 1
 
     def estimate(self, calls: Sequence[Call]) -> dict[str, float]:
         """Each figure for these calls, and how much more it would be if every hit missed."""
-        table = sizes(calls)
-        missing = table[:, [0, 0, 2]]
-        found: dict[str, float] = {}
-        for figure, fit in (("model_s", self.seconds), ("net_energy_j", self.net_joules)):
-            if fit:
-                found[figure] = fit.total(table)
-                found[f"cache_saving_{figure}"] = fit.total(missing) - found[figure]
-        if self.net_joules and self.idle_w is not None:
+        table, found = sizes(calls), dict[str, float]()
+        both = zip(self.costs(table), self.costs(table[:, [0, 0, 2]]), strict=True)
+        for figure, (each, missing) in zip(("model_s", "net_energy_j"), both, strict=True):
+            if each is not None and missing is not None:
+                found[figure] = float(each.sum())
+                found[f"cache_saving_{figure}"] = float(missing.sum()) - found[figure]
+        if "net_energy_j" in found and self.idle_w is not None:
             found["energy_j"] = found["net_energy_j"] + self.idle_w * found["model_s"]
-        beyond = table > [self.largest.get(size, 0) for size in SIZES]
+        beyond = table > [self.largest.get(size, np.inf) for size in SIZES]
         return found | {"calls_beyond_profile": int(beyond.any(axis=1).sum())}
 
     def first_token_seconds(self, calls: Sequence[Call]) -> list[float]:
         table = sizes(calls)
         table[:, 2] = 1
-        return list(terms(table) @ [self.seconds.per.get(term, np.nan) for term in TERMS])
+        return list(self.costs(table)[0])
 
-    def margin(self, figure: str) -> float:
+    def margin(self, figure: str, crowded: bool = False) -> float:
+        """The relative half-width of a figure's interval."""
+        if self.roofline:
+            return (
+                self.roofline.joules_margin if "energy" in figure else self.roofline.seconds_margin
+            )
+        if crowded and self.steps:
+            return 2 * self.steps.error
+        seconds = self.seconds.margin if self.seconds else 0
         energy = self.net_joules.margin if self.net_joules and "energy" in figure else 0
-        return energy if figure == "net_energy_j" else max(energy, self.seconds.margin)
+        return energy if figure == "net_energy_j" else max(energy, seconds)
 
 
 def load_profile(path: str | Path) -> Profile:

@@ -364,6 +364,8 @@ class Manifest(BaseModel):
     loads: list[Load] = [ALONE]
     """The table shows the first."""
     profile: dict[str, Any] | None = None
+    estimate: dict[str, Any] | None = None
+    """The profile of another card and model, for which the report estimates the same calls."""
     prices: dict[str, Any] | None = None
     setup: Start | None = None
 
@@ -381,3 +383,8 @@ class Manifest(BaseModel):
     def priced_model(self) -> str | None:
         """The one model that a price table is taken to be of. None if it is of all."""
         return self.study["model"] if self.proxied else None
+
+    @property
+    def at_logged_times(self) -> bool:
+        """Whether it is a prediction whose requests were sent at the times in their log."""
+        return bool(self.study.get("protocol", {}).get("at_logged_times"))

@@ -41,7 +41,7 @@ def print_capacity(document: dict[str, Any]) -> None:
     console = plain_console()
     if not console.is_terminal:
         console.width = PIPED_WIDTH
-    console.print(plain(f"{_title(document)} [predicted]:"), soft_wrap=True)
+    console.print(plain(f"{_title(document)} [{document['source']}]:"), soft_wrap=True)
     print_table(console, _rows(document), words="Policy")
     lines = _remarks(document) + [f"Warning: {text}" for text in document["warnings"]]
     lines += [f"Note: {text}" for text in document["notes"]]
@@ -69,7 +69,7 @@ def _rows(document: dict[str, Any]) -> list[list[str]]:
     rows = [["Policy", "Cache", "Most agents" if timed else "Agents", *COLUMNS]]
     for each in capacities:
         for point in each["points"]:
-            if timed and point["agents"] != (each["most_agents"] or 1):
+            if timed and point["agents"] != (each["most_agents"] or each["replicas"]):
                 continue
             agents = (
                 f"{each['most_agents'] or 0}{'+' * each['at_limit']}"
@@ -197,7 +197,7 @@ def _draw(file: Path, document: dict[str, Any]) -> None:
         axes.set_xticks(ticks := _ticks(document), map(str, ticks))
         axes.minorticks_off()
         figure.legend(loc="outside right upper", fontsize=8)
-        figure.suptitle("Agents on one server [predicted]", x=0.01, ha="left", weight="bold")
+        figure.suptitle(f"Agents at once [{document['source']}]", x=0.01, ha="left", weight="bold")
         figure.savefig(file, dpi=160)
 
 
@@ -206,6 +206,10 @@ def _name(each: dict[str, Any]) -> str:
 
 
 def _cache(each: dict[str, Any]) -> str:
+    """With the card and the replicas, where they were asked for."""
     size = f"{each['blocks']:,} blocks" if each["blocks"] else "unlimited"
     size = f"{each['cache_gib']:.3g} GiB" if each["cache_gib"] else size
-    return size + (f" + {each['offload_gib']:.3g} offloaded" if each["offload_gib"] else "")
+    size += f" of {each['cache_dtype']}" if each["cache_dtype"] else ""
+    size += f" + {each['offload_gib']:.3g} offloaded" if each["offload_gib"] else ""
+    size += f" on {each['card']}" if each["card"] else ""
+    return size + f", {each['replicas']} replicas" * (each["replicas"] > 1)

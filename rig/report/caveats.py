@@ -115,6 +115,8 @@ def _assumptions(record: Record) -> Iterator[str]:
 def _about_loads(record: Record) -> Iterator[str]:
     manifest = record.manifest
     rho, agents, _ = manifest.loads[0]
+    if manifest.at_logged_times:
+        yield "The requests were sent at their logged times, and model time includes their waits."
     if rho < 1:
         yield f"In every arm alike, each call kept its cache with a chance of {rho:g}."
     protocol = manifest.study.get("protocol", {})
@@ -124,7 +126,7 @@ def _about_loads(record: Record) -> Iterator[str]:
     if agents > 1 and manifest.source == "predicted" and not unscheduled and not manifest.profile:
         yield (
             f"The table is for {agents} attempts at once, whose requests overlap as if a step took "
-            "20 ms and 0.1 ms a token. For times and joules, run rig calibrate and give --profile."
+            "20 ms and 0.1 ms a token. For times and joules, give --card or --profile."
         )
     elif agents > 1 and manifest.source == "predicted" and unscheduled:
         yield (
@@ -151,8 +153,20 @@ def _without_pauses(record: Record) -> Iterator[str]:
         )
 
 
+def about_estimate(profile: Profile) -> list[str]:
+    text = (
+        f"Seconds and joules for {profile.model} under {profile.conditions['engine']} are "
+        f"estimated from the card's data sheet, within {profile.margin('model_s'):.0%} and "
+        f"{profile.margin('net_energy_j'):.0%}. rig calibrate measures them."
+    )
+    return [" ".join([text, *profile.notes])]
+
+
 def _with_profile(record: Record, profile: Profile) -> Iterator[str]:
     predicted = record.manifest.source == "predicted"
+    if not profile.seconds:
+        yield from about_estimate(profile)
+        return
     yield (
         f"{'Time and energy, and their ρ*,' if predicted else 'The ρ* for time and energy'} are "
         f"predicted from a profile of {profile.model} on {profile.conditions.get('engine')}, whose "
@@ -174,7 +188,7 @@ def _beyond_profile(record: Record, profile: Profile, rows: list[Row]) -> Iterat
         )
     if profile.model != (model := record.manifest.study["model"]):
         yield f"The profile is of {profile.model}, and these tokens are those of {model}."
-    if (agents := max(load.concurrency for load in record.manifest.loads)) == 1:
+    if (agents := max(load.concurrency for load in record.manifest.loads)) == 1 or profile.roofline:
         return
     setup = record.manifest.setup
     if not profile.steps:

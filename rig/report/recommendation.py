@@ -36,6 +36,8 @@ def recommend(summary: Summary, record: Record) -> Recommendation:
     arms = {arm["name"]: arm for arm in summary["arms"]}
     base, by = arms[summary["baseline"]], summary["ranked_by"]
     scope = f"This is {SOURCES[summary['source']]}, {_load(summary, record)}."
+    if card := summary["estimated_for"]:
+        scope += f" Seconds and joules are estimated for {card}."
     changes = [each for each in summary["contrasts"] if _saving(each, by) is not None]
     if not changes:
         lack = "no two arms have finished the same task with known counts"
@@ -70,7 +72,7 @@ def recommend(summary: Summary, record: Record) -> Recommendation:
     if by == "uncached_tokens":
         sentences.append(
             "Prefill leaves out the cost of reading cached tokens: for the bill give --prices, "
-            "and for seconds and joules --profile."
+            "and for seconds and joules --card."
         )
     if summary["warnings"]:
         sentences.append("Read the warnings before you quote this.")

@@ -19,8 +19,8 @@ COSTS: dict[Compared, str] = {
 }
 GAINS = {
     "cost": "It is cheaper",
-    "time": "By the profile, it is quicker",
-    "energy": "By the profile, it uses less energy",
+    "time": "It is quicker",
+    "energy": "It uses less energy",
 }
 WHERE = {
     "saves_below": "only where ρ is under",
@@ -198,3 +198,10 @@ def about_the_run(summary: Summary) -> Iterator[str]:
         yield f"{done} of {counted(summary['planned_attempts'], 'attempts')} are done.{whole}"
     if summary["index_s"] is not None:
         yield f"Building the indexes took {summary['index_s']:,.1f} s, which no arm is charged."
+
+
+def about_elsewhere(estimate: dict[str, Any]) -> str:
+    return (
+        f"Estimated, not measured: what an attempt's calls would take with {estimate['model']} "
+        f"on one {estimate['card']}."
+    )

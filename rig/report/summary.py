@@ -6,7 +6,7 @@ from rig.core.errors import BadInput, unknown
 from rig.record.prices import Prices
 from rig.record.profile import Profile
 from rig.record.reader import Record
-from rig.report.caveats import caveats
+from rig.report.caveats import about_estimate, caveats
 from rig.report.findings import about_marks, about_models
 from rig.report.recommendation import cheapest_settings, recommend
 from rig.results.arm import add_margins, best_known_figure, describe_arm, rank
@@ -16,7 +16,7 @@ from rig.results.figures import FIGURES, Compared, figure
 from rig.results.intervals import METHODS
 from rig.results.projection import study_hours
 from rig.results.rows import Row, attempt_rows, load_of
-from rig.results.subtotals import by_model, marked_calls
+from rig.results.subtotals import by_model, estimate_elsewhere, marked_calls
 from rig.results.sweep import describe_sweep
 from rig.settings.study import Load
 
@@ -55,7 +55,12 @@ def summarize(
     compared, further = like_with_like(manifest.arms, baseline)
     contrasts = [contrast(name, arms[baseline], arms[name], live, intervals) for name in compared]
     if profile and manifest.source == "predicted":
-        add_margins(described, contrasts, profile, manifest.loads[0].concurrency > 1)
+        add_margins(
+            described,
+            contrasts,
+            profile,
+            manifest.loads[0].concurrency > 1 or manifest.at_logged_times,
+        )
     found = caveats(record, loads, profile)
     models = by_model(record, prices)
     several = about_models(models, prices, manifest.proxied)
@@ -79,6 +84,8 @@ def summarize(
         "fingerprint": manifest.fingerprint,
         "prices": prices.model_dump() if prices else None,
         "profile": profile.model_dump() if profile else None,
+        "estimated_for": profile.roofline.card if profile and profile.roofline else None,
+        "estimate": estimate_elsewhere(record),
         "ranked_by": ranked_by,
         "figures": {
             key: {"label": each.label, "unit": each.unit, "meaning": each.meaning}
@@ -115,5 +122,6 @@ def summarize(
         **found,
     }
     summary["recommendation"] = recommend(summary, record)
+    summary["notes"] += about_estimate(Profile(**manifest.estimate)) if manifest.estimate else []
     summary["notes"] += cheapest_settings(summary)
     return summary

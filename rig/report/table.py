@@ -6,6 +6,7 @@ from typing import Any, cast
 
 from rig.results.document import Arm, Summary, Sweep
 from rig.results.figures import FIGURES, UNKNOWN, Figure, Key, figure
+from rig.results.rows import PREDICTED
 
 QUALITY: tuple[Key, ...] = ("facts_kept", "corrections_kept", "reasons_kept")
 BESIDE_RANK: tuple[Key, ...] = ("peak_prompt_tokens", *QUALITY, "resolved", "score")
@@ -44,6 +45,12 @@ def tables(summary: Summary) -> dict[str, list[list[str]]]:
         found["ranking"] = ranking_rows(summary)
     if summary["sweep"]:
         found["sweep"] = sweep_rows(summary["sweep"])
+    if summary["estimate"]:
+        shown = [FIGURES[key] for key in ("model_s", "energy_j")]
+        found["estimate"] = [["Arm", *(each.heading for each in shown)]] + [
+            [arm["name"], *(cell(each, arm) for each in shown)]
+            for arm in summary["estimate"]["arms"]
+        ]
     return found
 
 
@@ -69,11 +76,13 @@ def table_rows(summary: Summary) -> list[list[str]]:
     always: list[Key] = ["attempts", "cached_tokens"]
     always += ["resolved", "energy_j"] if summary["source"] != "predicted" else []
     rows = [[summary["source"], *(arm["name"] for arm in arms)]]
+    estimated = ("wall_s", *PREDICTED) if summary["estimated_for"] else ()
     for key, shown in FIGURES.items():
         telling_zero = key in (*QUALITY, "coverage", "score", "uncached_tokens")
         filled = any(arm[key] or (telling_zero and arm[key] == 0) for arm in arms)
         if key not in hidden and (key in always or filled):
-            rows.append([shown.heading, *(cell(shown, arm) for arm in arms)])
+            heading = shown.heading + " (estimated)" * (key in estimated)
+            rows.append([heading, *(cell(shown, arm) for arm in arms)])
         rows += (row for row in _details(shown, arms) if set(row[1:]) - {UNKNOWN, "0"})
     return rows
 

@@ -9,7 +9,7 @@ from rich.table import Table
 from rig.core.terminal import plain, plain_console
 from rig.report.findings import about_sweep
 from rig.report.glossary import TERMS, describe_policy, title
-from rig.report.sentences import about_caching, about_the_run, costs, sentence
+from rig.report.sentences import about_caching, about_elsewhere, about_the_run, costs, sentence
 from rig.report.table import beside_rank, tables
 from rig.results.document import Summary
 from rig.results.figures import figure
@@ -68,6 +68,9 @@ def print_report(summary: Summary) -> None:
         say(f"Warning: {warning}")
     for note in summary["notes"]:
         say(f"Note: {note}")
+    if estimate := summary["estimate"]:
+        say(f"\n{about_elsewhere(estimate)}")
+        print_table(console, found["estimate"], words="Arm")
 
 
 def _side_by_side(rows: list[list[str]], width: int) -> Iterator[list[list[str]]]:

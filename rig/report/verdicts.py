@@ -5,8 +5,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from rig.record.profile import Profile
 from rig.record.reader import Record
-from rig.record.schema import Block
+from rig.record.schema import Block, Call
 from rig.report.doubts import IDLE_DRIFT, IDLE_DRIFT_W, METERS_LIMIT
 from rig.results.document import Summary, difference
 from rig.results.figures import Compared
@@ -15,13 +16,14 @@ from rig.results.rows import Row, column, mean, total
 HITS_LIMIT = 0.01
 TWINS_LIMIT = 0.01
 PROFILE_LIMITS = {"model_s": 0.10, "net_energy_j": 0.05}
+ESTIMATE = "the estimate of --card"
 UNITS = {"wall_s": "s", "model_s": "s", "net_energy_j": "J above idle"}
 
 
 @dataclass(frozen=True)
 class Verdict:
     check: str
-    status: Literal["pass", "fail", "left out"]
+    status: Literal["pass", "fail", "left out", "note"]
     detail: str
     figures: dict[str, Any] = field(default_factory=dict)
 
@@ -112,3 +114,23 @@ def profile_holds(measured: list[Row], predicted: list[Row], figure: Compared) -
     detail = "; ".join(f"{arm} {words.format(**found)}" for arm, found in figures.items())
     agree = all(abs(found["error"]) <= limit for found in figures.values())
     return verdict(check, agree, f"{detail}; the limit is {limit:.0%}", **figures)
+
+
+def estimate_beside(rows: list[Row], calls: list[list[Call]], profile: Profile) -> Verdict:
+    guess, parts = profile.estimate([call for each in calls for call in each]), []
+    figures: dict[str, Any] = {}
+    keys: tuple[Compared, ...] = ("model_s", "net_energy_j")
+    for key in keys:
+        if real := total(column(rows, key)):
+            figures[key] = {
+                "measured": real,
+                "estimated": guess[key],
+                "error": guess[key] / real - 1,
+            }
+            parts.append(
+                f"{guess[key]:,.1f} {UNITS[key]} estimated and {real:,.1f} measured "
+                f"({guess[key] / real - 1:+.0%}, where it claims {profile.margin(key):.0%})"
+            )
+    return Verdict(
+        ESTIMATE, "note" if parts else "left out", "; ".join(parts) or "nothing was timed", figures
+    )

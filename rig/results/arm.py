@@ -115,7 +115,7 @@ def best_known_figure(arms: list[Arm], proxied: bool) -> Compared:
 def add_margins(arms: list[Any], contrasts: list[Any], profile: Profile, crowded: bool) -> None:
     """A profile's error is the same in every attempt, so no number of them averages it away."""
     for figure in ("wall_s", *PREDICTED):
-        margin = 2 * profile.steps.error if crowded and profile.steps else profile.margin(figure)
+        margin = profile.margin(figure, crowded)
         for arm in arms:
             value = arm[figure]
             arm[f"{figure}_ci"] = value and [value * max(0, 1 - margin), value * (1 + margin)]

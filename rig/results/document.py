@@ -167,6 +167,10 @@ class Summary(Point, Caveats):
     fingerprint: str
     prices: dict[str, Any] | None
     profile: dict[str, Any] | None
+    estimated_for: str | None
+    """The card, where the arms' seconds and joules are estimated from its data sheet."""
+    estimate: dict[str, Any] | None
+    """What a run's calls would take on another `card` and `model`, for each of its `arms`."""
     ranked_by: Compared
     figures: dict[str, dict[str, str]]
     recordings: dict[str, Any] | None

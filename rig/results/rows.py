@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import Any, Literal, cast
 
 import numpy as np
@@ -211,6 +212,7 @@ def _totals(attempt: Attempt, calls: Sequence[Call]) -> Fields:
     output = _sum(call.output_tokens for call in calls)
     wall_s = _seconds(attempt) + attempt.preload_s
     model_s = sum(map(_seconds, calls))
+    overlap = any((b.start_s or 0) < (a.end_s or 0) for a, b in pairwise(calls))
     text = _sum([attempt.history_tokens, calls[-1].output_tokens if calls else None])
     return {
         "prompt_tokens": prompt,
@@ -228,7 +230,7 @@ def _totals(attempt: Attempt, calls: Sequence[Call]) -> Fields:
         "_first_tokens_s": [call.first_token_s for call in calls if not call.error],
         "wall_s": wall_s,
         "model_s": model_s,
-        "other_s": wall_s - model_s - (attempt.tool_s or 0),
+        "other_s": UNKNOWN if overlap else wall_s - model_s - (attempt.tool_s or 0),
     }
 
 

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from rig.record.prices import Prices
+from rig.record.profile import Profile
 from rig.record.reader import Record
 from rig.record.schema import Call
 from rig.results.arm import describe_arm, percentile
 from rig.results.figures import Key
-from rig.results.rows import Row, attempt_rows, total
+from rig.results.rows import PREDICTED, Row, attempt_rows, mean, total
 
 COUNTS = ("prompt_tokens", "cached_tokens", "output_tokens")
 FIGURES: tuple[Key, ...] = (
@@ -67,6 +68,35 @@ def by_model(record: Record, prices: Prices | None) -> list[dict[str, Any]]:
         }
         for model, calls in sorted(calls_of.items(), key=lambda each: each[0] != usual)
     ]
+
+
+def estimate_elsewhere(record: Record) -> dict[str, Any] | None:
+    """The means of each arm, with the same tokens and hits on the card that the study names."""
+    manifest = record.manifest
+    if not manifest.estimate or not (profile := Profile(**manifest.estimate)).roofline:
+        return None
+    arms = []
+    for arm in manifest.arms:
+        own = [
+            a
+            for a in record.attempts
+            if a.valid and (a.arm, a.load) == (arm.name, manifest.loads[0])
+        ]
+        found = [profile.estimate(record.calls.get(attempt.attempt_id, [])) for attempt in own]
+        figures: dict[str, Any] = {"name": arm.name}
+        for key in PREDICTED:
+            value, margin = mean(np.array([each[key] for each in found])), profile.margin(key)
+            figures |= {
+                key: value,
+                f"{key}_ci": value and [value * max(0, 1 - margin), value * (1 + margin)],
+            }
+        arms.append(figures)
+    return {
+        "source": "estimated",
+        "card": profile.roofline.card,
+        "model": profile.model,
+        "arms": arms,
+    }
 
 
 def steady_figures(record: Record, all_begun_s: float) -> dict[str, Any]:

@@ -22,6 +22,7 @@ PATH_KEYS = (
     "preload.encoder",
     "prices",
     "profile",
+    "card",
 )
 ENGINE_KEYS = (
     "model",
@@ -60,7 +61,9 @@ def read_study(name: str | Path) -> dict[str, Any]:
 
 def borrowed(name: str, predicting: bool, other_model: bool) -> dict[str, Any]:
     """What recorded turns take from a study: its arms, prices, model and engine."""
-    taken = {k: v for k, v in read_study(name).items() if k in ("arms", "prices", *ENGINE_KEYS)}
+    taken = {
+        k: v for k, v in read_study(name).items() if k in ("arms", "prices", "card", *ENGINE_KEYS)
+    }
     if predicting:
         engine = taken["engine"] = dict(taken.get("engine") or {})
         # The embedded engine hits token by token. A study that names no engine is taken for vLLM.

@@ -211,6 +211,8 @@ class ProtocolSettings(Section):
     tool_pause_s: Annotated[float, Field(ge=0, le=1e6)] = 0
     recorded_pauses: bool | None = None
     arrival_s: Annotated[float, Field(ge=0, le=3600)] = 0
+    at_logged_times: bool | None = None
+    """Whether a request log is sent at its own times, so that its requests overlap and queue."""
     estimate_prefix: bool = True
     """Whether to stand in for the start of a prompt that a log counted but did not store."""
     bound_thinking: bool | None = None
@@ -251,6 +253,11 @@ class MeterSettings(Section):
     interval_s: Annotated[float, Field(ge=0.01, le=60)] = 1
 
 
+class EstimateSettings(Section):
+    card: str
+    model: str
+
+
 class Study(Section):
     model: str
     revision: str | None = None
@@ -266,6 +273,8 @@ class Study(Section):
     preload: PreloadSettings = PreloadSettings()
     prices: str | None = None
     profile: Path | None = None
+    card: str | None = None
+    also_estimate: EstimateSettings | None = None
     protocol: ProtocolSettings = ProtocolSettings()
     meters: MeterSettings = MeterSettings()
 
@@ -316,6 +325,8 @@ class Study(Section):
                 "arms": True,
                 "prices": True,
                 "profile": True,
+                "card": True,
+                "also_estimate": True,
                 "chat_template": True,
                 "tasks": {"source", "split", "ids", "skip", "select", "seed"}
                 | {"containers", "registry", "git_host", "grade"},

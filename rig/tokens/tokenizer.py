@@ -15,6 +15,7 @@ import tokenizers
 from rig.core.arrays import Ids, Joined
 from rig.core.errors import BadInput
 from rig.core.files import read_text
+from rig.core.hub import known_config
 from rig.core.ids import digest
 from rig.core.messages import Exchange, Message, Tools, copy_message, same_start
 from rig.settings.study import NO_MODEL, Study
@@ -87,7 +88,11 @@ class Tokenizer:
     @property
     def model_config(self) -> dict[str, Any]:
         """With the defaults of its kind of model filled in. Empty if there is none."""
-        return {} if self._study.model == NO_MODEL else cast(dict[str, Any], self._data["config"])
+        study = self._study
+        if study.model == NO_MODEL:
+            return {}
+        own = study.tokenizer and known_config(study.model, study.revision)
+        return cast(dict[str, Any], own or self._data["config"])
 
     @property
     def fingerprint(self) -> str | None:

@@ -12,7 +12,7 @@ from rig.cache.layout import Layout
 from rig.cache.request import Request
 from rig.cache.scheduler import Scheduler
 from rig.logs.load import load_recordings
-from rig.measure.engines.layouts import layout_for
+from rig.measure.cards.layouts import layout_for
 from rig.settings.load import load_study
 
 HYBRID = {"model_type": "qwen3_5_text", "num_hidden_layers": 64, "full_attention_interval": 4}

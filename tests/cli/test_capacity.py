@@ -75,7 +75,7 @@ def test_without_a_profile_there_are_preemptions_and_no_times(cli, recordings):
     assert small["preemptions"] > 0 == large["preemptions"]
     assert small["recomputed_tokens"] > 0 and small["coverage"] < large["coverage"]
     assert small["first_token_p95_s"] is small["attempts_per_hour"] is None
-    assert "rig calibrate" in str(ran.json["notes"])
+    assert "--card or --profile" in str(ran.json["notes"])
 
 
 def test_the_most_agents_within_a_target(cli, recordings, profile):

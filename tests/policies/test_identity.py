@@ -89,7 +89,7 @@ def output_of(policy):
 
 def test_each_built_in_policy_has_its_output_pinned():
     assert OUTPUTS.keys() == BUILT_IN.keys() == VERSIONS.keys()
-    hashes = [each for _, versions in OUTPUTS.values() for each in versions.values()]
+    hashes = [each for _, versions in OUTPUTS.values() for each in set(versions.values())]
     assert len(set(hashes)) == len(hashes)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from rig.core.messages import Aside, Request
+from rig.core.messages import MOST_OUTPUT, Aside, Request
 from rig.logs.builder import time_of
 from rig.logs.formats import Lines, any_object_has
 from rig.logs.formats.messages import unpacked
@@ -17,11 +17,13 @@ from rig.logs.trace import Trace
 from rig.wire import ANTHROPIC, RESPONSES, body_of, wire_of, wire_of_response
 from rig.wire.anthropic import advisors
 from rig.wire.chat import openai_usage
+from rig.wire.parts import count
 
 Line = dict[str, Any]
 AROUND_BODY = ("proxy_server_request", "request", "request_body", "body")
 AROUND_TOOLS = ("model_parameters", "optional_params", "kwargs")
 AROUND_RESPONSE = ("response", "response_body")
+OUTPUT_COUNTS = ("output_tokens", "completion_tokens", "output_length", "output_toks", "max_tokens")
 
 
 def _inner(line: Line, keys: tuple[str, ...]) -> Line:
@@ -157,6 +159,11 @@ def _of_ids(line: Line) -> Request:
     prompt, output = line["prompt_token_ids"], line.get("output_token_ids") or None
     if not prompt or not all(type(i) is int and 0 <= i < 2**31 for i in prompt + (output or [])):
         raise ValueError("token ids must be a list of whole numbers, and not empty")
+    counts = (count(line.get("usage") or line, key) for key in OUTPUT_COUNTS)
+    if not output and (written := next(filter(None, counts), 0)):
+        if written > MOST_OUTPUT:
+            raise ValueError(f"a reply of {written:,} tokens is past the limit, {MOST_OUTPUT:,}")
+        output = [0] * written  # they take their time, and their room in the cache
     return Request(prompt_ids=prompt, output_ids=output)
 
 

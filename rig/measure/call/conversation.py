@@ -1,6 +1,7 @@
 """The path of every call: from the history, through the policy, to the sender."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count, repeat
@@ -10,14 +11,16 @@ import numpy as np
 
 from rig.core.arrays import Ids
 from rig.core.ids import digest, new_id
-from rig.core.messages import MAIN, Action, Exchange, LastCall, Message, Request, Tools
+from rig.core.messages import MAIN, MOST_OUTPUT, Action, Exchange, LastCall, Message, Request, Tools
 from rig.core.terminal import plain
 from rig.measure.call.sender import Kind, Sender
 from rig.measure.call.stand_ins import OtherAgent, StandIns
-from rig.measure.engines.base import Reply
+from rig.measure.engines.base import ContextOverflow, Reply
+from rig.measure.engines.simulation import Simulation
 from rig.policies.foresight import Foresight, ProviderForesight
 from rig.policies.guard import OutOfTime
 from rig.policies.view import View
+from rig.record.schema import Call
 from rig.settings.study import AgentSettings
 from rig.tokens.tokenizer import Tokenizer
 from rig.wire.thinking import BoundThinking
@@ -122,7 +125,28 @@ class Conversation:
         sent.salt += digest(request.salt) if request.salt else ""
         sent.prompt_ids, sent.output_ids = request.prompt_ids, request.output_ids
         sent.hashed = request.hashed
+        if request.usage and not (request.reply or sent.output_ids):  # only its length is known
+            sent.output_ids = [0] * min(request.usage.output_tokens or 0, MOST_OUTPUT)
         self.send_fixed(sent, reply_known=bool(request.reply or request.output_ids or sent.hashed))
+
+    def at_their_times(self, requests: Sequence[Request]) -> None:
+        """The same for a whole log, whose requests overlap. The record keeps their order."""
+        clock, first_s, sender = self.sender.engine.clock, requests[0].sent_s or 0, self.sender
+        assert isinstance(clock, Simulation)
+        lines: list[list[Call]] = []
+
+        def send(request: Request) -> None:
+            apart = replace(sender, calls=[], keep=lambda _: None)
+            lines.append(apart.calls)
+            with suppress(ContextOverflow):  # a server refuses it, and goes on
+                Conversation(self.shared, apart, False).as_recorded(request)
+
+        self.shared.before_call = lambda _: None
+        clock.at_times(((each.sent_s or 0) - first_s, partial(send, each)) for each in requests)
+        for number, (call,) in enumerate(lines, 1):
+            call.call = number
+            sender.calls.append(call)
+            sender.keep(call)
 
     def note(
         self, prompt: list[Message] | None, tools: Tools, reply: Message | None = None

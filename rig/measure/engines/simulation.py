@@ -1,8 +1,9 @@
 """A server on a simulated clock. Each agent is a coroutine, and no thread is started."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from heapq import heappop, heappush
 from itertools import count
 from operator import mul
@@ -15,6 +16,7 @@ from rig.cache.scheduler import Scheduler, Step
 from rig.core.clock import Clock
 from rig.core.errors import RigError
 from rig.record.profile import BENDS, STEP_TERMS, Steps
+from rig.record.roofline import Roofline
 
 # Without a profile the steps still need a length, to fit the agents' pauses between them.
 NOMINAL = {"tokens_up_to_1": 0.02, "tokens": 1e-4}
@@ -52,6 +54,26 @@ class StepCosts:
         return sum(map(mul, terms, self._seconds)), sum(map(mul, terms, self._joules))
 
 
+class CardCosts:
+    """The same, from an estimate."""
+
+    def __init__(self, roofline: Roofline) -> None:
+        self._roofline, self.call_s, self.call_j = roofline, roofline.call_s, 0.0
+        read_s, watts = roofline.cache_read_s[0], roofline.awake_w + roofline.memory_w
+        self.per_context_token = [read_s, read_s * min(watts, roofline.most_w)]
+
+    def of(self, step: Step) -> tuple[float, float]:
+        window, contexts = self._roofline.window, [request.computed for request in step.decoding]
+        read = sum(contexts), window and sum([min(each, window) for each in contexts])
+        tokens, attended, in_window = len(contexts), 0.0, 0.0
+        for request, chunk in step.chunks:
+            before, tokens = request.computed - chunk / 2, tokens + chunk
+            attended, in_window = attended + chunk * before, in_window + chunk * min(before, window)
+        requests = len(contexts) + len(step.chunks)
+        seconds, joules = self._roofline.step(tokens, requests, read, (attended, in_window))
+        return seconds, float(joules)
+
+
 @dataclass
 class Totals:
     """Since the agents started. The last two are in tokens."""
@@ -63,12 +85,13 @@ class Totals:
 
 
 class Simulation(Clock):
-    def __init__(self, costs: StepCosts, timed: bool) -> None:
+    def __init__(self, costs: StepCosts | CardCosts, timed: bool) -> None:
         """Unless it is `timed`, its clock only orders events, and the record gets no times."""
         self._costs, self._timed = costs, timed
         self._now_s = 0.0
         self._agent: greenlet | None = None
         self._asleep: list[tuple[float, int, greenlet]] = []
+        self._started: list[greenlet] = []
         self._order = count()
         self._senders: dict[Request, greenlet] = {}
         self._first_token_s: dict[Request, float] = {}
@@ -105,6 +128,25 @@ class Simulation(Clock):
         first_token_s = self._first_token_s.pop(request) - sent_s
         return first_token_s if self._timed else None
 
+    def at_times(self, works: Iterable[tuple[float, Callable[[], None]]]) -> None:
+        """For an agent: begin each work so many seconds from now, and wait until all have ended."""
+        waiting, start_s, open_works = getcurrent(), self._now_s, 1
+
+        def run(work: Callable[[], None] | None) -> None:
+            nonlocal open_works
+            if work:
+                work()
+            if not (open_works := open_works - 1):
+                self._wake(waiting, self._now_s)
+
+        for after_s, work in works:
+            self.sleep(max(0, start_s + after_s - self._now_s))
+            open_works += 1
+            self._started.append(begun := greenlet(partial(run, work), self._server))
+            self._wake(begun, self._now_s)
+        run(None)
+        self._server.switch()
+
     def reset(self, layout: Layout) -> None:
         """To time zero and an empty cache, so that no block's figures depend on those before it."""
         self._layout, self._scheduler, self._now_s = layout, Scheduler(layout), 0.0
@@ -112,8 +154,8 @@ class Simulation(Clock):
     def run(self, agents: Sequence[Callable[[], None]]) -> None:
         """Start the agents now, and go on until all have ended."""
         self._server, self.totals = getcurrent(), Totals()
-        started, free_s = [greenlet(agent) for agent in agents], self._now_s
-        for agent in started:
+        self._started, free_s = [greenlet(agent) for agent in agents], self._now_s
+        for agent in self._started:
             self._wake(agent, free_s)
         try:
             while self._asleep or self._senders:
@@ -127,7 +169,7 @@ class Simulation(Clock):
                     free_s = self._step(free_s)
         finally:
             self._agent, self._asleep, self._senders = None, [], {}
-            for agent in started:  # those that an error left waiting
+            for agent in self._started:  # those that an error left waiting
                 agent.throw()
 
     def _step(self, start_s: float) -> float:

@@ -14,6 +14,7 @@ from rig.core.files import read_text
 from rig.core.ids import digest
 from rig.core.messages import Exchange, TokenPrices
 from rig.core.terminal import say
+from rig.measure.cards.estimate import profile_for
 from rig.measure.engines import engine_for
 from rig.measure.loop.attempts import Arm
 from rig.measure.loop.blocks import Loop
@@ -31,7 +32,6 @@ from rig.policies.via import via
 from rig.record.claim import continued
 from rig.record.folder import RunFolder
 from rig.record.prices import for_policy, prices_of
-from rig.record.profile import load_profile
 from rig.record.reader import Record, read_attempts, read_manifest
 from rig.record.schema import (
     FORMAT,
@@ -45,7 +45,7 @@ from rig.record.schema import (
     Manifest,
 )
 from rig.record.store import MemoryStore, Store, record_of
-from rig.settings.study import ArmSettings, Load, Study
+from rig.settings.study import ArmSettings, EngineSettings, Load, Study
 
 PACK_ABOVE = 500  # attempts of a prediction, whose trajectories would be mostly copies
 SPREAD_ABOVE = 200  # attempts, which repay the start of further processes
@@ -66,11 +66,18 @@ class Job:
         engine_for(study)
         self._session = SimulatedSession if workload.source == "predicted" else MeteredSession
         self._prices = prices_of(study)
-        self._profile = load_profile(study.profile) if study.profile else None
-        ratio = basis.ratio if (basis := self._prices or self._profile) else None
+        # In a run that measures, a card's estimate stands apart, and changes no figure.
+        wanted = study.profile or workload.source == "predicted"
+        self.profile = profile_for(study) if wanted else None
+        self._estimate = None
+        if other := study.also_estimate or (study.card and not wanted and study):
+            args = study.engine.args if other is study else []
+            elsewhere = Study(model=other.model, card=other.card, engine=EngineSettings(args=args))
+            self._estimate = profile_for(elsewhere)
+        ratio = basis.ratio if (basis := self._prices or self.profile) else None
         self._token_prices = for_policy(self._prices, None)
-        if self._profile and not self._prices:
-            self._token_prices = TokenPrices(read=self._profile.ratio)
+        if self.profile and not self._prices:
+            self._token_prices = TokenPrices(read=self.profile.ratio)
         expiry_s = study.engine.hosted.expiry_s if study.engine.hosted else None
         agents = max(study.protocol.concurrency)
         if agents > (fewest := min(len(block.tasks) for block in self.blocks())):
@@ -224,7 +231,8 @@ class Job:
             repeats=study.protocol.repeats,
             shards=count_shards(study, len(self.workload.tasks)),
             loads=study.protocol.loads,
-            profile=self._profile.model_dump() if self._profile else None,
+            profile=self.profile.model_dump() if self.profile else None,
+            estimate=self._estimate.model_dump() if self._estimate else None,
             prices=self._prices.model_dump() if self._prices else None,
         )
 

@@ -8,8 +8,8 @@ from random import Random
 from typing import Any
 
 from rig.core.checklist import Checklist
+from rig.measure.cards.layouts import check_modelled
 from rig.measure.engines.kinds.simulated import SimulatedEngine
-from rig.measure.engines.layouts import check_modelled
 from rig.measure.loop.plan import PlannedBlock
 from rig.measure.loop.seats import Seats
 from rig.measure.loop.session import Session, T
@@ -26,7 +26,7 @@ from rig.settings.study import Study
 class SimulatedMeters(NoMeters):
     def __init__(self, engine: SimulatedEngine) -> None:
         self._clock, profile = engine.clock, engine.profile
-        has_joules = profile and profile.steps and profile.steps.net_joules
+        has_joules = profile and (profile.roofline or (profile.steps and profile.steps.net_joules))
         self.idle_w = profile.idle_w if profile and has_joules else None
 
     @contextmanager
@@ -74,8 +74,7 @@ class SimulatedSession(Session):
         self.engine.clock.run([partial(agent, number) for number in range(agents)])
 
     def review_hits(self, hits: Callable[[], Hits], alone: bool, cold: bool) -> dict[str, Any]:
-        loses_nothing = alone and not self.layout.blocks and not self.layout.hosted
-        return {} if loses_nothing else hits().when_alone()
+        return {} if alone and not self.engine.can_lose_hits else hits().when_alone()
 
     def memory_for(self, task: str) -> TaskMemory:
         """No time is measured, so the arms and the copies of a task share its tokenized text."""

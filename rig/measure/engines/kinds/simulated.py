@@ -11,12 +11,14 @@ from rig.core.arrays import Ids
 from rig.core.errors import BadInput
 from rig.core.grammar import counted
 from rig.core.ids import digest
+from rig.measure.cards.estimate import profile_for
+from rig.measure.cards.layouts import describe_layout, layout_for
 from rig.measure.engines import ONLY_FOR
 from rig.measure.engines.base import ContextOverflow, Engine, EngineFacts, Reply
-from rig.measure.engines.layouts import describe_layout, layout_for
-from rig.measure.engines.simulation import Simulation, StepCosts
-from rig.record.profile import load_profile
+from rig.measure.engines.simulation import CardCosts, Simulation, StepCosts
+from rig.record.roofline import Roofline
 from rig.settings.study import Study
+from rig.settings.vllm_flags import flag
 from rig.tokens.tokenizer import Tokenizer
 
 
@@ -27,15 +29,24 @@ class SimulatedEngine(Engine):
     def __init__(self, study: Study, tokenizer: Tokenizer, log: Path) -> None:
         super().__init__(study, tokenizer, log)
         protocol, self._log = study.protocol, log
-        self.scheduled = max(protocol.concurrency) > 1 and not protocol.take_turns
+        crowded = max(protocol.concurrency) > 1 and not protocol.take_turns
+        self.scheduled = crowded or bool(protocol.at_logged_times)
         """Whether requests overlap. If not, each is served before the next is made."""
-        timeable = self.scheduled and study.profile and not study.engine.hosted
-        self.profile = load_profile(study.profile) if study.profile and timeable else None
-        self._steps = self.profile.steps if self.profile else None
-        self.clock = Simulation(StepCosts(self._steps), timed=self._steps is not None)
+        bytes_given = flag(study.engine.args, "--kv-cache-memory-bytes")
+        self._sized = study.engine.blocks or protocol.blocks or bytes_given or study.engine.url
+        self._known = None if study.engine.hosted else profile_for(study)
+        self.profile = self._known if self.scheduled else None
+        self._steps = self.profile.of_steps if self.profile else None
+        costs = (
+            CardCosts(self._steps) if isinstance(self._steps, Roofline) else StepCosts(self._steps)
+        )
+        self.clock = Simulation(costs, timed=self._steps is not None)
 
     def start(self) -> EngineFacts:
-        study, profile = self._study, self.profile
+        study, profile = (
+            self._study,
+            self._known if self._known and self._known.roofline else self.profile,
+        )
         self._max_context, known = study.engine.max_context or 2**31, None
         if study.engine.own_provider:  # the logs answer, and this gives only its clock
             self._layout = Layout(1)
@@ -77,12 +88,20 @@ class SimulatedEngine(Engine):
             raise BadInput(f"{asked.url}/metrics does not describe a cache of vLLM's.")
         return self._study.engine.max_context or facts.max_context, facts.layout
 
+    @property
+    def can_lose_hits(self) -> bool:
+        return bool(self._layout.hosted or self.scheduled or self._fills)
+
     def resize(self, blocks: int) -> None:
         self._layout = replace(self._layout, blocks=blocks)
 
     def reset(self) -> bool:
         layout = replace(self._layout, caching=False) if self.uncached else self._layout
-        self._cache = Scheduler(layout) if layout.blocks else unbounded(layout)
+        # One agent by itself only loses what it has left behind, so its card's cache can be taken
+        # for one that never fills, which is much quicker. A prompt must still fit.
+        by_card = self._known and self._known.roofline and not self._sized
+        self._fills = layout.blocks and not (by_card and max(self._study.protocol.concurrency) == 1)
+        self._cache = Scheduler(layout) if self._fills else unbounded(layout)
         if self.scheduled:
             self.clock.reset(layout)
         return True

@@ -11,9 +11,9 @@ from rig.cache.layout import Layout
 from rig.cache.shape import Shape
 from rig.core.errors import BadInput
 from rig.core.messages import Message, Tools
+from rig.measure.cards.layouts import layout_for
 from rig.measure.engines.base import Busy, EngineFacts, EngineFault, Refused, Reply, Traffic
 from rig.measure.engines.client import Client
-from rig.measure.engines.layouts import layout_for
 from rig.measure.engines.served import ServedEngine
 from rig.measure.engines.vllm_process import VllmProcess
 from rig.settings.study import Study

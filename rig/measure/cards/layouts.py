@@ -41,7 +41,7 @@ def layout_for(study: Study, config: dict[str, Any], known: Layout | None = None
     loose = "state" in shape.groups and _from_0_36(engine.version, known)
     known = known or Layout(size)
     known_blocks = known.blocks and known.blocks * known.block_size // size
-    offload_gib = _number(args, "--kv-offloading-size", unit=GIB)
+    offload_gib = number(args, "--kv-offloading-size", unit=GIB)
 
     block_bytes = shape.block_bytes(size)
     if known.block_bytes and engine.dtype == "auto" and flag(args, *DTYPES) is None:
@@ -54,7 +54,7 @@ def layout_for(study: Study, config: dict[str, Any], known: Layout | None = None
 
     retention = known.retention
     if (given := flag(args, RETENTION)) is not None:
-        retention = None if given == "None" else _number(args, RETENTION)
+        retention = None if given == "None" else number(args, RETENTION)
     if retention and retention % size:
         raise BadInput(f"engine.args: {RETENTION} must be a multiple of the block size, {size}.")
     if retention and loose:
@@ -62,15 +62,15 @@ def layout_for(study: Study, config: dict[str, Any], known: Layout | None = None
             f"engine.args: for a hybrid model, vLLM takes only 0 or None as {RETENTION} from 0.36 "
             "on. For an older one, add --set engine.version=0.35.0."
         )
-    memory = _number(args, "--kv-cache-memory-bytes")
+    memory = number(args, "--kv-cache-memory-bytes")
     return Layout(
         block_size=size,
         blocks=engine.blocks or blocks_in(memory) or known_blocks,
         groups=shape.groups,
         window=shape.window if "window" in shape.groups else 0,
         retention=retention,
-        batched_tokens=_number(args, BATCHED) or known.batched_tokens,
-        seqs=_number(args, "--max-num-seqs") or known.seqs,
+        batched_tokens=number(args, BATCHED) or known.batched_tokens,
+        seqs=number(args, "--max-num-seqs") or known.seqs,
         offload_blocks=known.offload_blocks if offload_gib is None else blocks_in(offload_gib) or 0,
         block_bytes=block_bytes,
         caching=engine.prefix_caching and flag(args, "--no-enable-prefix-caching") is None,
@@ -144,7 +144,7 @@ def check_modelled(study: Study, config: dict[str, Any]) -> str | None:
 
 
 def _block_size(study: Study, shape: Shape, known: Layout | None) -> int:
-    engine, asked = study.engine, _number(study.engine.args, "--block-size")
+    engine, asked = study.engine, number(study.engine.args, "--block-size")
     if "block_size" in engine.model_fields_set:
         return engine.block_size
     if known and not asked:
@@ -156,9 +156,9 @@ def _block_size(study: Study, shape: Shape, known: Layout | None) -> int:
     return asked or (64 if "window" in shape.groups else engine.block_size)
 
 
-def _number(args: list[str], name: str, unit: int = 1) -> int | None:
+def number(args: list[str], name: str, *others: str, unit: int = 1) -> int | None:
     """vLLM reads 2k as 2,000 and 2K as 2,048."""
-    if (text := flag(args, name)) is None:
+    if (text := flag(args, name, *others)) is None:
         return None
     if not (parts := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgtKMGT]?)", text)):
         raise BadInput(f"engine.args: {name} needs a number, not '{text}'.")
