@@ -195,6 +195,10 @@ class Ran:
         return json.loads(self.out)
 
     @property
+    def text(self):
+        return " ".join(self.out.split())
+
+    @property
     def arms(self):
         return {arm["name"]: arm for arm in self.json["arms"]}
 

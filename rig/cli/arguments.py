@@ -26,6 +26,8 @@ def make_parser() -> ArgumentParser:
         # No abbreviations: a later flag could make one ambiguous, and break a user's script.
         sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         sub.add_argument("--json", action="store_true", help="print one JSON document")
+        if name in ("run", "replay", "predict", "proxy", "report", "grade"):
+            sub.add_argument("--details", action="store_true", help="print every figure and note")
         return sub
 
     add: Callable[..., object]
@@ -89,7 +91,13 @@ def make_parser() -> ArgumentParser:
 
     add = command("proxy", "record any agent's calls to its server, under a policy").add_argument
     add("--upstream", metavar="URL", required=True, help="the server, with or without /v1")
-    add("--policy", metavar="P", help="apply this to each conversation (default: change nothing)")
+    add(
+        "--policy",
+        metavar="P",
+        action="append",
+        default=[],
+        help="apply this to each conversation. Several make a trial, whose baseline is the first",
+    )
     add("--port", metavar="N", type=_port, default=8411, help="on 127.0.0.1; 0 takes a free one")
     add("--out", metavar="DIR", default="runs/proxy", help="the recording's folder")
     add("--no-text", action="store_true", help="record counts and times, but no conversation")
@@ -166,6 +174,7 @@ def _with_cache(parser: ArgumentParser) -> Callable[..., object]:
     add("--url", help="take the cache's layout from this running vLLM")
     add("--hosted", metavar="NAME", help="a provider's cache: explicit-5m, automatic-1h and so on")
     add("--max-context", metavar="N", type=int, help="the context limit (default: none)")
+    add("--live", metavar="DIR", help="take the extra calls from this live run or trial")
     return add
 
 

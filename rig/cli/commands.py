@@ -298,6 +298,10 @@ def _settings(args: Namespace) -> dict[str, Any]:
 
         taken = borrowed(args.study, "engine" not in args, "model" in settings)
         settings = taken | settings
+    if getattr(args, "live", None):
+        from rig.report.for_programs import load
+
+        settings["extra_calls"] = load(args.live).extra_calls
     for item in args.set:
         key, equals, value = item.partition("=")
         if not equals:
@@ -310,7 +314,7 @@ def _show(args: Namespace, summary: "Summary") -> None:
     if not args.json:
         from rig.report.terminal import print_report
 
-        print_report(summary)
+        print_report(summary, args.details)
         return
     print(_json(summary))
     for warning in summary["warnings"]:

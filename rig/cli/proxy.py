@@ -1,5 +1,6 @@
 """Sets the proxy up, serves until it is stopped, and gives the results of its recording."""
 
+import secrets
 import socket
 import time
 from collections.abc import Sequence
@@ -22,6 +23,7 @@ from rig.proxy.editor import Editor
 from rig.proxy.recorder import Prompt, Recorder
 from rig.proxy.server import Proxy
 from rig.proxy.services import Memo
+from rig.proxy.trial import Trial
 from rig.proxy.upstream import INTERVAL_S, Power
 from rig.record.folder import RunFolder
 from rig.record.prices import Prices, load_prices
@@ -55,7 +57,7 @@ ENERGY = (
 
 def proxy(
     upstream: str,
-    policy_text: str | None,
+    policy_texts: Sequence[str],
     folder: Path,
     text: bool,
     *,
@@ -66,57 +68,65 @@ def proxy(
 ) -> Results:
     url = str(validate(EngineSettings, {"url": upstream}, "--upstream").url)
     table = load_prices(prices) if prices else None
-    if expand(name := policy_text or "eager")[1:]:
-        raise BadInput(f"a proxy applies one policy, and '{name}' is a sweep.")
-    policy = load_policy(name, table.ratio if table else None, expiry)
-    _try_out(policy)
+    names = list(policy_texts) or ["eager"]
+    if sweep := next((name for name in names if expand(name)[1:]), None):
+        raise BadInput(f"'{sweep}' is a sweep. For a trial, give --policy once for each arm.")
+    if len(set(names)) < len(names):
+        raise BadInput("a trial needs different policies, and one is given twice.")
+    policies = {name: load_policy(name, table.ratio if table else None, expiry) for name in names}
+    for policy in policies.values():
+        _try_out(policy)
     cards, why_none = Placement(gpu).cards(None, set()) if gpu else ([], "no --gpu was named")
     with _listen(port) as listener, RunFolder(folder) as store:
         address = f"http://127.0.0.1:{listener.getsockname()[1]}"
         if url.replace("localhost", "127.0.0.1") == address:
             raise BadInput("--upstream is the proxy's own address. Give it another --port.")
-        identity = policy.fingerprint
-        if policy.goes_by_prices and (table or expiry):
-            identity = digest([identity, table and table.ratio, expiry])
-        arm = ArmEntry(
-            name=name,
-            policy=name,
-            settings=policy.settings,
-            fingerprint=identity,
-            edits=name != "eager",
-        )
-        manifest = _manifest(folder, arm, url, text)
+        arms = [_entry(name, policy, table, expiry) for name, policy in policies.items()]
+        manifest = _manifest(folder, arms, url, text)
         manifest.prices = table.model_dump() if table else manifest.prices
         conditions = {"engine": "a server behind rig proxy", "gpus": [c.describe() for c in cards]}
         notes = [ENERGY if cards else f"Energy is unknown: {why_none}."]
         start = Start(start=new_id(), start_s=now_s(), conditions=conditions, notes=notes)
         store.save(MANIFEST, manifest.model_dump_json(indent=2))
-        store.save_sources(arm, [link.files for link in policy.links])
+        for arm in arms:
+            store.save_sources(arm, [link.files for link in policies[arm.name].links])
         store.record_start(start)
         with EnergyWindow(cards, INTERVAL_S, lambda _: None) as idle:
             time.sleep(IDLE_S * bool(cards))
-        block = Block(
-            block=new_id(),
-            start=start.start,
-            arm=name,
-            start_s=start.start_s,
-            ready_s=now_s(),
-            repeat=1,
-            shard=1,
-            reset=False,
-            idle_w=idle.energy.mean_w,
+        blocks = {name: new_id() for name in names}
+        opening: dict[str, Any] = {"start": start.start, "start_s": start.start_s, "repeat": 1}
+        opening |= {"ready_s": now_s(), "shard": 1, "reset": False, "idle_w": idle.energy.mean_w}
+        store.commit(*(Block(block=block, arm=name, **opening) for name, block in blocks.items()))
+        recorder = Recorder(store, blocks, text, expiry)
+        memo, files = (
+            _memo(store, recorder, text),
+            store.folder.resolve() / "files" if text else None,
         )
-        store.commit(block)
-        recorder = Recorder(store, block, text, expiry)
-        editor = _editor(policy, store, recorder, text, table) if arm.edits else None
+        editing = {arm.name: policies[arm.name] for arm in arms if arm.edits}
+        editors: dict[str, Editor | None] = dict.fromkeys(names)
+        editors |= {name: Editor(p, memo, files, PATIENCE_S, table) for name, p in editing.items()}
+        shadows = {name: Editor(p, None, None, PATIENCE_S, table) for name, p in editing.items()}
+        trial = (
+            Trial(names, shadows, memo, manifest.study["protocol"]["seed"]) if arms[1:] else None
+        )
         power = Power(recorder.keep)
         with sampling(cards, INTERVAL_S, power.take):
             say(f"Listening on {address}, and recording in {folder}. Stop with Ctrl-C.")
-            _serve(Proxy(url, editor, recorder, power), listener)
+            _serve(Proxy(url, editors, recorder, power, trial), listener)
     results = load(folder)
     if recorder.lost:
         raise RigError(f"{counted(recorder.lost, 'lines')} of the record could not be written.")
     return results
+
+
+def _entry(name: str, policy: Policy, table: Prices | None, expiry: float | None) -> ArmEntry:
+    identity = policy.fingerprint
+    if policy.goes_by_prices and (table or expiry):
+        identity = digest([identity, table and table.ratio, expiry])
+    edits = name != "eager"
+    return ArmEntry(
+        name=name, policy=name, settings=policy.settings, fingerprint=identity, edits=edits
+    )
 
 
 def _try_out(policy: Policy) -> None:
@@ -135,45 +145,39 @@ def _listen(port: int) -> socket.socket:
     return listener
 
 
-def _manifest(folder: Path, arm: ArmEntry, url: str, text: bool) -> Manifest:
+def _manifest(folder: Path, arms: list[ArmEntry], url: str, text: bool) -> Manifest:
     """The folder's own, if it goes on with a recording of the same kind."""
     kind = {"upstream": digest(url), "text": text}
     if not (folder / MANIFEST).exists():
         study = Study(model=NO_MODEL_YET).model_dump(mode="json")
+        study["protocol"]["seed"] = secrets.randbelow(2**31) if arms[1:] else 0  # of a trial's lots
         return Manifest(
             format=PROXY_FORMAT,
             version=VERSION,
             name="proxy",
             source="measured",
-            study=study | {"arms": [{"name": arm.name, "policy": arm.policy}]},
+            study=study | {"arms": [{"name": arm.name, "policy": arm.policy} for arm in arms]},
             fingerprint=digest(kind),
             fingerprinted=kind,
-            arms=[arm],
+            arms=arms,
             tasks=[],
         )
     stored = read_manifest(folder)
-    if (
-        stored.fingerprinted != kind
-        or stored.arms[0].name != arm.name
-        or stored.arms[0].fingerprint != arm.fingerprint
-    ):
+    theirs, ours = ([(arm.name, arm.fingerprint) for arm in each] for each in (stored.arms, arms))
+    if stored.fingerprinted != kind or theirs != ours:
         raise BadInput(
             f"{folder} holds a run, or a recording with another server, policy or --no-text. "
             "Choose another folder with --out."
         )
-    return stored.model_copy(update={"format": PROXY_FORMAT, "arms": [arm]})
+    return stored.model_copy(update={"format": PROXY_FORMAT, "arms": arms})
 
 
-def _editor(
-    policy: Policy, store: RunFolder, recorder: Recorder, text: bool, prices: Prices | None
-) -> Editor:
+def _memo(store: RunFolder, recorder: Recorder, text: bool) -> Memo:
     def keep(key: str, value: Any) -> None:
-        if text or not isinstance(value, str):
+        if text or not isinstance(value, str) or key.startswith("family"):
             recorder.keep(Remembered(key=key, value=value))
 
-    memo = Memo(((line.key, line.value) for line in store.read(Remembered)), keep)
-    files = store.folder.resolve() / "files" if text else None
-    return Editor(policy, memo, files, PATIENCE_S, prices)
+    return Memo(((line.key, line.value) for line in store.read(Remembered)), keep)
 
 
 def _serve(application: Proxy, listener: socket.socket) -> None:

@@ -1,6 +1,7 @@
 """A number with the words that follow it."""
 
 import re
+from collections.abc import Sequence
 
 SINGULARS = {"are": "is", "were": "was", "have": "has", "lack": "lacks", "their": "its"}
 FIRST_NOUN = re.compile(r"\b(\w+?)(ies|s)\b((?: that| without)?)(?: (are|were|have|lack|their)\b)?")
@@ -14,3 +15,7 @@ def counted(count: float, plural: str) -> str:
         return f"{found[1]}{'y' * (found[2] == 'ies')}{found[3]}{verb}"
 
     return f"{count:,.0f} {FIRST_NOUN.sub(singular, plural, 1) if count == 1 else plural}"
+
+
+def listed(items: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))

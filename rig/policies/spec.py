@@ -18,19 +18,19 @@ from rig.policies.branching import fold_tools, fork, self_forget, split, subagen
 from rig.policies.history import History, Services
 from rig.policies.masking import clear, eager, forget, mask, offload, superseded, trim, truncate
 from rig.policies.modules import OwnModules
-from rig.policies.summary import compact, reset, summary
+from rig.policies.summary import compact, lean, reset, summary
 from rig.policies.thrifty import frugal, hindsight, thrifty
 from rig.policies.via import via
 from rig.settings import policy_text
 
 FUNCTIONS: list[Callable[..., Any]] = [eager, mask, compact, clear, truncate, trim, offload]
-FUNCTIONS += [summary, reset, forget, thrifty, frugal, superseded, hindsight, via]
+FUNCTIONS += [summary, reset, forget, thrifty, frugal, superseded, lean, hindsight, via]
 FUNCTIONS += [subagent, self_forget, fork, fold_tools, split]
 BUILT_IN = {function.__name__.replace("_", "-"): function for function in FUNCTIONS}
 # Raise a policy's number when its output changes. A test holds each number against that output.
 VERSIONS = dict.fromkeys(BUILT_IN, 1) | {"compact": 2, "summary": 2, "reset": 2}
-SEE_THE_CACHE = (thrifty, frugal, superseded)
-VERSIONS |= {function.__name__: 2 for function in SEE_THE_CACHE}
+VERSIONS |= {"thrifty": 2, "frugal": 2, "superseded": 2}
+SEE_THE_CACHE = (thrifty, frugal, superseded, lean)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The policies that put a shorter text in the place of old turns."""
 
 import re
+from collections.abc import Callable
 from itertools import takewhile
 
 from rig.core.messages import Action, Message
@@ -19,6 +20,7 @@ COMPLAINTS = (
 )
 SUMMARIZE = "Summarize the work so far: what was tried, what was found and what is left to do."
 EXACT = " Keep every path, identifier, number and error message exactly as it appeared."
+OUTPUT_PRICE = 5  # of a token that the model writes, over that of one that it is sent
 HAND_OVER = (
     "Someone who has only the task will now take over. Write handover notes: what you changed, "
     "what you know, and the next steps."
@@ -91,8 +93,33 @@ def reset(history: History, trigger: int = 16_000, length: int = 500) -> list[Me
     return _condensed(history, trigger, 0, length, HAND_OVER, "Notes on the work so far:")
 
 
+def lean(history: History, keep: int = 2, length: int = 600, doubt: float = 0.5) -> list[Message]:
+    """Let the model summarize all turns but the last `keep`, when that pays on this cache.
+
+    `doubt` is the share of the summarized text that the agent is expected to read again.
+    """
+    at_least(0, doubt=doubt)
+
+    def pays(now: list[Message], then: list[Message], freed: int) -> bool:
+        # Old turns cost rent at every call. Buy once the rent has reached the price of a summary.
+        before = history.cache.outlook(now)
+        plain, read, write = before.prices
+        history.state["rent"] = rent = history.state.get("rent", 0) + read * freed
+        price = (OUTPUT_PRICE * plain + write) * length + write * doubt * freed + before.cost
+        return bool(rent >= price and rent >= price + history.cache.cost(then))
+
+    request = SUMMARIZE + EXACT
+    return _condensed(history, 0, keep, length, request, "A summary of the earlier work:", pays)
+
+
 def _condensed(
-    history: History, trigger: int, keep: int, length: int, request: str, title: str
+    history: History,
+    trigger: int,
+    keep: int,
+    length: int,
+    request: str,
+    title: str,
+    pays: Callable[[list[Message], list[Message], int], bool] = lambda *_: True,
 ) -> list[Message]:
     at_least(0, trigger=trigger, keep=keep)
     at_least(1, length=length)
@@ -104,15 +131,17 @@ def _condensed(
     now: list[Message] = opening + state.get("notes", []) + history[start:]
     end = turns[-min(keep, len(turns))] if keep else len(history)
     # A summary that is longer than what it replaces would be asked for again at every call.
-    worth_it = sum(map(history.tokens, history[start:end])) > length
-    if not worth_it or (size := sum(map(history.tokens, now))) <= state.get("until", trigger):
+    freed = sum(map(history.tokens, history[start:end])) - length
+    if freed <= 0 or (size := sum(map(history.tokens, now))) <= state.get("until", trigger):
+        return now
+    if not pays(now, opening + history[end:], freed):
         return now
     # The request ends the prompt that the engine has cached, so only the request is new to it.
     text = history.ask([*now, {"role": "user", "content": request}], length)
     if not text.strip():  # the history stays, and the model is asked again once it has grown
         state["until"] = size * 1.25
         return now
-    state["until"] = trigger
+    state["until"], state["rent"] = trigger, 0
     state["notes"] = [{"role": "user", "content": f"{title}\n{text}"}]
     state["upto"] = history.origin(end - 1)
     return [*opening, *state["notes"], *history[end:]]

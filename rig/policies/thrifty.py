@@ -11,6 +11,7 @@ from rig.policies.history import History
 
 ROUNDING = 1024  # a hit may fall short by this much from the size of the cache's blocks alone
 MEMORY = 0.7  # the weight of the earlier calls in the share of hits that is lost
+CALLS_LEFT = 20  # that an edit may count on, until an attempt has proved to be a long one
 Schedule = list[tuple[int, list[int]]]
 """For each edit, the length of the history then, and the indexes that it masks."""
 
@@ -90,10 +91,11 @@ def _worth_masking(
     state.setdefault("prices", []).append(price := (1 - ratio) * behind(stale[-1] + 1))
     if state["rent"] * fmean(state["prices"]) < price * price:
         return []
-    # The attempt may end before the edit has paid. The best guess is that it is halfway through.
+    # The attempt may end before the edit has paid, so it must pay within the calls that are likely.
     # A short observation may not be worth the text behind it, and the edit then starts later.
     freed = list(accumulate(reversed(gains)))[::-1]
-    worth = ratio * len(history.turns) + 1 - ratio  # of one token that is gone
+    turns = len(history.turns)
+    worth = ratio * min(turns, max(CALLS_LEFT, turns / 3)) + 1 - ratio  # of one token that is gone
     sizes = (sum(map(history.tokens, shown[i:j])) for i, j in pairwise([*stale, last_reply + 1]))
     rewritten = list(accumulate(reversed(list(sizes))))[::-1]
     profits = [worth * gone - (1 - ratio) * n for gone, n in zip(freed, rewritten, strict=True)]

@@ -15,7 +15,7 @@ from rig.core.terminal import plain, say
 from rig.logs.threads import KEY_BYTES, Prefixes, Thread, Untangler, key_of
 from rig.record.folder import RunFolder
 from rig.record.proxy_text import as_copies
-from rig.record.schema import Block, Call, Line, RequestText, Unrecorded
+from rig.record.schema import Call, Line, RequestText, TrialCall, Unrecorded
 from rig.wire.base import Parsed
 from rig.wire.parts import Json
 from rig.wire.providers import UNNAMED
@@ -66,17 +66,18 @@ class ProxyCall:
     """The thinking that the provider says it left out."""
     error: str | None = None
     flags: list[str] = field(default_factory=list)
+    trial: TrialCall | None = None
 
 
 class Recorder:
     """A request is written as what is new in it, and otherwise refers to the one before it."""
 
     def __init__(
-        self, store: RunFolder, block: Block, text: bool, expiry_s: float | None = None
+        self, store: RunFolder, blocks: dict[str, str], text: bool, expiry_s: float | None = None
     ) -> None:
-        """`expiry_s` is the cache's lifetime, where the user knows better than the requests."""
-        self._store, self._block, self._text, self._expiry_s = store, block, text, expiry_s
-        self._untangler = Untangler(MOST_CONVERSATIONS)
+        """`blocks` are by arm. `expiry_s` is the cache's lifetime, where the user knows best."""
+        self._store, self._blocks, self._text, self._expiry_s = store, blocks, text, expiry_s
+        self._untanglers = {arm: Untangler(MOST_CONVERSATIONS) for arm in blocks}
         self._by_answer = Recent[str, Thread](4 * MOST_CONVERSATIONS)
         self._latest = Recent[tuple[str, str | None], tuple[int, bytes]](MOST_CONVERSATIONS)
         """For each conversation, the number of its latest call, and that line's keys in a row."""
@@ -104,12 +105,17 @@ class Recorder:
         return replace(prompt.options, expiry_s=self._expiry_s or prompt.options.expiry_s)
 
     def record(
-        self, received: Prompt | None, held: str | None, model: str, calls: list[ProxyCall]
+        self,
+        arm: str,
+        received: Prompt | None,
+        held: str | None,
+        model: str,
+        calls: list[ProxyCall],
     ) -> None:
         """A client's request, as the calls that it led to. The last is the one that it was answered
         by. `held` is the id of a history that it left on the server."""
         last = calls[-1]
-        thread = self._untangler.place(received.prefixes) if received else None
+        thread = self._untanglers[arm].place(received.prefixes) if received else None
         thread = thread or self._by_answer.get(held or "") or Thread()
         thread.reply, thread.failed = last.reply, bool(last.error)
         for name in filter(None, [held, last.answer_id]):
@@ -123,11 +129,14 @@ class Recorder:
             line.miss_reason = call.usage.miss_reason if call.usage else None
             if not (
                 self._keep_text(line, thread, received, call)
-                and self.keep(self._call(thread, call))
+                and self.keep(self._call(arm, thread, call))
             ):
                 self._unrecorded.calls += 1
                 with suppress(OSError):
                     self._store.overwrite(self._unrecorded)
+            elif call.trial:
+                call.trial.attempt_id, call.trial.call = line.attempt_id, line.call
+                self.keep(call.trial)
 
     def _keep_text(
         self, line: RequestText, thread: Thread, received: Prompt | None, call: ProxyCall
@@ -161,12 +170,12 @@ class Recorder:
             self._latest.put((thread.attempt, thread.name), (line.call, row))
         return True
 
-    def _call(self, thread: Thread, call: ProxyCall) -> Call:
+    def _call(self, arm: str, thread: Thread, call: ProxyCall) -> Call:
         usage = call.usage
         return Call(
             attempt_id=thread.attempt,
-            block=self._block.block,
-            arm=self._block.arm,
+            block=self._blocks[arm],
+            arm=arm,
             task=f"conversation-{thread.attempt}",
             call=thread.counts["calls"],
             kind=call.kind,

@@ -18,6 +18,7 @@ from rig.proxy.binding import BETA, Binding, asks_to_drop
 from rig.proxy.editor import CatchingUp, Editor
 from rig.proxy.recorder import Prompt, ProxyCall, Recorder
 from rig.proxy.routes import Route, model_in, route_of
+from rig.proxy.trial import Trial
 from rig.proxy.upstream import HOP, NO_ANSWER, Upstream, error_response
 from rig.record.schema import EDIT_REFUSED, POLICY_BEHIND, POLICY_FAILED
 from rig.wire.anthropic import as_read
@@ -45,14 +46,24 @@ class Relay:
         self._calls: list[ProxyCall] = []
         """The policy's own calls, an edited request that was refused, and the one that counts."""
 
-    async def run(self, editor: Editor | None, recorder: Recorder) -> None:
+    async def run(
+        self, editors: dict[str, Editor | None], recorder: Recorder, trial: Trial | None
+    ) -> None:
+        """`editors` are by arm. There are several only in a trial."""
         if not (route := self._route):
             await self._pass_on(None)
             return
-        edited = None
+        (arm, editor), edited, family = next(iter(editors.items())), None, ""
+        reads_first = bool(editor or trial)
         try:
-            if editor:
+            if reads_first:
                 self._read(route)
+            if trial:
+                family = trial.family_of(self._request.headers, self._received)
+                editor = editors[arm := trial.arm_of(family)]
+            if trial and (received := self._received):
+                about = family, received, self._model, recorder.options(received)
+                await anyio.to_thread.run_sync(trial.would_act, *about)
             if editor and (received := self._received):
                 edited = await self._edit(editor, received, recorder.options(received))
                 await self._pass_on_edited(editor, received, edited)
@@ -61,9 +72,12 @@ class Relay:
                     say(f"Warning: {self._flags[-1]}.")
                 await self._pass_on(None)
         finally:
-            if not editor:  # what only the record needs waits until the client has its answer
+            if not reads_first:  # what only the record needs waits until the client has its answer
                 self._read(route)
-            self._record(route, editor, recorder, None if EDIT_REFUSED in self._flags else edited)
+            self._conclude(route, editor, None if EDIT_REFUSED in self._flags else edited)
+            for call in self._calls:
+                call.trial = trial.seen(family, self._received, call) if trial else None
+            recorder.record(arm, self._received, self._held, self._model, self._calls)
 
     def _read(self, route: Route) -> None:
         with suppress(*WRONG_SHAPE, RecursionError):
@@ -180,9 +194,7 @@ class Relay:
         self._flags.append(flag)
         say(f"Warning: {flag}{f': {cause}' if cause else '.'}")
 
-    def _record(
-        self, route: Route, editor: Editor | None, recorder: Recorder, edited: Json | None
-    ) -> None:
+    def _conclude(self, route: Route, editor: Editor | None, edited: Json | None) -> None:
         if not self._calls or self._calls[-1].kind == "policy":  # the client left before
             self._calls.append(ProxyCall(error=LEFT, end_s=now_s()))
         call, received = self._calls[-1], self._received
@@ -198,4 +210,3 @@ class Relay:
                 call.sent = Prompt.of(Parsed(route.wire, body), self._model)
             if editor:
                 editor.answered(received.prefixes, call.usage, as_edited=edited is not None)
-        recorder.record(received, self._held, self._model, self._calls)

@@ -10,6 +10,7 @@ from rig.proxy.binding import Binding
 from rig.proxy.editor import Editor
 from rig.proxy.recorder import Recorder
 from rig.proxy.relay import Relay
+from rig.proxy.trial import Trial
 from rig.proxy.upstream import Power, Upstream, error_response
 
 MOST_BYTES = 64_000_000
@@ -17,10 +18,15 @@ MOST_BYTES = 64_000_000
 
 class Proxy:
     def __init__(
-        self, upstream: str, editor: Editor | None, recorder: Recorder, power: Power
+        self,
+        upstream: str,
+        editors: dict[str, Editor | None],
+        recorder: Recorder,
+        power: Power,
+        trial: Trial | None,
     ) -> None:
         self._upstream, self._binding = Upstream(upstream, power), Binding()
-        self._editor, self._recorder = editor, recorder
+        self._editors, self._recorder, self._trial = editors, recorder, trial
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -41,7 +47,7 @@ class Proxy:
 
             group.start_soon(cancel_when_client_leaves)
             relay = Relay(request, data, send, self._upstream, self._binding)
-            await relay.run(self._editor, self._recorder)
+            await relay.run(self._editors, self._recorder, self._trial)
             group.cancel_scope.cancel()
 
 

@@ -45,6 +45,7 @@ class Clean:
             preloads=list(map(self.line, record.preloads)),
             waits=list(map(self.line, record.waits)),
             bursts=record.bursts,
+            trial=record.trial,
         )
 
     def _all_text(self, record: Record) -> Iterator[Any]:

@@ -143,7 +143,7 @@ class Profile(BaseModel):
             return 2 * self.steps.error
         seconds = self.seconds.margin if self.seconds else 0
         energy = self.net_joules.margin if self.net_joules and "energy" in figure else 0
-        return energy if figure == "net_energy_j" else max(energy, seconds)
+        return energy if "net_energy" in figure else max(energy, seconds)
 
 
 def load_profile(path: str | Path) -> Profile:

@@ -21,6 +21,7 @@ from rig.record.schema import (
     RequestText,
     Start,
     TaskEntry,
+    TrialCall,
 )
 
 LONGEST_GAP_S = 5  # between two samples of a card, during a call
@@ -94,7 +95,8 @@ def proxied_record(folder: Path, manifest: Manifest) -> Record:
     calls_of: dict[str | None, list[Call]] = {
         attempt_id: [every[i] for i in mine] for attempt_id, mine in places.items()
     }
-    return Record(manifest, starts, [*blocks.values()], attempts, calls_of, {}, [])
+    trial = {(line.attempt_id, line.call): line for line in read_lines(folder, TrialCall)}
+    return Record(manifest, starts, [*blocks.values()], attempts, calls_of, {}, [], trial=trial)
 
 
 def _warnings(

@@ -26,6 +26,7 @@ from rig.record.schema import (
     Manifest,
     Preload,
     Start,
+    TrialCall,
     Wait,
 )
 
@@ -45,6 +46,8 @@ class Record:
     preloads: list[Preload]
     waits: list[Wait] = field(default_factory=list)
     bursts: list[Burst] = field(default_factory=list)
+    trial: dict[tuple[str, int], TrialCall] = field(default_factory=dict)
+    """By attempt id and call."""
 
 
 def read_manifest(folder: Path) -> Manifest:

@@ -98,6 +98,8 @@ class Attempt(Line):
         "offloaded_tokens",
         "fidelity",
         "lost_thinking_tokens",
+        "hides",
+        "redo",
     )
     attempt_id: str
     block: str
@@ -148,6 +150,10 @@ class Attempt(Line):
     lost_facts: list[dict[str, Any]] = []
     fidelity: dict[str, int] | None = None
     """The corrections and the reasons for edits in fixed turns, and how many of each were kept."""
+    hides: bool | None = None
+    """On fixed turns: whether the policy kept any word of the history from the model."""
+    redo: dict[str, int] | None = None
+    """Plain counts of its calls and tokens, and under `again_` those with the work redone."""
     lost_thinking_tokens: int | None = None
     """Of the thinking that its edits made invalid, where the model binds that to the history."""
     patch: str | None = None
@@ -279,6 +285,25 @@ class RequestText(Line):
     miss_reason: str | None = None
 
 
+class TrialCall(Line):
+    """What a trial needs to know of a call, beside its counts."""
+
+    file = "trial.jsonl"
+
+    attempt_id: str = ""
+    call: int = 0
+    family: str
+    """A conversation with its sub-agents. They all have one policy."""
+    acts: bool
+    """Whether any policy of the trial would have changed one of the family's requests by now."""
+    received: int = 0
+    sent: int = 0
+    """The rough tokens of the agent's request, and of that which was sent on."""
+    repeats: int = 0
+    """The reply's tool calls that the agent had made before."""
+    flags: list[str] = []
+
+
 class Unrecorded(Line):
     """How many of a proxy's calls could not be written. Its room is taken before the disk fills."""
 
@@ -388,3 +413,13 @@ class Manifest(BaseModel):
     def at_logged_times(self) -> bool:
         """Whether it is a prediction whose requests were sent at the times in their log."""
         return bool(self.study.get("protocol", {}).get("at_logged_times"))
+
+    @property
+    def is_trial(self) -> bool:
+        return self.proxied and len(self.arms) > 1
+
+    @property
+    def live_calls(self) -> dict[str, list[float]]:
+        """For the arms whose policy ran live elsewhere: its share of extra calls, with bounds."""
+        seen = self.study.get("extra_calls", {})
+        return {arm.name: seen[arm.policy] for arm in self.arms if arm.policy in seen}

@@ -86,6 +86,7 @@ def read_merged(folders: Sequence[Path]) -> Record:
         grades={key: grade for record in records for key, grade in record.grades.items()},
         preloads=[preload for record in records for preload in record.preloads],
         waits=[wait for record in records for wait in record.waits],
+        trial={key: line for record in records for key, line in record.trial.items()},
     )
 
 

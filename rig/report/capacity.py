@@ -212,4 +212,4 @@ def _cache(each: dict[str, Any]) -> str:
     size += f" of {each['cache_dtype']}" if each["cache_dtype"] else ""
     size += f" + {each['offload_gib']:.3g} offloaded" if each["offload_gib"] else ""
     size += f" on {each['card']}" if each["card"] else ""
-    return size + f", {each['replicas']} replicas" * (each["replicas"] > 1)
+    return size + (f", {each['replicas']} replicas" if each["replicas"] > 1 else "")

@@ -41,6 +41,8 @@ OWN_PROVIDER = (
     "figures are those counts plus a predicted difference. The turns are held fixed, so they "
     "cannot show what the agent would do differently."
 )
+MATTER = ("so tokens are those of", "The logs lack the hits", "binds its thinking", "are estimated")
+"""A note with one of these is part of the answer."""
 ASSUMED = {
     "subagent": (
         "subagent is assumed to hand over each long result and nothing else, and its helper to "
@@ -98,7 +100,8 @@ def caveats(
     warnings += unlike
     warnings += _without_pauses(record)
     cells = (rows for each in loads.values() for rows in each.values())
-    if len({frozenset((row["task"], row["repeat"]) for row in rows) for rows in cells}) > 1:
+    done = {frozenset((row["task"], row["repeat"]) for row in rows) for rows in cells}
+    if len(done) > 1 and not record.manifest.is_trial:
         warnings.append(
             "The arms have not all finished the same tasks, so their means are not comparable. "
             "The verdicts use complete pairs only."

@@ -15,6 +15,7 @@ from rig.record.reader import Record
 from rig.record.schema import Call
 from rig.record.whole import read_merged
 from rig.report.summary import summarize
+from rig.results.choice import more_calls
 from rig.results.document import Summary
 from rig.results.rows import attempt_rows, public
 from rig.settings.study import Load
@@ -82,6 +83,20 @@ class Results:
         frame["uncached_tokens"] = frame["prompt_tokens"] - frame["cached_tokens"]
         frame["latency_s"] = frame["end_s"] - frame["start_s"]
         return frame
+
+    @property
+    def extra_calls(self) -> dict[str, list[float]]:
+        """By policy, the share of calls that it added to a live agent's, with its bounds."""
+        summary, rows = self.summary, attempt_rows(self._record)
+        if summary["trial"]:
+            judged = (arm for arm in summary["trial"]["arms"] if arm["more_calls"] is not None)
+            found = {arm["name"]: [arm["more_calls"], *arm["more_calls_ci"]] for arm in judged}
+        else:
+            policies = {arm["name"]: arm["policy"] for arm in summary["arms"]}
+            found = {policies[k]: v for k, v in more_calls(rows, summary["baseline"]).items()}
+        if not found:
+            raise BadInput("--live needs a live run or a trial with enough tasks for an interval.")
+        return found
 
     def priced(self, prices: str | Path) -> "Results":
         """The same run under another price table."""

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from rig.report.table import QUALITY, UNDER_LOAD, cell, in_order, rho_text
+from rig.report.table import LOADS, QUALITY, UNDER_LOAD, cell, in_order, rho_text
 from rig.results.document import Arm, Contrast, Summary, difference
 from rig.results.figures import UNKNOWN, Compared, Figure, Key, figure
 
 COSTS: list[Key] = ["uncached_tokens", "cost", "wall_s", "net_energy_j", "peak_prompt_tokens"]
 LATENCY: list[Key] = ["first_token_median_s", "first_token_p95_s", "attempts_per_hour"]
-LOADS = {"rho": "ρ = {:g}", "concurrency": "{} at once", "blocks": "{:,} blocks"}
 SAVES = {
     "saves_below": "where ρ is under ρ*",
     "saves_above": "where ρ is over ρ*",

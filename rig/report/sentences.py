@@ -17,6 +17,7 @@ COSTS: dict[Compared, str] = {
     "net_energy_j": " above idle",
     "cost": " in cost",
 }
+MOST_ESTIMATED = 6  # arms
 GAINS = {
     "cost": "It is cheaper",
     "time": "It is quicker",
@@ -191,17 +192,50 @@ def about_the_run(summary: Summary) -> Iterator[str]:
             differ = twin["arm_better"] + twin["baseline_better"]
             text += f" They disagree on {differ} of {counted(twin['pairs'], 'tasks')}."
         yield text
-    done = summary["valid_attempts"]
-    if done < summary["planned_attempts"]:
-        hours = summary["study_hours"]
-        whole = f" At this pace, the whole study takes {hours:,.2f} hours." if hours else ""
-        yield f"{done} of {counted(summary['planned_attempts'], 'attempts')} are done.{whole}"
+    yield from about_progress(summary)
     if summary["index_s"] is not None:
         yield f"Building the indexes took {summary['index_s']:,.1f} s, which no arm is charged."
 
 
+def about_progress(summary: Summary) -> Iterator[str]:
+    if (done := summary["valid_attempts"]) < summary["planned_attempts"]:
+        hours = summary["study_hours"]
+        whole = f" At this pace, the whole study takes {hours:,.2f} hours." if hours else ""
+        yield f"{done} of {counted(summary['planned_attempts'], 'attempts')} are done.{whole}"
+
+
 def about_elsewhere(estimate: dict[str, Any]) -> str:
+    arms = [arm for arm in estimate["arms"] if arm["model_s"] is not None][:MOST_ESTIMATED]
+    each = (f"{a['name']} {a['model_s']:,.1f} s and {a['energy_j']:,.0f} J" for a in arms)
     return (
-        f"Estimated, not measured: what an attempt's calls would take with {estimate['model']} "
-        f"on one {estimate['card']}."
+        f"Estimated, not measured, for an attempt with {estimate['model'].rpartition('/')[2]} on "
+        f"one {estimate['card']}: {', '.join(each)}."
+    )
+
+
+def about_break_even(contrast: Contrast, by: Compared, baseline: str) -> Iterator[str]:
+    """The one for the figure that is ranked, where there is one."""
+    verdict, rho = contrast["verdict"], contrast["rho_star"]
+    if by != "uncached_tokens":
+        of: Any = {"cost": "cost", "net_energy_j": "energy"}.get(by, "time")
+        verdict, rho, _ = break_even(contrast, of)
+    if rho is not None:
+        side = "under" if verdict == "saves_below" else "over"
+        yield (
+            f"On fixed turns, {contrast['name']} beats {baseline} only where the cache serves "
+            f"{side} "
+            f"{rho:.{len(rho_text(rho)) - 4}%} of a lone agent's hits (ρ* = {rho_text(rho)})."
+        )
+
+
+def about_gate(contrast: Contrast, live: bool) -> str:
+    if not live:
+        return "Only a live model can show its effect on quality."
+    if contrast["gate"] is None:
+        return "Its effect on quality is unknown: too few tasks are graded, or were solved."
+    low, high = contrast["delta_quality_points_ci"]
+    shown = "is" if contrast["gate"] == "pass" else "is not shown to be"
+    return (
+        f"Its quality {shown} within {GATE_POINTS} points of the baseline's (95% interval "
+        f"{low:+.1f} to {high:+.1f})."
     )

@@ -3,21 +3,23 @@
 from itertools import combinations
 
 from rig.core.errors import BadInput, unknown
-from rig.record.prices import Prices
+from rig.record.prices import Prices, load_prices
 from rig.record.profile import Profile
 from rig.record.reader import Record
 from rig.report.caveats import about_estimate, caveats
 from rig.report.findings import about_marks, about_models
-from rig.report.recommendation import cheapest_settings, recommend
+from rig.report.recommendation import advice_of, cheapest_settings, recommend
+from rig.report.trial import recommend_from
 from rig.results.arm import add_margins, best_known_figure, describe_arm, rank
 from rig.results.contrast import contrast, like_with_like
 from rig.results.document import Summary
-from rig.results.figures import FIGURES, Compared, figure
+from rig.results.figures import FIGURES, figure
 from rig.results.intervals import METHODS
 from rig.results.projection import study_hours
 from rig.results.rows import Row, attempt_rows, load_of
 from rig.results.subtotals import by_model, estimate_elsewhere, marked_calls
 from rig.results.sweep import describe_sweep
+from rig.results.trial import describe_trial
 from rig.settings.study import Load
 
 
@@ -51,9 +53,10 @@ def summarize(
         for arm in manifest.arms
     ]
     rank(described, ranked_by := best_known_figure(described, manifest.proxied), live)
-    pays_by: Compared = "cost" if prices else "uncached_tokens"
-    compared, further = like_with_like(manifest.arms, baseline)
-    contrasts = [contrast(name, arms[baseline], arms[name], live, intervals) for name in compared]
+    compared, further = ([], []) if manifest.is_trial else like_with_like(manifest.arms, baseline)
+    contrasts = [
+        contrast(name, arms[baseline], arms[name], live, intervals, ranked_by) for name in compared
+    ]
     if profile and manifest.source == "predicted":
         add_margins(
             described,
@@ -74,13 +77,14 @@ def summarize(
     for each in contrasts:
         each["facts_kept"] = next(a["facts_kept"] for a in described if a["name"] == each["name"])
     summary: Summary = {
-        "recommendation": {"arm": None, "by": ranked_by, "sentence": ""},
+        "recommendation": advice_of(None, ranked_by, None, []),
         "study": manifest.name,
         "model": " and ".join(each["model"] for each in models) or manifest.study["model"],
         "models": models,
         "engine": manifest.setup.conditions["engine"] if manifest.setup else None,
         "source": manifest.source,
         "own_provider": manifest.own_provider,
+        "proxied": manifest.proxied,
         "fingerprint": manifest.fingerprint,
         "prices": prices.model_dump() if prices else None,
         "profile": profile.model_dump() if profile else None,
@@ -99,7 +103,8 @@ def summarize(
         "rho": manifest.loads[0].rho,
         "concurrency": manifest.loads[0].concurrency,
         "blocks": manifest.loads[0].blocks,
-        "sweep": describe_sweep(loads, baseline, compared, live, intervals, pays_by),
+        "sweep": describe_sweep(loads, baseline, compared, live, intervals, ranked_by),
+        "trial": None,
         "intervals": intervals,
         "noise_floor": [
             contrast(second, arms[first], arms[second], live, intervals) | {"baseline": first}
@@ -121,7 +126,13 @@ def summarize(
         ],
         **found,
     }
-    summary["recommendation"] = recommend(summary, record)
+    if manifest.is_trial:
+        priced = prices if prices and ranked_by == "cost" else load_prices("cached")
+        summary["trial"] = trial = describe_trial(record, baseline, priced, priced is prices)
+        summary["planned_attempts"] = summary["valid_attempts"]
+        summary["recommendation"] = recommend_from(trial, summary)
+    else:
+        summary["recommendation"] = recommend(summary, record, loads)
     summary["notes"] += about_estimate(Profile(**manifest.estimate)) if manifest.estimate else []
     summary["notes"] += cheapest_settings(summary)
     return summary

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, cast
 
 from rig.results.document import Arm, Summary, Sweep
-from rig.results.figures import FIGURES, UNKNOWN, Figure, Key, figure
+from rig.results.figures import EXPECTED, FIGURES, UNKNOWN, Figure, Key, figure
 from rig.results.rows import PREDICTED
 
 QUALITY: tuple[Key, ...] = ("facts_kept", "corrections_kept", "reasons_kept")
@@ -19,11 +19,16 @@ UNDER_LOAD: list[Key] = [
 ]
 UNDER_LOAD += ["first_token_p95_s", "attempts_per_hour", "net_energy_j", "preemptions"]
 SWEPT = {"rho": "ρ set", "concurrency": "At once", "blocks": "Blocks"}
+LOADS = {"rho": "ρ = {:g}", "concurrency": "{} at once", "blocks": "{:,} blocks"}
+WHOLES = {"facts_kept": "used_facts", "corrections_kept": "corrections", "reasons_kept": "reasons"}
+FEWEST_FOR_A_SHARE = 10
 CAPS = {"Hit the call cap": "LimitsExceeded", "Hit the time cap": "TimeExceeded"}
 
 
 def cell(shown: Figure, arm: Arm) -> str:
     value, bounds = arm[shown.key], cast(Any, arm).get(f"{shown.key}_ci")
+    if 0 < (whole := cast(Any, arm).get(WHOLES.get(shown.key)) or 0) < FEWEST_FOR_A_SHARE:
+        return f"{value * whole:.0f} of {whole:.0f}"
     at_least = "≥" * (shown.key == "uncached_tokens" and arm["uncached_is_lower_bound"])
     margin = f" ± {shown.number(bounds[1] - value)}" if bounds else ""
     return UNKNOWN if value is None else f"{at_least}{shown.number(value)}{margin}"
@@ -72,6 +77,7 @@ def table_rows(summary: Summary) -> list[list[str]]:
         hidden.append("achieved_rho")
     if any(arm["score"] is not None for arm in arms):
         hidden.append("resolved")
+    hidden += [key for fixed, key in EXPECTED.items() if all(a[key] == a[fixed] for a in arms)]
     # A row that nothing fills is left out, but a run that was metered says what it lacks.
     always: list[Key] = ["attempts", "cached_tokens"]
     always += ["resolved", "energy_j"] if summary["source"] != "predicted" else []

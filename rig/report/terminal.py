@@ -7,10 +7,12 @@ from rich.console import Console
 from rich.table import Table
 
 from rig.core.terminal import plain, plain_console
+from rig.report.brief import WIDTH, brief
 from rig.report.findings import about_sweep
 from rig.report.glossary import TERMS, describe_policy, title
 from rig.report.sentences import about_caching, about_elsewhere, about_the_run, costs, sentence
 from rig.report.table import beside_rank, tables
+from rig.report.trial import trial_rows
 from rig.results.document import Summary
 from rig.results.figures import figure
 
@@ -20,8 +22,17 @@ MOST_DESCRIBED = 20  # arms
 PIPED_WIDTH = 160
 
 
-def print_report(summary: Summary) -> None:
+def print_report(summary: Summary, details: bool = True) -> None:
     console = plain_console()
+    if not details:
+        print(
+            plain(
+                "\n".join(
+                    brief(summary, min(console.width, WIDTH) if console.is_terminal else WIDTH)
+                )
+            )
+        )
+        return
     if not console.is_terminal:
         console.width = PIPED_WIDTH
 
@@ -39,6 +50,8 @@ def print_report(summary: Summary) -> None:
             summary["baseline"],
         ):
             say(f"  {arm['name']}: {describe_policy(arm['policy'], summary['own_provider'])}")
+    if summary["trial"]:
+        print_table(console, trial_rows(summary["trial"]), words="Arm")
     if "ranking" in found:
         print_table(console, found["ranking"], words="Arm")
         say(f"* No other arm is both cheaper and smaller at its peak. [{summary['source']}]")

@@ -49,6 +49,13 @@ def describe_arm(name: str, rows: list[Row]) -> Arm:
         "facts_kept": 1 - sum(len(row["lost_facts"]) for row in rows) / used if used else None,
         "corrections_kept": over("kept_corrections", "corrections"),
         "reasons_kept": over("kept_reasons", "reasons"),
+        "corrections": total(column(rows, "corrections")),
+        "reasons": total(column(rows, "reasons")),
+        "hides": None if None in (hides := {row["hides"] for row in rows}) else any(hides),
+        "expected_extra_calls_range": [
+            mean(np.array([row["_rate"][end] * row["_redone"]["calls"] for row in rows], float))
+            for end in (1, 2)
+        ],
         # Failures are paid for too, so their cost is spread over the successes.
         "per_resolved": {figure: over(figure, "resolved") for figure in PER_RESOLVED},
         "format_errors": sum(row["format_errors"] for row in rows),
@@ -114,7 +121,7 @@ def best_known_figure(arms: list[Arm], proxied: bool) -> Compared:
 
 def add_margins(arms: list[Any], contrasts: list[Any], profile: Profile, crowded: bool) -> None:
     """A profile's error is the same in every attempt, so no number of them averages it away."""
-    for figure in ("wall_s", *PREDICTED):
+    for figure in ("wall_s", *PREDICTED, *(key for key in TIMED if "expected" in key)):
         margin = profile.margin(figure, crowded)
         for arm in arms:
             value = arm[figure]

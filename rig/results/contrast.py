@@ -24,7 +24,12 @@ BREAK_EVENS: dict[Literal["cost", "time", "energy"], Compared] = {
 
 
 def contrast(
-    name: str, base: list[Row], arm: list[Row], live: bool, intervals: str = "jackknife"
+    name: str,
+    base: list[Row],
+    arm: list[Row],
+    live: bool,
+    intervals: str = "jackknife",
+    by: Compared = "uncached_tokens",
 ) -> Contrast:
     sizes = Counter(row["block"] for row in base + arm)
     pairs = Pairs(*paired(base, arm, live), intervals)
@@ -53,6 +58,7 @@ def contrast(
         "uncached_ratio_alone": alone["uncached_ratio"],
         "verdict": alone["verdict"],
         "rho_star": alone["rho_star"],
+        "break_even_extra_calls": _break_even_calls(pairs_for(by), by),
     }
     if result["rho_star"] is not None:
         result["rho_star_ci"] = pairs.method.ratio(pairs.delta("prompt_tokens"), hits_alone)
@@ -87,6 +93,17 @@ def _break_even(figure: str, no_cache: Floats, saving: Floats, method: Method) -
         f"{figure}_rho_star": rho_star,
         f"{figure}_rho_star_ci": None if rho_star is None else method.ratio(no_cache, saving),
     }
+
+
+def _break_even_calls(pairs: Pairs, by: Compared) -> float | None:
+    """The extra calls, as a share of the baseline's, that would use up the saving."""
+    saving, calls = mean(-pairs.delta(by)), mean(column(pairs.base, "calls"))
+    if not saving or saving < 0 or not calls:
+        return None
+    redone = [sum(row["_redone"][key] for row in pairs.arm) for key in (by, "calls")]
+    if not min(redone) > 0:
+        redone = [column(pairs.arm, by).sum(), column(pairs.arm, "calls").sum()]
+    return float(saving * redone[1] / redone[0] / calls) if redone[0] > 0 else None
 
 
 def _token_sums(side: list[Row], hits: Column) -> tuple[float | None, float | None]:

@@ -37,6 +37,12 @@ class Averages(TypedDict, total=False):
     score: Number
     retriever_recall: Number
     lost_thinking_tokens: Number
+    expected_extra_calls: Number
+    expected_cost: Number
+    expected_model_s: Number
+    expected_wall_s: Number
+    expected_net_energy_j: Number
+    expected_uncached_tokens: Number
     # An arm has the totals of these.
     resolved: Number
     format_errors: int
@@ -55,6 +61,10 @@ class Arm(Averages, total=False):
     facts_kept: Number
     corrections_kept: Number
     reasons_kept: Number
+    corrections: Number
+    reasons: Number
+    hides: bool | None
+    expected_extra_calls_range: Bounds
     achieved_rho: Number
     first_token_s: Number
     first_token_median_s: Number
@@ -91,6 +101,7 @@ class Contrast(TypedDict, total=False):
     delta_cached_tokens_alone: Number
     achieved_rho: Number
     facts_kept: Number
+    break_even_extra_calls: Number
     delta_quality_points: Number
     arm_better: Number
     baseline_better: Number
@@ -151,7 +162,18 @@ class Recommendation(TypedDict):
     arm: str | None
     """The baseline if nothing clearly beats it, and None if there is nothing to compare."""
     by: Compared
+    advice: Literal["use", "trial", "keep"] | None
+    saving: Number
+    """The best arm's expected saving as a share, on tasks that it was not chosen on."""
+    saving_ci: Bounds
+    saving_range: Bounds
+    tied: list[str]
+    answer: str
+    doubts: list[str]
+    """What would change the answer."""
+    next: str | None
     sentence: str
+    """The last three in a row."""
 
 
 class Summary(Point, Caveats):
@@ -164,6 +186,7 @@ class Summary(Point, Caveats):
     source: Source
     own_provider: bool
     """Whether the unedited history has the counts of the logs' own provider."""
+    proxied: bool
     fingerprint: str
     prices: dict[str, Any] | None
     profile: dict[str, Any] | None
@@ -176,6 +199,7 @@ class Summary(Point, Caveats):
     recordings: dict[str, Any] | None
     baseline: str
     sweep: Sweep | None
+    trial: dict[str, Any] | None
     intervals: str
     noise_floor: list[Contrast]
     caching: list[Contrast]

@@ -5,13 +5,14 @@ from typing import Any, Literal
 
 Compared = Literal[
     "prompt_tokens", "cached_tokens", "uncached_tokens", "output_tokens", "wall_s", "model_s",
-    "energy_j", "net_energy_j", "cost",
+    "energy_j", "net_energy_j", "cost", "expected_cost", "expected_model_s", "expected_wall_s",
+    "expected_net_energy_j", "expected_uncached_tokens",
 ]  # fmt: skip
 """Those of which a contrast has the difference, its interval and the baseline's value."""
 Averaged = Literal[
     Compared, "calls", "policy_calls", "peak_prompt_tokens", "tool_s", "other_s", "kv_occupancy_s",
     "input_cost", "repeated_commands", "refetches", "recomputed_tokens", "offloaded_tokens",
-    "score", "retriever_recall", "lost_thinking_tokens",
+    "score", "retriever_recall", "lost_thinking_tokens", "expected_extra_calls",
 ]  # fmt: skip
 """Those that an attempt has, and whose mean is its arm's."""
 Key = Literal[
@@ -21,6 +22,14 @@ Key = Literal[
     "preemptions",
 ]  # fmt: skip
 UNKNOWN = "n/a"
+EXPECTED: dict[Compared, Compared] = {
+    "cost": "expected_cost",
+    "model_s": "expected_model_s",
+    "wall_s": "expected_wall_s",
+    "net_energy_j": "expected_net_energy_j",
+    "uncached_tokens": "expected_uncached_tokens",
+}
+"""For a figure on fixed turns, that with the work which a live agent would redo."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +55,9 @@ class Figure:
         return f"{value:{sign}{',.0f' if abs(value) >= 1000 else self.form}}"
 
     def amount(self, value: float, sign: str = "") -> str:
+        if self.unit == "USD":
+            digits = ",.2f" if abs(value) >= 0.1 or not value else ".2g"
+            return f"{'-' if value < 0 else sign}${abs(value):{digits}}"
         return f"{self.number(value, sign)} {self.unit or self.name}"
 
 
@@ -113,8 +125,15 @@ _ALL: list[tuple[Key, str, str, str, str]] = [
     ("recomputed_tokens", "Tokens computed again", "", ".0f", "Those that preemptions cost."),
     ("offloaded_tokens", "Hits from the offload tier", "", ".0f",
      "The cached tokens that came back from the host's memory."),
+    ("expected_extra_calls", "Expected extra calls", "", ".2f",
+     "Those that a live agent would make to read again what the policy hid."),
 ]  # fmt: skip
 FIGURES = {entry[0]: Figure(*entry) for entry in _ALL}
+for fixed, key in EXPECTED.items():
+    _meaning = f"The {FIGURES[fixed].name} with the work that a live agent would redo."
+    FIGURES[key] = replace(
+        FIGURES[fixed], key=key, label=f"Expected {FIGURES[fixed].name}", meaning=_meaning
+    )
 
 
 def figure(key: Key, prices: dict[str, Any] | None = None) -> Figure:

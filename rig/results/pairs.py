@@ -70,7 +70,7 @@ class Pairs:
             cells = Jackknife(self._labels("round", self.unit))
             variance = max(0, rounds.variance(delta) - cells.variance(delta))
             return student_t(rounds.clusters - 1) * math.sqrt(variance)
-        if figure != "net_energy_j":
+        if "net_energy" not in figure:
             return 0
         watts, seconds = {}, Counter[str]()
         for row in self.base + self.arm:

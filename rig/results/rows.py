@@ -13,12 +13,14 @@ from rig.record.profile import Profile
 from rig.record.reader import Record
 from rig.record.schema import ALONE, BUSY_CPU, Attempt, Call, Start
 from rig.results.document import Averages, Number
+from rig.results.expected import Rate, add_expected
 from rig.results.figures import Averaged, Compared
 from rig.settings.study import Load
 
 Fields = dict[str, Any]
 PREDICTED: tuple[Compared, ...] = ("model_s", "energy_j", "net_energy_j")
 TIMED: tuple[Averaged, ...] = (*PREDICTED, "wall_s", "tool_s", "other_s", "kv_occupancy_s")
+TIMED += ("expected_model_s", "expected_wall_s", "expected_net_energy_j")
 """The figures that a slowed machine spoils."""
 Column = Literal[
     Averaged, "resolved", "preemptions", "used_facts", "counter_j", "sampled_j", "hits_when_alone",
@@ -58,6 +60,10 @@ class Row(Averages, total=False):
     grade: str | None
     flags: list[str]
     lost_facts: list[Fields]
+    hides: bool | None
+    redo: dict[str, int] | None
+    _redone: dict[str, float]
+    _rate: Rate
     slowed: bool
     timed: bool
     _first_tokens_s: list[float | None]
@@ -113,6 +119,7 @@ def attempt_rows(
     withheld = {(row["task"], row["repeat"], row["load"]) for row in rows if row["slowed"]}
     for each in rows:
         each["timed"] = (each["task"], each["repeat"], each["load"]) not in withheld
+    add_expected(rows, record.manifest)
     return rows
 
 
@@ -189,7 +196,10 @@ def load_of(row: Row) -> Load:
 
 def public(rows: list[Row]) -> list[Fields]:
     """Without the lists that only the statistics need."""
-    return [{key: value for key, value in row.items() if not key.startswith("_")} for row in rows]
+    return [
+        {key: value for key, value in row.items() if key[0] != "_" and key != "redo"}
+        for row in rows
+    ]
 
 
 def column(rows: Sequence[Row], figure: Column) -> Floats:

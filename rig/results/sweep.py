@@ -23,7 +23,7 @@ def describe_sweep(
     others: list[str],
     live: bool,
     intervals: str,
-    figure: str,
+    figure: Compared,
 ) -> Sweep | None:
     """`others` are compared with the baseline, and `figure` is the one by which they pay or not."""
     if len(loads) < 2:
@@ -37,7 +37,8 @@ def describe_sweep(
             "blocks": blocks,
             "arms": [describe_arm(name, rows) for name, rows in arms.items()],
             "contrasts": [
-                contrast(name, arms[baseline], arms[name], live, intervals) for name in others
+                contrast(name, arms[baseline], arms[name], live, intervals, figure)
+                for name in others
             ],
         }
         for (rho, concurrency, blocks), arms in loads.items()

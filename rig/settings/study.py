@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, field_validator, model_validator
 
 from rig.core.errors import unknown
 
@@ -275,6 +275,8 @@ class Study(Section):
     profile: Path | None = None
     card: str | None = None
     also_estimate: EstimateSettings | None = None
+    extra_calls: dict[str, tuple[FiniteFloat, FiniteFloat, FiniteFloat]] = {}
+    """By policy, the share of calls that it added in a live run, and that share's two bounds."""
     protocol: ProtocolSettings = ProtocolSettings()
     meters: MeterSettings = MeterSettings()
 
@@ -327,6 +329,7 @@ class Study(Section):
                 "profile": True,
                 "card": True,
                 "also_estimate": True,
+                "extra_calls": True,
                 "chat_template": True,
                 "tasks": {"source", "split", "ids", "skip", "select", "seed"}
                 | {"containers", "registry", "git_host", "grade"},

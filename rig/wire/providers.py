@@ -51,6 +51,11 @@ OPENAI_BREAKPOINTS = replace(
 )
 GEMINI = Rules("Gemini", 300, None, 2048, 2048, keeps_reply=False, lost_share=0.0599)
 DEEPSEEK = Rules("DeepSeek", 3 * 3600, None, 64, 64, lost_share=0.0087)
+UPSTREAMS = {
+    "Anthropic": "https://api.anthropic.com",
+    "OpenAI": "https://api.openai.com",
+    "DeepSeek": "https://api.deepseek.com",
+}
 BY_NAME = {
     r"claude-(opus-4[-.][56]|haiku-4)": replace(ANTHROPIC, min_tokens=4096),
     r"claude-(opus-4[-.]7|3[-.]5-haiku|3-haiku)": replace(ANTHROPIC, min_tokens=2048),

@@ -33,6 +33,7 @@ OUTPUTS = {
     "thrifty": ("keep=1", {1: "bc52c8a8a5d99450", 2: "bd3efae29807e803"}),
     "frugal": ("keep=6,expiry_s=300", {1: "98c8b8ebc7f12ff3", 2: "706df4f1125c53a8"}),
     "superseded": ("ratio=0.5", {1: "0b2a9a6029cf8dc7", 2: "0b2a9a6029cf8dc7"}),
+    "lean": ("length=20", {1: "1ace2dced6e3f5de"}),
     "hindsight": ("keep=1", {1: "e0f1d3bf097e1604"}),
     "via": ("", {1: "5d73634e9db420f2"}),
     "subagent": ("over=400", {1: "5f6d69f42e6da49a"}),

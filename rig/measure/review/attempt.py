@@ -9,7 +9,8 @@ from rig.core.errors import BadInput, RigError
 from rig.core.messages import Message, Tools
 from rig.measure.call.branches import Conversations
 from rig.measure.call.conversation import Conversation
-from rig.measure.review.forgetting import Facts, refetches, repeated_commands
+from rig.measure.review.forgetting import Facts, hides, refetches, repeated_commands
+from rig.measure.review.redo import redo
 from rig.policies.foresight import Outlook
 from rig.policies.history import Branch, Start
 from rig.policies.view import View
@@ -42,15 +43,20 @@ def review(conversations: Conversations, memory: TaskMemory) -> dict[str, Any]:
         found["refetches"] = sum(refetches(each.actions, each.own_exchanges) for each in family)
     elif family:
         found |= {"used_facts": 0, "lost_facts": []}
-        fidelity = Counter[str]()
+        fidelity, redone = Counter[str](), list[Counter[str] | None]()
+        edited = any(each.view.changed_prompts for each in family)
         for each in family:
             exchanges, facts = each.own_exchanges, memory.facts.get(each.name)
             if facts is None or facts.history != each.history:
                 facts = memory.facts[each.name] = Facts(each.history, each.actions, exchanges)
             found["used_facts"] += len(facts.uses)
-            found["lost_facts"] += facts.lost(exchanges)
+            found["lost_facts"] += (lost := facts.lost(exchanges))
+            redone += [redo(each, facts, bool(lost))] if edited else []
             fidelity.update(facts.fidelity.under(exchanges))
         found["fidelity"] = dict(fidelity)
+        found["hides"] = edited and any(hides(c.history, c.tools, c.own_exchanges) for c in family)
+        if edited and None not in redone:
+            found["redo"] = dict(sum(filter(None, redone), Counter[str]()))
         if memory.tokenizer.keeps_thinking:
             thoughts = (text for each in family if each.thinking for text in each.thinking.texts)
             found["lost_thinking_tokens"] = sum(map(len, map(memory.tokenizer.encode, thoughts)))

@@ -1,16 +1,18 @@
 """What a policy made the agent lose. It is worked out after the attempt, outside its time."""
 
+import json
 import re
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, filterfalse
 from typing import Any
 
-from rig.core.messages import Action, Exchange, Message, same_start
+from rig.core.messages import STRETCH, Action, Exchange, Message, Tools, same_start
 from rig.measure.review.fidelity import Fidelity
 
 REFETCH_LINES, REFETCH_SHARE = 5, 0.8
+SAMPLED_CALLS = 8
 # Tables that turn ASCII punctuation into spaces, many times quicker than a pattern would.
 ONLY_WORDS = bytes(c if c > 127 or chr(c).isalnum() or chr(c) == "_" else 32 for c in range(256))
 ONLY_RUNS = bytes(c if chr(c) in "./-" else ONLY_WORDS[c] for c in range(256))
@@ -89,12 +91,35 @@ class Facts:
             before = prompt
         return lost
 
+    def lacking(self, prompt: list[Message], facts: Sequence[str]) -> set[str]:
+        left = set(facts)
+        for end in range(len(prompt), 0, -STRETCH):  # most are in the latest messages
+            if left:
+                left.difference_update(*self._in(prompt[max(0, end - STRETCH) : end]))
+        return left
+
     def _in(self, messages: list[Message]) -> list[set[str]]:
         texts = [m["content"] for m in messages]
         texts += [m["reasoning"] for m in messages if m.get("reasoning")]
         for text in filterfalse(self._held.__contains__, texts):
             self._held[text] = _terms(text) & self._facts
         return list(map(self._held.__getitem__, texts))
+
+
+def hides(history: list[Message], tools: Tools, calls: Sequence[Exchange]) -> bool:
+    """Whether a prompt lacked any word of its history or its tools, in some calls and the last."""
+
+    def words(messages: Iterable[Message], tools: Tools) -> set[str]:
+        return _terms("\n".join([json.dumps(tools), *map(_text, messages)]))
+
+    turns = [call for call in calls if call.history]
+    for call in turns[:: -(len(turns) // SAMPLED_CALLS + 1)]:
+        whole, prompt = history[: call.history], call.prompt or []
+        if (prompt, call.tools) != (whole, tools) and words(whole, tools) - words(
+            prompt, call.tools
+        ):
+            return True
+    return False
 
 
 def repeated_commands(actions: Mapping[int, Action]) -> int:

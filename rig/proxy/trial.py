@@ -1,0 +1,94 @@
+"""Gives each conversation one of several policies by lot, and its sub-agents the same one."""
+
+import json
+import re
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import takewhile
+
+from rig.core.errors import WRONG_SHAPE, RigError
+from rig.core.ids import digest
+from rig.core.messages import Message, Options, rough_tokens
+from rig.proxy.editor import CatchingUp, Editor
+from rig.proxy.recorder import Prompt, ProxyCall
+from rig.proxy.services import Memo
+from rig.record.schema import TrialCall
+
+# As Claude Code, Codex and OpenCode name a conversation, and the one that started it.
+OWN = ("x-claude-code-session-id", "thread-id", "session-id", "session_id", "x-session-affinity")
+PARENT = ("x-codex-parent-thread-id", "x-parent-session-id")
+IN_METADATA = re.compile(r"session\D{0,8}?([0-9a-f-]{36})")
+SHORTEST_BRIEF, MOST_BRIEFS = 30, 1024
+
+
+class Trial:
+    def __init__(
+        self, arms: list[str], shadows: Mapping[str, Editor], memo: Memo, seed: int
+    ) -> None:
+        """`shadows` have the arms' policies, and can neither call the model nor write a file."""
+        self._arms, self._shadows, self._memo, self._seed = arms, shadows, memo, seed
+        self._briefs = deque[tuple[str, str]](maxlen=MOST_BRIEFS)
+        """The texts that agents have lately given to a tool, each with the agent's family."""
+
+    def family_of(self, headers: Mapping[str, str], prompt: Prompt | None) -> str:
+        """A family is a conversation with its sub-agents. Without a name, its opening names it."""
+        body, messages = (prompt.parsed.body, prompt.parsed.messages) if prompt else ({}, [])
+        opening = takewhile(lambda message: message["role"] != "assistant", messages)
+        asked = [message["content"] for message in opening if message["role"] == "user"]
+        named = IN_METADATA.search(str(body.get("metadata")))
+        own = digest(next(filter(None, map(headers.get, OWN)), named[1] if named else asked))
+        if family := self._memo.get(f"family {own}"):
+            return str(family)
+        if parent := next(filter(None, map(headers.get, PARENT)), None):
+            family = self._memo.get(f"family {digest(parent)}") or digest(parent)
+        else:
+            task = "".join(asked[-1:]).rstrip()
+            family = next((of for text, of in reversed(self._briefs) if task.endswith(text)), own)
+        self._memo.put(f"family {own}", family)
+        return str(family)
+
+    def arm_of(self, family: str) -> str:
+        return self._arms[int(digest([self._seed, family]), 16) % len(self._arms)]
+
+    def would_act(self, family: str, prompt: Prompt, model: str, options: Options) -> None:
+        """Note when any policy would first change a request. Until then, the arms are alike."""
+        for shadow in self._shadows.values():
+            if self._memo.get(f"acted {family}"):
+                return
+            try:
+                body = shadow.edit(prompt.parsed, prompt.prefixes, None, False, model, options)
+            except CatchingUp:
+                continue
+            except (RigError, *WRONG_SHAPE):  # as when it wants the model or a file
+                body = {}
+            if body is not prompt.parsed.body:
+                self._memo.put(f"acted {family}", True)
+
+    def seen(self, family: str, received: Prompt | None, call: ProxyCall) -> TrialCall:
+        acts = bool(self._memo.get(f"acted {family}")) or call.edited or call.kind == "policy"
+        line = TrialCall(family=family, acts=acts, flags=call.flags)
+        if received and call.sent and call.kind == "agent":
+            history = received.prefixes.messages
+            line.received = sum(map(rough_tokens, history))
+            line.sent = sum(map(rough_tokens, call.sent.prefixes.messages))
+            earlier = {made for message in history for made in _tool_calls(message)}
+            for name, arguments in _tool_calls(call.reply or {}):
+                line.repeats += (name, arguments) in earlier
+                self._note_briefs(arguments, family)
+        return line
+
+    def _note_briefs(self, arguments: str, family: str) -> None:
+        with suppress(*WRONG_SHAPE):
+            for key, text in json.loads(arguments).items():
+                if (
+                    key != "command"
+                    and isinstance(text, str)
+                    and len(text.strip()) >= SHORTEST_BRIEF
+                ):
+                    self._briefs.append((text.strip()[-1000:], family))
+
+
+def _tool_calls(message: Message) -> list[tuple[str, str]]:
+    functions = (call["function"] for call in message.get("tool_calls") or ())
+    return [(function["name"], function["arguments"]) for function in functions]

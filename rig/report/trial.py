@@ -1,0 +1,64 @@
+"""A proxy's trial, in words and as a table."""
+
+from typing import Any
+
+from rig.core.grammar import counted
+from rig.report.recommendation import advice_of
+from rig.results.document import Recommendation, Summary
+from rig.results.figures import UNKNOWN, figure
+from rig.results.trial import FEWEST
+
+AT_ANY_TIME = "This is measured on your live agent, and the interval holds however often you look."
+AT_USUAL_PRICES = (
+    " The model has no known price, so a cached token counts 0.1 and an output token 5."
+)
+
+
+def recommend_from(trial: dict[str, Any], summary: Summary) -> Recommendation:
+    base = next(arm for arm in trial["arms"] if arm["name"] == summary["baseline"])
+    judged = [arm for arm in trial["arms"] if arm["saving"] is not None]
+    scope = AT_ANY_TIME + AT_USUAL_PRICES * (trial["prices"] != summary["prices"])
+    if not judged:
+        answer = f"Too early to say: each arm needs {FEWEST} conversations in which a policy acts."
+        return advice_of(None, "cost", None, [answer, scope])
+    order = {"saves": 0, None: 1, "loses": 2}
+    best = min(judged, key=lambda arm: (order[arm["settled"]], -arm["saving"]))
+    name, saving = best["name"], best["saving"]
+    amount = f"{'saves' if saving > 0 else 'adds'} {abs(saving):.1%} {'of' if saving > 0 else 'to'}"
+    amount += " the bill (a saving of {:.0%} to {:.0%})".format(*best["saving_ci"])
+    if best["settled"]:
+        advice = "use" if best["settled"] == "saves" else "keep"
+        answer = (
+            f"Use {name}: it {amount}." if saving > 0 else f"Keep {base['name']}: {name} {amount}."
+        )
+    else:
+        more = best["conversations_to_settle"]
+        need = f"about {counted(more, 'more conversations')} would" if more else "no number may"
+        advice, answer = "trial", f"Not settled: so far {name} {amount}, and {need} settle it."
+    doubts = [
+        f"On the same turns it saves {best['saving_on_same_turns']:.1%}, and it changes the calls "
+        f"by {_span(best, 'more_calls')}.",
+        f"It repeated {best['repeated_share']:.1%} of its tool calls against "
+        f"{base['repeated_share']:.1%}, with {counted(best['errors'], 'errors')} against "
+        f"{base['errors']}. Nothing was graded.",
+    ]
+    found = {"saving": saving, "saving_ci": best["saving_ci"], "doubts": doubts}
+    return advice_of(
+        name if advice == "use" else base["name"], "cost", advice, [answer, scope], **found
+    )
+
+
+def trial_rows(trial: dict[str, Any]) -> list[list[str]]:
+    cost = figure("cost", trial["prices"])
+    rows = [["Arm", "Conversations", cost.heading, "Saving", "More calls", "Repeats", "Errors"]]
+    for arm in trial["arms"]:
+        repeats = UNKNOWN if arm["repeated_share"] is None else f"{arm['repeated_share']:.1%}"
+        cells = [f"{arm['conversations']:,}", cost.number(arm["cost"]), _span(arm, "saving")]
+        rows.append([arm["name"], *cells, _span(arm, "more_calls"), repeats, str(arm["errors"])])
+    return rows
+
+
+def _span(arm: dict[str, Any], key: str) -> str:
+    if arm[key] is None:
+        return ""
+    return "{:+.0%} ({:+.0%} to {:+.0%})".format(arm[key], *arm[f"{key}_ci"])

@@ -1,0 +1,153 @@
+"""A trial: the proxy's lots, and the statistics of its report."""
+
+import json
+import uuid
+
+import httpx
+import numpy as np
+import pytest
+from helpers import conversation, lines
+from proxying import proxy, upstream
+from starlette.responses import JSONResponse
+
+from rig.results.trial import Family, compare
+
+ARMS = ("--policy", "eager", "--policy", "trim:head=20,tail=20")
+
+
+def talk(url, number, turns=4, headers=None, task=None, **body):
+    messages, _ = conversation([(f"cat {number}{i}", 0, "word " * 900) for i in range(turns)])
+    messages[1]["content"] = task or f"Task {number}."
+    with httpx.Client(headers=headers) as client:
+        for length in range(2, len(messages) + 1, 2):
+            asked = {"model": "m", "messages": messages[:length]} | body
+            client.post(f"{url}/v1/chat/completions", json=asked).raise_for_status()
+
+
+def with_a_cache(server):
+    """Four characters are a token, and a call hits the request before it."""
+
+    async def answer(*asgi):
+        *before, now = (
+            json.dumps(json.loads(r.data)["messages"])[:-1] for r in server.requests[-2:]
+        )
+        cached = sum(len(text) for text in before if now.startswith(text)) // 4
+        usage = {"prompt_tokens": len(now) // 4, "cached_tokens": cached, "completion_tokens": 9}
+        reply = {"role": "assistant", "content": "Go on."}
+        await JSONResponse({"choices": [{"message": reply}], "usage": usage})(*asgi)
+
+    return answer
+
+
+def trimmed(server):
+    """Whether each conversation's last request was, in order."""
+    last = {body["messages"][1]["content"]: body for body in server.bodies()}
+    return ["omitted" in json.dumps(body) for body in last.values()]
+
+
+def test_each_conversation_keeps_its_lot_and_the_report_finds_the_saving(tmp_path, cli):
+    with upstream() as server:
+        server.instead = with_a_cache(server)
+        with proxy(server.url, tmp_path / "run", *ARMS) as first:
+            for number in range(60):
+                talk(first.url, number)
+        lots = trimmed(server)
+        server.requests.clear()
+        with proxy(server.url, tmp_path / "run", *ARMS) as second:
+            for number in range(20):
+                talk(second.url, number, turns=1)
+        assert trimmed(server) == lots[:20]
+    eager, trim = first.summary["trial"]["arms"]
+    assert (eager["conversations"], trim["conversations"]) == (lots.count(False), lots.count(True))
+    assert eager["acted"] == eager["conversations"] > 10
+    truth = 1 - (trim["cost"] / trim["conversations"]) / (eager["cost"] / eager["conversations"])
+    assert trim["saving"] == pytest.approx(truth, abs=0.01)
+    assert trim["saving_on_same_turns"] == pytest.approx(truth, abs=0.05)
+    assert trim["more_calls"] == pytest.approx(0, abs=1e-9)
+    assert first.summary["recommendation"]["advice"] == "use"
+    assert not first.summary["warnings"]
+    assert second.summary["trial"]["arms"][0]["conversations"] == eager["conversations"]
+    assert "Use trim" in cli("report", "run").out
+    assert cli("bundle", "run", "--out", "b.zip").status == 0
+    assert cli("report", "b.zip", "--json").json["trial"] == second.summary["trial"]
+    live = cli("predict", "run", *ARMS, "--live", "run", "--json").json
+    assert live["recommendation"]["advice"] == "use"
+
+
+@pytest.mark.parametrize("agent", ["claude", "metadata", "codex", "opencode"])
+def test_a_sub_agent_has_its_parents_policy(tmp_path, agent):
+    with upstream() as server, proxy(server.url, tmp_path / "run", *ARMS) as running:
+        for number in range(0, 16, 2):
+            own, child = str(uuid.uuid4()), str(uuid.uuid4())
+            parents, childs = {
+                "claude": [{"headers": {"x-claude-code-session-id": own}}] * 2,
+                "metadata": [{"metadata": {"user_id": json.dumps({"session_id": own})}}] * 2,
+                "codex": [
+                    {"headers": {"thread-id": own}},
+                    {"headers": {"thread-id": child, "x-codex-parent-thread-id": own}},
+                ],
+                "opencode": [
+                    {"headers": {"x-session-affinity": own}},
+                    {"headers": {"x-session-affinity": child, "x-parent-session-id": own}},
+                ],
+            }[agent]
+            talk(running.url, number, 1, **parents)
+            talk(running.url, number + 1, 1, **childs)
+    assert trimmed(server)[::2] == trimmed(server)[1::2]
+    assert sum(arm["conversations"] for arm in running.summary["trial"]["arms"]) == 8
+
+
+def test_an_unnamed_sub_agent_is_known_by_the_brief_that_it_was_given(tmp_path):
+    brief = "Find out where the port is set, and report the file."
+    call = {"name": "task", "arguments": json.dumps({"prompt": brief})}
+    reply = {"role": "assistant", "content": "", "tool_calls": [{"id": "c", "function": call}]}
+    usage = {"prompt_tokens": 9, "completion_tokens": 1, "cached_tokens": 0}
+    with upstream() as server, proxy(server.url, tmp_path / "run", *ARMS) as running:
+        server.instead = JSONResponse({"choices": [{"message": reply}], "usage": usage})
+        for task in ("Fix it.", f"Be careful.\n{brief}", "Another task."):
+            talk(running.url, 0, 0, task=task)
+    parent, child, other = (line["family"] for line in lines(tmp_path / "run/trial.jsonl"))
+    assert parent == child != other
+
+
+def test_the_same_policy_twice_is_no_trial(cli):
+    ran = cli("proxy", "--upstream", "http://127.0.0.1:9", "--policy", "trim", "--policy", "trim")
+    assert (ran.status, "twice" in ran.err) == (2, True)
+
+
+def simulated(random, count, per_call=1.0, calls=1.0, spread=1.0):
+    """Conversations whose lengths differ as real ones do. A policy acts from the tenth call."""
+    for _ in range(count):
+        treated, size = random.random() < 0.5, np.exp(0.5 * random.standard_normal())
+        made = 30 * np.exp(spread * random.standard_normal())
+        acted = made > 10
+        made *= calls if treated and acted else 1
+        cost = size * made * (per_call if treated and acted else 1)
+        yield Family("ab"[treated], cost, size * made, round(made) + 1, size * min(made, 10), acted)
+
+
+def judged(families):
+    return compare(*([f for f in families if f.arm == arm] for arm in "ab"), 0.05)
+
+
+@pytest.mark.parametrize("spread", [0.3, 1.2])
+def test_a_look_after_every_conversation_seldom_gives_a_false_winner(spread, everything):
+    random, trials, false = np.random.default_rng(0), 400 if everything else 40, 0
+    for _ in range(trials):
+        families = list(simulated(random, 200, spread=spread))
+        false += any(judged(families[:n])["settled"] for n in range(10, 201))
+    assert false <= 0.05 * trials
+
+
+def test_a_policy_that_saves_on_each_call_and_adds_more_calls_is_found_to_lose():
+    found = judged(list(simulated(np.random.default_rng(0), 20_000, per_call=0.85, calls=1.25)))
+    assert found["settled"] == "loses"
+    assert found["saving_on_same_turns"] == pytest.approx(0.15, abs=0.01)
+    assert found["saving"] == pytest.approx(-0.0625, abs=0.03)
+
+
+def test_it_says_about_how_many_more_conversations_would_settle_it():
+    families = list(simulated(np.random.default_rng(1), 9000, per_call=0.75))
+    early = judged(families[:60])
+    assert not early["settled"]
+    assert judged(families[: 3 * (60 + early["conversations_to_settle"])])["settled"] == "saves"

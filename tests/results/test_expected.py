@@ -1,0 +1,154 @@
+"""The work that a live agent would redo, and the advice that allows for it."""
+
+import json
+
+import numpy as np
+import pytest
+from helpers import ROOT, bash, conversation, write_recordings
+
+import rig
+from rig.results.choice import held_out
+from rig.results.expected import Rate
+from rig.results.pairs import Pairs
+
+LONG = "some plain words\n" * 200
+
+
+def write_logs(folder, uses_fact, count=6):
+    """The first output names a port, which the agent may type ten calls later."""
+    folder.mkdir()
+    for n in range(count):
+        turns = [("cat conf", 0, f"{LONG}port 8123\n{LONG}")]
+        turns += [(f"cat part{'s' * i}", 0, LONG * (1 + n % 2)) for i in range(9)]
+        turns += [("curl :8123" if uses_fact else "true", 0, "ok"), *[("true", 0, "ok")] * 4]
+        messages, _ = conversation(turns)
+        messages[1]["content"] += "!" * n
+        (folder / f"{n}.json").write_text(json.dumps([*messages, bash("exit")]))
+    return folder
+
+
+@pytest.fixture
+def predict(cli, tmp_path, tiny):
+    def run(*args, uses_fact=True, prices="cached"):
+        if not (logs := tmp_path / f"logs-{uses_fact}").exists():
+            write_logs(logs, uses_fact)
+        return cli("predict", logs, "--model", tiny, "--prices", prices, "--json", *args)
+
+    return run
+
+
+def test_an_agent_reads_again_what_it_lacks_and_that_stays_in_its_history(predict):
+    arms = predict("--policy", "mask-3", "--policy", "mask-12", prices="flat").arms
+    eager, lost, kept = arms["eager"], arms["mask-3"], arms["mask-12"]
+    assert eager["expected_cost"] == eager["cost"]
+    assert (eager["expected_extra_calls"], kept["expected_extra_calls"]) == (0, 0)
+    assert kept["expected_cost"] == pytest.approx(kept["cost"])
+    assert lost["expected_extra_calls"] == Rate().usual
+    assert lost["expected_extra_calls_range"] == [Rate().least, Rate().most]
+    one_mean_call = lost["cost"] / lost["calls"]
+    assert (lost["expected_cost"] - lost["cost"]) / Rate().usual > 1.5 * one_mean_call
+
+
+def test_what_offload_saved_costs_a_read_and_is_then_shown_whole(predict):
+    arms = predict("--policy", "offload:preview=100", "--policy", "trim:head=100,tail=0").arms
+    added = [arm["expected_cost"] - arm["cost"] for arm in list(arms.values())[1:]]
+    assert added[0] > 3 * added[1] > 0
+
+
+def test_a_summary_keeps_some_of_the_facts(tmp_path, tiny):
+    turns = [(f"cat {n}", 0, f"name_{n}x\n{LONG}") for n in range(40)]
+    messages, _ = conversation(turns + [(f"use name_{n}x", 0, "ok") for n in range(36)])
+    (tmp_path / "log.json").write_text(json.dumps(messages))
+    policies = ["summary:trigger=2000,length=20", "truncate:budget=2000"]
+    arms = rig.predict(tmp_path / "log.json", policies=policies, settings={"model": tiny}).arms
+    _, summarized, dropped = arms["expected_extra_calls"]
+    assert 0.2 * dropped < summarized < 0.8 * dropped
+
+
+def test_reasoning_that_is_cut_must_be_written_again(predict):
+    arm = list(predict("--policy", "forget:scope=reasoning,unit=turns,amount=100").arms.values())[1]
+    assert arm["expected_extra_calls"] == 0
+    assert arm["expected_cost"] > arm["cost"]
+
+
+def test_at_the_break_even_the_saving_is_gone(predict):
+    first = predict("--policy", "trim:head=100,tail=100").json
+    share, policy = first["contrasts"][0]["break_even_extra_calls"], first["arms"][1]["policy"]
+    seen = f"extra_calls={json.dumps({policy: [share] * 3})}"
+    eager, trimmed = predict("--policy", policy, "--set", seen).json["arms"]
+    assert trimmed["expected_extra_calls"] == pytest.approx(share * eager["calls"])
+    assert trimmed["expected_cost"] == pytest.approx(eager["cost"])
+
+
+def test_a_policy_that_hides_text_is_only_worth_a_trial(predict):
+    found = predict("--policy", "trim:head=9,tail=9", uses_fact=False).json["recommendation"]
+    assert (found["advice"], found["arm"]) == ("trial", "trim:head=9,tail=9")
+    assert found["next"].endswith("--policy eager --policy trim:head=9,tail=9")
+    assert found["saving_ci"][0] < found["saving"] < found["saving_ci"][1] <= 1
+
+
+def test_one_that_hides_no_word_or_has_run_live_is_to_be_used(predict, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "def once(history):\n"
+        "    for i in history.observations:\n"
+        "        lines = dict.fromkeys(history[i]['content'].splitlines())\n"
+        "        history[i]['content'] = '\\n'.join(lines)\n"
+        "    return history\n"
+    )
+    assert predict("--policy", "mine.py:once").json["recommendation"]["advice"] == "use"
+    live = ("--policy", "trim", "--set", "extra_calls={trim: [0.01, 0, 0.02]}")
+    assert predict(*live, uses_fact=False).json["recommendation"]["advice"] == "use"
+
+
+def test_two_arms_that_cost_the_same_tie(predict):
+    both = ("--policy", "trim:head=9,tail=8", "--policy", "trim:head=8,tail=9")
+    found = predict(*both, uses_fact=False).json["recommendation"]
+    assert len(found["tied"]) == 1
+    assert "ties with" in found["sentence"]
+
+
+def test_a_sweep_is_answered_as_a_whole(predict):
+    found = predict("--policy", "mask-3", "--rho", "0/0.3/1", uses_fact=False).json[
+        "recommendation"
+    ]
+    assert found["arm"] == "mask-3"
+    assert "at 2 of 3 loads (ρ = 0 and ρ = 0.3); at ρ = 1, eager is better" in found["sentence"]
+
+
+def test_a_share_of_few_facts_is_a_count(cli, tmp_path, tiny):
+    logs = write_logs(tmp_path / "logs", uses_fact=True, count=1)
+    assert "0 of 1" in cli("predict", logs, "--model", tiny, "--policy", "mask-3").out
+
+
+def test_the_best_of_forty_equal_arms_saves_nothing_on_average():
+    def rows(costs):
+        same = {"repeat": 1, "source": "measured", "_rate": Rate(), "_redone": {"cost": 0}}
+        return [
+            same
+            | dict.fromkeys(["task", "repo", "original"], str(n))
+            | {"cost": c, "expected_cost": c}
+            for n, c in enumerate(costs)
+        ]
+
+    random, reported, naive = np.random.default_rng(0), [], []
+    for _ in range(150):
+        base, *arms = costs = 100 + 20 * random.standard_normal((41, 30))
+        pairs = {n: Pairs(rows(base), rows(arm), "jackknife") for n, arm in enumerate(arms)}
+        reported.append(held_out(pairs, "cost", "jackknife").share)
+        naive.append(1 - costs[1:].mean(axis=1).min() / base.mean())
+    assert abs(np.mean(reported)) < 0.012
+    assert np.mean(naive) > 0.06
+
+
+def test_a_policy_can_ask_the_cache_what_an_edit_would_cost(cli, tmp_path, tiny):
+    """It is the manual's example."""
+    manual = (ROOT / "docs/policies.md").read_text()
+    (tmp_path / "mine.py").write_text(manual.split("```python\n")[2].partition("```")[0])
+    logs = write_recordings(tmp_path / "logs", 3, turns=30, words=200)
+    for cache in (("--block-size", 16), ("--hosted", "explicit-5m")):
+        asked = ("--model", tiny, "--policy", "mine.py:when_cheap", "--policy", "mask-5", *cache)
+        eager, mine, always = cli("predict", logs, *asked, "--prices", "cached", "--json").json[
+            "arms"
+        ]
+        assert mine["prompt_tokens"] < eager["prompt_tokens"]
+        assert mine["cost"] < min(always["cost"], eager["cost"])
