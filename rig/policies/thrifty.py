@@ -11,7 +11,7 @@ from rig.policies.history import History
 
 ROUNDING = 1024  # a hit may fall short by this much from the size of the cache's blocks alone
 MEMORY = 0.7  # the weight of the earlier calls in the share of hits that is lost
-CALLS_LEFT = 20  # that an edit may count on, until an attempt has proved to be a long one
+CALLS_LEFT = 35  # that an edit may count on, until an attempt has proved to be a long one
 Schedule = list[tuple[int, list[int]]]
 """For each edit, the length of the history then, and the indexes that it masks."""
 

@@ -151,7 +151,7 @@ class Attempt(Line):
     fidelity: dict[str, int] | None = None
     """The corrections and the reasons for edits in fixed turns, and how many of each were kept."""
     hides: bool | None = None
-    """On fixed turns: whether the policy kept any word of the history from the model."""
+    """On fixed turns: whether the policy kept any line of the history from the model."""
     redo: dict[str, int] | None = None
     """Plain counts of its calls and tokens, and under `again_` those with the work redone."""
     lost_thinking_tokens: int | None = None

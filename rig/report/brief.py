@@ -26,6 +26,9 @@ def brief(summary: Summary, width: int = WIDTH) -> list[str]:
     end = wrapped(about_elsewhere(summary["estimate"])) if summary["estimate"] else []
     end += [f"Next: {found['next']}"] * bool(found["next"])
     points = [f"Warning: {text}" for text in summary["warnings"]] + list(about_progress(summary))
+    if invalid := summary["invalid"]:
+        reason = str(invalid[0]["reason"]).partition("\n")[0][:120]
+        points.append(f"{counted(len(invalid), 'attempts are')} invalid, and not counted: {reason}")
     points += found["doubts"][:2] + [n for n in summary["notes"] if any(m in n for m in MATTER)]
     points += found["doubts"][2:]
     room, middle = MOST_LINES - len(top) - len(end) - 1 + max(0, len(rows) - 4), list[str]()

@@ -41,7 +41,13 @@ OWN_PROVIDER = (
     "figures are those counts plus a predicted difference. The turns are held fixed, so they "
     "cannot show what the agent would do differently."
 )
-MATTER = ("so tokens are those of", "The logs lack the hits", "binds its thinking", "are estimated")
+MATTER: tuple[str, ...] = (
+    "so tokens are those of",
+    "The logs lack the hits",
+    "binds its thinking",
+    "are estimated",
+)
+MATTER += ("hurts eager most", "Energy was not measured")
 """A note with one of these is part of the answer."""
 ASSUMED = {
     "subagent": (

@@ -87,7 +87,7 @@ def _flat(item: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """One value a cell. An unknown one is empty, and text cannot become a formula."""
     cells: dict[str, Any] = {}
     for key, value in item.items():
-        if key.endswith("_ci"):
+        if key.endswith(("_ci", "_range")):
             value = dict(zip(("low", "high"), value or (None, None), strict=True))
         elif isinstance(value, list):
             value = len(value) if key in ("lost_facts", "marks") else "; ".join(value)

@@ -331,6 +331,6 @@ def cheapest_settings(summary: Summary) -> Iterator[str]:
         if arms[1:]:
             best = min(arms, key=lambda arm: arm[by])["name"]
             yield (
-                f"Of {len(arms)} settings of {policy}, the cheapest on fixed turns is {best}, by "
-                f"{FIGURE_NAMES[by]}."
+                f"Of {len(arms)} settings of {policy}, the cheapest is {best}, by "
+                f"{FIGURE_NAMES[by]} on fixed turns."
             )

@@ -49,8 +49,8 @@ def describe_arm(name: str, rows: list[Row]) -> Arm:
         "facts_kept": 1 - sum(len(row["lost_facts"]) for row in rows) / used if used else None,
         "corrections_kept": over("kept_corrections", "corrections"),
         "reasons_kept": over("kept_reasons", "reasons"),
-        "corrections": total(column(rows, "corrections")),
-        "reasons": total(column(rows, "reasons")),
+        "corrections": int(total(column(rows, "corrections")) or 0),
+        "reasons": int(total(column(rows, "reasons")) or 0),
         "hides": None if None in (hides := {row["hides"] for row in rows}) else any(hides),
         "expected_extra_calls_range": [
             mean(np.array([row["_rate"][end] * row["_redone"]["calls"] for row in rows], float))

@@ -22,6 +22,7 @@ from rig.results.intervals import student_t
 ERROR_RATE = 0.05
 FEWEST = 5  # conversations of each arm
 TIGHTEST_AT = 200  # conversations of both
+DENSEST = 1.5  # real tokens for a rough one. The rest of a prompt is tools and framing
 MOST_FORESEEN = 100_000
 
 
@@ -71,7 +72,7 @@ def _as_unedited(calls: list[tuple[Call, TrialCall]]) -> Iterator[tuple[Call, Tr
             yield call, seen, call
             continue
         prompt, cached, cut = call.prompt_tokens, call.cached_tokens or 0, seen.received - seen.sent
-        removed = last_removed + round((cut - last_cut) * prompt / (seen.sent or 1))
+        removed = last_removed + round((cut - last_cut) * min(prompt / (seen.sent or 1), DENSEST))
         whole = max(1, prompt + removed)
         if cut != last_cut:
             cached = max(cached, last_prompt)

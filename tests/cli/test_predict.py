@@ -86,7 +86,7 @@ def test_it_warns_where_its_figures_would_be_wrong(cli, recordings, tiny, tmp_pa
     hybrid = Path(shutil.copytree(tiny, tmp_path / "hybrid"))
     config = json.loads((hybrid / "config.json").read_text())
     (hybrid / "config.json").write_text(json.dumps(config | {"sliding_window": 128}))
-    assert "hurts eager most" in cli("predict", recordings[0], "--model", hybrid).out
+    assert "hurts eager most" in cli("predict", recordings[0], "--model", hybrid).text
 
 
 def test_a_policy_that_got_worse_fails_the_check(cli, recordings):
@@ -127,7 +127,7 @@ def test_a_narrow_terminal_never_folds_a_number(cli, recordings, monkeypatch):
     arms = json.loads(cli(*arguments, "--json").out)["arms"]
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
     monkeypatch.setenv("COLUMNS", "40")
-    words = cli(*arguments).out.split()
+    words = cli(*arguments, "--details").out.split()
     for arm in arms:
         assert f"{arm['prompt_tokens']:,.0f}" in words
         assert words.count(f"{arm['peak_prompt_tokens']:,.0f}") >= 2  # the table and the ranking

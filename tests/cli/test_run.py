@@ -32,7 +32,7 @@ def test_a_scripted_study(cli, study, actions):
     assert (ran.json["source"], ran.json["warnings"]) == ("scripted", [])
     assert [contrast["gate"] for contrast in ran.json["contrasts"]] == [None, None]
     assert cli("report", "runs/study", "--json").json == ran.json
-    text = cli("report", "runs/study").out
+    text = cli("report", "runs/study", "--details").out
     for words in ("[scripted]", "one forward pass", "Energy was not measured", "Too few tasks"):
         assert words in text
     assert "left" in ran.err
@@ -63,7 +63,10 @@ def test_a_users_policy_may_print_and_is_told_when_it_does_nothing(cli, study):
     ran = cli("run", study, "--policy", "my [b]policy.py:idle", "--max-calls", 3, "--json")
     assert ran.json["contrasts"][0]["verdict"] == "same"
     assert "my [b]policy.py:idle never changed a prompt" in ran.err
-    assert "my [b]policy.py:idle never changed a prompt" in cli("report", "runs/study").out
+    assert (
+        "my [b]policy.py:idle never changed a prompt"
+        in cli("report", "runs/study", "--details").out
+    )
 
 
 def test_a_policy_that_failed_can_be_mended_but_a_measured_one_cannot_change(cli, study):
@@ -101,7 +104,7 @@ def test_a_torn_last_line_costs_only_its_own_attempt(cli, study):
     partial = cli("report", "runs/study", "--json").json
     assert [arm["attempts"] for arm in partial["arms"]] == [1, 0]
     assert partial["contrasts"][0]["verdict"] == "unknown"
-    assert "no pair is complete" in cli("report", "runs/study").out
+    assert "no pair is complete" in cli("report", "runs/study", "--details").out
     assert counts(cli(*run).json) == counts(whole)
     assert len(lines(attempts)) == 2
     assert sum(call["kind"] == "agent" for call in lines(calls)) == 12

@@ -146,7 +146,7 @@ def test_its_folder_reports_repeats_and_explains_the_same(cli):
     )
     causes = {each["cause"] for each in cli("explain", "run", "--json").arms["mask-2"]["causes"]}
     assert "policy edit" in causes
-    assert "your agent as it ran" in cli("report", "run").out
+    assert "eager (as it ran)" in cli("report", "run").out
 
 
 def test_a_cache_that_is_taken_away_on_purpose_is_a_share_of_the_real_hits(tmp_path):

@@ -57,7 +57,7 @@ def test_a_sweep_crosses_at_rho_star_or_says_that_it_does_not(cli, recordings):
     assert crossing["rho"] == pytest.approx(summary["contrasts"][0]["rho_star"], abs=0.02)
     assert crossing["rho_ci"][0] < crossing["rho"] < crossing["rho_ci"][1]
     assert trimmed["uncached_tokens"]["rho"] is masked["model_s"] is None
-    assert "no crossing (it saves throughout)" in cli("report", "run").out
+    assert "no crossing (it saves throughout)" in cli("report", "run", "--details").out
 
 
 def test_masking_starts_to_pay_as_agents_crowd_the_cache(cli, tiny):

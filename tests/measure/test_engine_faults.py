@@ -91,7 +91,7 @@ def test_a_request_that_is_always_refused_is_tried_a_bounded_number_of_times(on_
     ran = on_fake()
     assert ran.status == 1
     assert "left 1 attempt unmeasured" in ran.err
-    assert ran.out.count("Invalid, kept but not counted") == 3
+    assert "3 attempts are invalid, and not counted" in ran.text
     assert lines("run/attempts.jsonl")[-1]["status"] == "Submitted"
 
 

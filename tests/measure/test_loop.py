@@ -62,7 +62,7 @@ def test_a_pilot_projects_the_study_and_is_its_beginning(cli, study):
     pilot = cli("run", study, *SHORT, "--limit", 2).json
     measured_s = sum(arm["wall_s"] for arm in pilot["arms"])
     assert 6 * measured_s < pilot["study_hours"] * 3600 < 6 * measured_s + 60
-    assert "4 of 12 attempts are done" in cli("report", "runs/study").out
+    assert "4 of 12 attempts are done" in cli("report", "runs/study", "--details").out
     assert "attempts are done" not in cli("run", study, *SHORT[:-1]).out
     assert len(lines("runs/study/attempts.jsonl")) == 12
 
@@ -75,7 +75,7 @@ def test_an_added_arm_runs_alone_and_a_twin_shows_the_noise(cli, study):
     assert [text.split()[0] for text in ran.json["warnings"] if "later" in text] == ["again"]
     (twin,) = ran.json["noise_floor"]
     assert (twin["delta_uncached_tokens"], twin["delta_wall_s"] != 0) == (0, True)
-    assert "Noise floor: again is eager again" in cli("report", "runs/study").out
+    assert "Noise floor: again is eager again" in cli("report", "runs/study", "--details").out
 
 
 def test_a_block_that_shares_a_cache_is_run_again_whole(on_fake, fake):

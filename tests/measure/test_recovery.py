@@ -121,7 +121,7 @@ def test_a_cut_off_trajectory_is_named(cli, recordings):
     file = min(Path("run/trajectories/eager").iterdir())
     file.write_bytes(file.read_bytes()[:500])
     assert f"{file} is damaged" in cli("explain", "run").err
-    assert f"{file} is damaged" in cli("predict", "run").out
+    assert f"{file} is damaged" in cli("predict", "run").text
     assert cli("report", "run", "--html", "page.html").status == 0
 
 

@@ -124,7 +124,7 @@ def test_a_full_disk_is_not_an_empty_patch(cli, study, monkeypatch):
     (task / "walkthrough.yaml").write_text("- {say: Write., run: echo x > /dev/full}")
     monkeypatch.setattr("rig.study.tasks.workspace.tempfile.TemporaryFile", full)
     ran = cli("run", study, "--tasks", task, "--policy", "eager", "--out", "run")
-    assert (ran.status, "disk is full" in ran.out) == (1, True)
+    assert (ran.status, "disk is full" in ran.text) == (1, True)
     assert not Path("run/grades.jsonl").exists()
 
 

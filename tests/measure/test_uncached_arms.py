@@ -35,7 +35,7 @@ def check_comparisons(ran, how):
 
 def test_an_attached_server_gets_a_fresh_salt_for_each_call(cli, on_fake):
     check_comparisons(on_fake(*ARMS, "--json"), "a fresh cache_salt")
-    text = cli("report", "run").out
+    text = cli("report", "run", "--details").out
     assert "Prefix caching off in both: mask-off, against eager-off, sends" in text
     assert "Prefix caching on against off: eager, against eager-off, sends as many" in text
     assert "Prefix caching on against off: mask-2" in Path("run/report.html").read_text()

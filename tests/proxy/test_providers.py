@@ -23,7 +23,12 @@ POLICIES = [
     *("eager", "mask-5", "compact", "clear:trigger=900", "truncate:budget=900", "thrifty"),
     *("trim:head=0,tail=0", "offload:over=99,preview=9", "forget", "frugal", "superseded"),
     *("summary:trigger=900,length=20", "reset:trigger=900,length=20", "fold-tools"),
-    *("subagent:over=400,length=20", "split:every=7", "forget:unit=turns,amount=100"),
+    *(
+        "subagent:over=400,length=20",
+        "split:every=7",
+        "lean:length=20,doubt=0",
+        "forget:unit=turns,amount=100",
+    ),
 ]
 
 

@@ -40,7 +40,7 @@ def test_an_arm_that_is_cheap_because_it_forgets_is_not_recommended(tmp_path, ti
     (tmp_path / "t.json").write_text(json.dumps(conversation(turns)[0]))
     found, arms = answer(tmp_path / "t.json", tiny, "trim:head=9,tail=9")
     assert (found["arm"], arms.uncached_tokens.idxmin()) == ("eager", "trim:head=9,tail=9")
-    assert "keeps just 0.0% of the facts" in found["sentence"]
+    assert "keeps just 0 of 1 of the facts" in found["sentence"]
 
 
 def test_a_live_run_is_judged_on_joules_and_a_loss_of_quality_rules_an_arm_out(tmp_path):
@@ -59,7 +59,7 @@ def test_a_live_run_is_judged_on_joules_and_a_loss_of_quality_rules_an_arm_out(t
 
 
 def test_the_terminal_answers_first(cli, recordings):
-    text = cli("predict", *recordings, "--policy", "mask-2", "--prices", "cached").out
+    text = cli("predict", *recordings, "--policy", "mask-2", "--prices", "cached", "--details").out
     order = ["mask-2 against eager", "This is predicted", "but the last 2", "x baseline", "ρ* is"]
     places = [text.index(part) for part in [*order, "Prompt tokens  "]]
     assert places == sorted(places)
@@ -82,6 +82,6 @@ def test_exports_have_intervals_the_baseline_latex_and_methods(tmp_path, monkeyp
 
 def test_one_of_a_thing_is_in_the_singular(cli, tiny, tmp_path):
     folder = write_recordings(tmp_path / "one", 1, turns=1)
-    text = cli("predict", folder, "--model", tiny, "--max-context", 50).out
+    text = cli("predict", folder, "--model", tiny, "--max-context", 50, "--details").out
     assert "1 trajectory without its tool definitions" in text and "of 1 attempt of" in text
     assert "day 1 results.json" in cli("predict", "day 1 results.json").err

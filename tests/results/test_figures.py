@@ -14,6 +14,6 @@ def test_every_number_of_an_arm_is_registered_and_described_in_the_json(cli, rec
 
 def test_a_figure_is_printed_in_one_way(cli, deepseek):
     arms = ("--policy", "mask-1", "--prices", "flat", "--max-calls", 12)
-    text = cli("predict", *deepseek, *arms).out
+    text = cli("predict", *deepseek, *arms, "--details").out
     kept = re.findall(r"([\d.]+%) of the facts|facts kept +100.0% +([\d.]+%)", text)
     assert len(kept) > 1 and len({"".join(each) for each in kept}) == 1

@@ -107,15 +107,16 @@ class Facts:
 
 
 def hides(history: list[Message], tools: Tools, calls: Sequence[Exchange]) -> bool:
-    """Whether a prompt lacked any word of its history or its tools, in some calls and the last."""
+    """Whether a prompt lacked any line of its history or its tools, in some calls and the last."""
 
-    def words(messages: Iterable[Message], tools: Tools) -> set[str]:
-        return _terms("\n".join([json.dumps(tools), *map(_text, messages)]))
+    def lines(messages: Iterable[Message], tools: Tools) -> set[str]:
+        text = "\n".join([*map(json.dumps, tools or ()), *map(_text, messages)])
+        return {"".join(line.split()) for line in text.splitlines()} - {""}
 
     turns = [call for call in calls if call.history]
     for call in turns[:: -(len(turns) // SAMPLED_CALLS + 1)]:
         whole, prompt = history[: call.history], call.prompt or []
-        if (prompt, call.tools) != (whole, tools) and words(whole, tools) - words(
+        if (prompt, call.tools) != (whole, tools) and lines(whole, tools) - lines(
             prompt, call.tools
         ):
             return True
