@@ -83,7 +83,10 @@ def simulate(design: Design, studies: int, seed: int = 0) -> dict[str, float]:
         found = (quality(*pair, names, method, True, design.scored) for pair in drawn)
         return np.array([each["delta_quality_points_ci"] for each in found])
 
-    to_show, to_pass = outlook.tasks_to_show(design.loss_points), outlook.tasks_to_pass()
+    to_show, to_pass = (
+        outlook.tasks_to_show(design.loss_points) or 0,
+        (outlook.tasks_to_pass() or 0),
+    )
     low, high = intervals(to_show, design.loss_points).T
     return {
         "tasks to show": to_show,

@@ -33,6 +33,7 @@ def make_parser() -> ArgumentParser:
     add: Callable[..., object]
     add = _with_study(command("run", "run a study, or go on with it")).add_argument
     add("--out", metavar="DIR", help="the run's folder (default: runs/STUDY)")
+    add("--devices", metavar="all|0,1", help="start an engine on each of these cards")
     add("--until", metavar="HH:MM", type=_time_of_day, help="stop by this local time")
     add("--dry-run", action="store_true", help="print the plan, the tasks needed and the hours")
     add("--loss", metavar="POINTS", type=_positive, help="the loss to plan for (default: 5)")

@@ -21,7 +21,7 @@ from rig.report.for_programs import load
 
 LINES: tuple[type[schema.Line], ...] = (schema.Start, schema.Block, schema.Call, schema.Grade)
 LINES += (schema.Preload, schema.Wait, schema.Burst, schema.KvSample, schema.PowerSample)
-LINES += (schema.RequestText, schema.Unrecorded, schema.TrialCall)
+LINES += (schema.RequestText, schema.Unrecorded, schema.TrialCall, schema.Replay)
 CODE_CHANGED = "files of a policy that lost some of this, and may now behave otherwise"
 WITH_TEXT = ("patches", "predictions", "test-logs")
 WITHOUT_TEXT: dict[type[schema.Line], dict[str, Any]] = {

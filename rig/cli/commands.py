@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from rig.core.errors import BadInput
+from rig.core.grammar import counted
 from rig.core.terminal import STDERR, plain, say
 
 if TYPE_CHECKING:
@@ -41,12 +42,20 @@ def run(args: Namespace) -> None:
         from rig.cli.planning import plan
 
         with redirect_stdout(STDERR):
-            document = plan(_job(args, only_to_plan=True), args.limit, args.loss, args.pilot)
+            document = plan(
+                _job(args, only_to_plan=True), args.limit, args.loss, args.pilot, args.devices
+            )
         _print_plan(args, document)
     elif args.loss or args.pilot:
         raise BadInput("--loss and --pilot plan a study, and run nothing. Add --dry-run.")
     else:
-        _finish(args, _job(args))
+        from rig.cli.runs import folder_of_shard
+        from rig.measure.loop.devices import studies_on
+
+        job = _job(args)
+        job.cards = studies_on(args.devices, job.study) if args.devices else job.cards
+        args.out = args.out or folder_of_shard(job.name, args.shard)
+        _finish(args, job)
 
 
 def replay(args: Namespace) -> None:
@@ -332,11 +341,11 @@ def _print_plan(args: Namespace, plan: dict[str, Any]) -> None:
     if args.json:
         print(_json(plan))
         return
-    power, notes, warnings = (plan.pop(key) for key in ("power", "notes", "warnings"))
-    _print(args, plan)
-    lines = ["", power["sentence"], *(f"  {text}" for text in power["assumptions"])]
-    lines += [f"Note: {text}" for text in notes] + [f"Warning: {text}" for text in warnings]
-    print(plain("\n".join(lines)))
+    power = plan["power"]
+    tasks = counted(len(plan["tasks"]), "tasks")
+    lines = [power["sentence"], "", f"{', '.join(plan['arms'])} on {tasks}, with {plan['model']}."]
+    lines += [*power["assumptions"], *(f"Note: {text}" for text in plan["notes"])]
+    print(plain("\n".join([*lines, *(f"Warning: {text}" for text in plan["warnings"])])))
 
 
 def _json(document: object) -> str:

@@ -1,14 +1,20 @@
 """Takes a job to its results, and writes the report."""
 
+import math
+import subprocess
+import sys
 from contextlib import suppress
 from pathlib import Path
 
+from rig.core.clock import now_s
 from rig.core.errors import RigError
 from rig.core.grammar import counted
 from rig.core.terminal import say
 from rig.measure.loop.job import Job
 from rig.record.reader import read_attempts
 from rig.report.for_programs import Results, load
+
+PAGE_S, PAGE_SHARE = 60, 0.02  # the least time between two pages, and their most of the night
 
 
 class Incomplete(RigError):
@@ -21,11 +27,28 @@ class Incomplete(RigError):
         self.results = results
 
 
+class _Page:
+    """The report so far. Another process writes it, so that no meter's thread is held up."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._due_s = folder.resolve(), now_s() + PAGE_S
+
+    def rewrite(self) -> None:
+        if (start_s := now_s()) < self._due_s:
+            return
+        self._due_s, page = math.inf, self._folder / "report.html"
+        command = [sys.executable, "-m", "rig", "report", str(self._folder), "--html", str(page)]
+        subprocess.run(command, capture_output=True, check=False)
+        self._due_s = now_s() + max(PAGE_S, (now_s() - start_s) / PAGE_SHARE)
+
+
 def finish(job: Job, out: str | Path | None, until_s: float | None = None) -> Results:
     baseline = job.study.arms[0].name
     if job.workload.source == "predicted" and not out:
         return Results(job.in_memory(), baseline)
     folder = Path(out) if out else Path("runs", job.name)
+    if job.workload.source != "predicted":
+        job.between_blocks = _Page(folder).rewrite
     try:
         missing = job.fill(folder, until_s)
     except BaseException:

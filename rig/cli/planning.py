@@ -1,33 +1,32 @@
 """`rig run --dry-run`: how many tasks a study needs to say anything of quality, and the hours."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
-from rig.cli.calibration import estimate_night
+from rig.cli.pace import pace_for
 from rig.core.errors import BadInput
+from rig.core.grammar import counted
+from rig.measure.loop.devices import group_size, studies_on
 from rig.measure.loop.job import Job
-from rig.measure.loop.plan import count_shards
 from rig.record.reader import Record
 from rig.record.schema import TaskEntry
 from rig.record.whole import read_merged
 from rig.results.power import POWER, Outlook, plausible_disagreements
-from rig.results.projection import Difference, Pace, pace_of, widest_difference
+from rig.results.projection import Difference, hours_of, widest_difference
 from rig.results.quality import (
-    FEWEST_TO_PASS,
     GATE_MIN_SUCCESSES,
     GATE_MIN_TASKS,
-    GATE_POINTS,
     disagreement,
+    fewest_to_pass,
 )
 from rig.settings.study import Study
+from rig.study.tasks.load import listed_tasks
 
 LEAST_LOSS, MOST_LOSS = 0.1, 50
-# The published patch study took 14.65 hours for 400 attempts, each of at most 32 calls.
-PUBLISHED_ATTEMPT_S, PUBLISHED_CAP = 14.65 * 3600 / 400, 32
 # The published interval of Mask-5 against Eager, 5.6 points wide on its lower side at 100 tasks,
 # implies 8%. Its bootstrap is a little too narrow. For scores nothing is published.
 USUAL_DISAGREEMENT = 0.1
@@ -39,57 +38,91 @@ POOR_CHANCE = 0.5
 
 
 def plan(
-    job: Job, limit: int | None = None, loss_points: float | None = None, pilot: Path | None = None
+    job: Job,
+    limit: int | None = None,
+    loss_points: float | None = None,
+    pilot: Path | None = None,
+    devices: str | None = None,
 ) -> dict[str, Any]:
-    """The job's blocks, and the outlook of its study, whose shards all count."""
-    loss = GATE_POINTS if loss_points is None else loss_points
+    """The job's blocks and hours, and the outlook of its study, whose shards all count."""
+    study, tasks = job.study, job.workload.tasks[:limit]
+    loss = study.protocol.gate_points if loss_points is None else loss_points
     if not LEAST_LOSS <= loss <= MOST_LOSS:
         raise BadInput(f"--loss is in points, from {LEAST_LOSS} to {MOST_LOSS}, not {loss:g}.")
-    study, tasks = job.study, job.workload.tasks[:limit]
-    record = _read_pilot(pilot, study) if pilot else None
-    night = estimate_night(job) if study.profile or study.card else {}
-    pace, about_pace = _pace(job, record, night)
+    record, engines = _read_pilot(pilot, study) if pilot else None, _engines(devices, study)
+    pace, about_pace, warnings = pace_for(job, record)
     outlook, seen = assumed_outlook(study, tasks), None
     if record and record.manifest.source == "measured":
         seen = widest_difference(record, [arm.name for arm in study.arms], study.protocol.repeats)
     if seen:
         outlook = replace(outlook, disagreement=disagreement(seen.by_task))
-    needed = outlook.tasks_to_show(loss)
-    hours, hours_needed = (_hours(study, pace, count) for count in (len(tasks), needed))
-    chance, bounds = outlook.chance_to_show(loss, len(tasks)), None
-    sentence = f"{needed:,} tasks would show a loss of {loss:g} points {POWER:.0%} of the time"
-    if seen:
-        ends = plausible_disagreements(seen.by_task)
-        bounds = [replace(outlook, disagreement=end).tasks_to_show(loss) for end in ends]
-        sentence += " (the pilot allows {:,} to {:,})".format(*bounds)
-    sentence += (
-        f", and take about {hours_needed:,.1f} hours. This study's {len(tasks):,} would show it "
-        f"{chance:.0%} of the time, and take about {hours:,.1f} hours."
+    needed, ends = (
+        outlook.tasks_to_show(loss),
+        plausible_disagreements(seen.by_task) if seen else [],
     )
+    hours = hours_of(study, pace, len(job.tasks), len(job.tasks) / len(tasks)) / engines
     power = {
-        "sentence": sentence,
         "source": "pilot" if seen else "assumed",
         "loss_points": loss,
         "power": POWER,
         "disagreement": outlook.disagreement,
         "tasks_needed": needed,
-        "tasks_needed_ci": bounds,
-        "hours_needed": hours_needed,
+        "tasks_needed_ci": [replace(outlook, disagreement=e).tasks_to_show(loss) for e in ends]
+        or None,
+        "hours_needed": needed and hours_of(study, pace, needed) / engines,
         "tasks_to_pass_gate": outlook.tasks_to_pass(),
         "study_tasks": len(tasks),
-        "study_hours": hours,
-        "chance_to_show_loss": chance,
+        "study_hours": hours_of(study, pace, len(tasks)) / engines,
+        "least_loss_shown": outlook.least_loss_shown(len(tasks)),
+        "chance_to_show_loss": outlook.chance_to_show(loss, len(tasks)),
         "chance_to_pass_gate": outlook.chance_to_pass(len(tasks)),
         "assumptions": [
-            _about_arms(study, record, seen),
-            _about_repositories(outlook, needed),
             about_pace,
+            _about_arms(study, record, seen),
+            _about_repositories(outlook, len(tasks)),
         ],
     }
-    warnings = [*night.pop("warnings", ()), *gate_warnings(study, outlook)]
+    power["sentence"] = _in_words(job, power, hours, engines)
+    warnings += gate_warnings(study, outlook)
     warnings += _about_pilot(study, record, seen, len(tasks), loss) if record else []
+    found: dict[str, Any] = {"hours": hours, "design": study.protocol.design, "engines": engines}
+    if study.profile or study.card:
+        found |= {"predicted_hours": hours, "predicted_from": about_pace}
     notes = job.workload.notes
-    return job.describe() | night | {"power": power, "notes": notes, "warnings": warnings}
+    return found | job.describe() | {"power": power, "notes": notes, "warnings": warnings}
+
+
+def _engines(devices: str | None, study: Study) -> int:
+    """A plan may be for another machine, so cards that are named need not be here."""
+    if devices and re.fullmatch(r"\d+(, ?\d+)*", devices):
+        return max(1, len(set(devices.split(","))) // group_size(study))
+    return len(studies_on(devices, study)) if devices else 1
+
+
+def _in_words(job: Job, power: dict[str, Any], hours: float, engines: int) -> str:
+    study, tasks = job.study, power["study_tasks"]
+    what = "This shard" if len(job.tasks) < tasks else "This"
+    span = f"{hours:,.1f} hours" if hours >= 1 else counted(math.ceil(60 * hours), "minutes")
+    text = f"{what} takes about {span}" + f" on {engines} engines" * (engines > 1)
+    text += ", or less if every arm is decided early." if study.protocol.design == "fast" else "."
+    text += (
+        f" With {counted(tasks, 'tasks')}, an arm that is as good as the baseline passes the gate "
+        f"of {study.protocol.gate_points:g} points {power['chance_to_pass_gate']:.0%} of the time"
+    )
+    least, needed = power["least_loss_shown"], power["tasks_needed"]
+    text += f", and a loss of {least} points shows {POWER:.0%} of the time." if least else "."
+    if needed is None or needed <= tasks:
+        return text
+    loss, there = (
+        f"To show a loss of {power['loss_points']:g} points",
+        len(listed_tasks(study.tasks)),
+    )
+    if needed > there and not study.tasks.ids:
+        return f"{text} {loss} as often, the source's {there:,} tasks are too few."
+    allows = power["tasks_needed_ci"] and None not in power["tasks_needed_ci"]
+    doubt = " (the pilot allows {:,} to {:,})".format(*power["tasks_needed_ci"]) if allows else ""
+    text += f" {loss} as often takes {needed:,} tasks{doubt}"
+    return f"{text}, or {power['hours_needed']:,.1f} hours."
 
 
 def _read_pilot(folder: Path, study: Study) -> Record:
@@ -119,7 +152,7 @@ def _about_arms(study: Study, pilot: Record | None, seen: Difference | None) -> 
 
 
 def _about_repositories(outlook: Outlook, tasks: int) -> str:
-    if (sizes := outlook.cluster_sizes(tasks)) is None:
+    if outlook.fast or (sizes := outlook.cluster_sizes(tasks)) is None:
         return "The tasks are independent of each other."
     return (
         f"The tasks are spread over {len(sizes)} repositories as this study's are, and the loss is "
@@ -148,38 +181,12 @@ def _about_pilot(
     return found
 
 
-def _pace(job: Job, pilot: Record | None, night: dict[str, Any]) -> tuple[Pace, str]:
-    """The best that is known, and in words where it is from."""
-    study, arms = job.study, [arm.name for arm in job.study.arms]
-    if pilot and pilot.manifest.source == study.source and (pace := pace_of(pilot)):
-        usual_s = fmean(pace.attempt_s.values())
-        text = f"The hours are at the pilot's pace, of about {usual_s:,.1f} s an attempt"
-        if new := [arm for arm in arms if arm not in pace.attempt_s]:
-            text += f", which also stands for {', '.join(new)}"
-        seconds = {arm: pace.attempt_s.get(arm, usual_s) for arm in arms}
-        return Pace(seconds, pace.opening_s), f"{text}. Starts of the engine come on top."
-    if night:
-        usual_s = 3600 * night["predicted_hours"] / job.describe()["attempts"]
-        text = f"The hours are from {night['predicted_from']}"
-    else:
-        usual_s = PUBLISHED_ATTEMPT_S * study.agent.max_calls / PUBLISHED_CAP
-        text = (
-            f"Assumed: {usual_s:,.0f} s an attempt, one at a time. That is the published study's "
-            "pace on a DGX Spark, scaled by agent.max_calls. For your own machine's, give --pilot, "
-            "--profile or --card."
-        )
-    return Pace(dict.fromkeys(arms, usual_s), 0), text
-
-
-def _hours(study: Study, pace: Pace, tasks: int) -> float:
-    opening_s = count_shards(study, tasks) * pace.opening_s
-    once_s = sum(opening_s + tasks * seconds for seconds in pace.attempt_s.values())
-    return once_s * study.protocol.repeats * len(study.protocol.loads) / 3600
-
-
 def assumed_outlook(study: Study, tasks: Sequence[TaskEntry]) -> Outlook:
     repos = [task.repo for task in tasks]
-    return Outlook(USUAL_DISAGREEMENT, repos, scored=study.tasks.kind == "localization")
+    scored, protocol = study.tasks.kind == "localization", study.protocol
+    return Outlook(
+        USUAL_DISAGREEMENT, repos, scored, protocol.gate_points, protocol.design == "fast"
+    )
 
 
 def gate_warnings(study: Study, outlook: Outlook) -> Iterator[str]:
@@ -192,10 +199,10 @@ def gate_warnings(study: Study, outlook: Outlook) -> Iterator[str]:
         return
     if tasks < GATE_MIN_TASKS:
         text = f"{never}: that needs {GATE_MIN_TASKS} tasks, and it has {tasks}."
-    elif tasks < FEWEST_TO_PASS:
+    elif tasks < (fewest := fewest_to_pass(outlook.gate_points)):
         text = (
             f"{never} unless an arm beats the baseline: two that agree on every task need "
-            f"{FEWEST_TO_PASS} tasks to pass, and it has {tasks}."
+            f"{fewest} tasks to pass, and it has {tasks}."
         )
     else:
         text = (
@@ -203,7 +210,9 @@ def gate_warnings(study: Study, outlook: Outlook) -> Iterator[str]:
             f"gate only about {chance:.0%} of the time."
         )
     text += " Repeats do not count as more tasks." * (study.protocol.repeats > 1)
-    yield (
-        f"{text} About {outlook.tasks_to_pass():,} tasks would pass it {POWER:.0%} of the time, by "
-        "the assumptions that --dry-run lists. Tokens, time and energy are compared in any case."
-    )
+    if enough := outlook.tasks_to_pass():
+        text += (
+            f" About {enough:,} tasks would pass it {POWER:.0%} of the time, by the assumptions "
+        )
+        text += "that --dry-run lists."
+    yield f"{text} Tokens, time and energy are compared in any case."

@@ -16,7 +16,6 @@ from rig.logs.trace import Trace
 from rig.logs.workload import AsLogged, TraceWorkload
 from rig.measure.cards.estimate import profile_for
 from rig.measure.loop.job import Job
-from rig.measure.loop.plan import TASKS_PER_SEAT
 from rig.record.prices import load_prices
 from rig.record.reader import read_manifest
 from rig.record.schema import MANIFEST
@@ -26,6 +25,7 @@ from rig.settings.load import CONFIGS, override
 from rig.settings.study import (
     HOSTED,
     NO_MODEL,
+    TASKS_PER_SEAT,
     ArmSettings,
     EngineSettings,
     HostedSettings,
@@ -81,6 +81,8 @@ def study_for(
     if predicting:
         study, stand_in = with_some_tokenizer(study)
         notes += stand_in
+    if study.protocol.design == "fast":
+        raise BadInput("protocol.design=fast is for rig run.")
     if study.engine.kind == "simulated" and not predicting:
         raise BadInput("a replay needs a real engine. For the simulated one, use rig predict.")
     return study, notes

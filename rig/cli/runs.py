@@ -15,6 +15,7 @@ from rig.measure.meters.nvml import find_cards
 from rig.record.claim import differences
 from rig.record.folder import RunFolder
 from rig.record.reader import read_attempts, read_manifest
+from rig.record.schema import MANIFEST
 from rig.report.for_programs import Results, load
 from rig.settings.load import find_study, load_study, override
 from rig.settings.study import PreloadSettings, Study
@@ -46,6 +47,13 @@ def make_job(
         for warning in gate_warnings(loaded, assumed_outlook(loaded, workload.tasks[:limit])):
             say(f"Warning: {warning}")
     return job
+
+
+def folder_of_shard(name: str, shard: tuple[int, int]) -> Path:
+    """Each has its own, unless the study's folder holds a run already."""
+    parent = Path("runs", name)
+    whole = shard[1] == 1 or (parent / MANIFEST).exists()
+    return parent if whole else parent / "shard-{}-of-{}".format(*shard)
 
 
 def _workload(study: Study, fetch: bool = True) -> TaskWorkload:

@@ -12,7 +12,7 @@ from rig.core.messages import Tools
 from rig.measure.call.branches import Conversations
 from rig.measure.call.sender import Sender
 from rig.measure.review.attempt import TaskMemory
-from rig.record.schema import Preload, Source, TaskEntry
+from rig.record.schema import Attempt, Grade, Preload, Source, TaskEntry
 from rig.record.store import Store
 from rig.tokens.tokenizer import Tokenizer
 
@@ -37,6 +37,7 @@ class Work(Protocol):
 class Workload(ABC):
     source: Source
     tasks: list[TaskEntry]
+    kind_of_line: type[Attempt] = Attempt
     tools: Tools = None
     spread_s = 0.0
     """In a prediction, agents that run at once start at random within this time."""
@@ -77,5 +78,10 @@ class Workload(ABC):
     def preloads(self, tasks: Sequence[str], store: Store) -> dict[str, Preload]:
         raise BadInput("recorded turns cannot be given a preload.")
 
-    def grade(self, store: Store) -> None:
-        """Between blocks, judge what the attempts made. It stays outside the measured time."""
+    def grade(self, store: Store) -> list[Grade]:
+        """Between blocks, judge what the attempts made, and give the new verdicts."""
+        return []
+
+    def grade_one(self, store: Store, task: str, patch: str) -> list[Grade]:
+        """Its verdict, or none if it cannot be judged now."""
+        return []

@@ -44,7 +44,7 @@ class RunFolder:
         self._packer = Packer() if packed else None
         self._files: dict[str, IO[bytes]] = {}
         self._open = ExitStack()
-        self._turn = threading.Lock()
+        self._turn = threading.RLock()
 
     def __enter__(self) -> Self:
         folder = self.folder
@@ -90,12 +90,13 @@ class RunFolder:
 
     def commit(self, *lines: Line) -> None:
         """Append lines that vouch for earlier ones, which therefore reach the disk first."""
-        for file in list(self._files.values()):
-            os.fsync(file.fileno())
-        for line in lines:
-            self.append(line)
-        for name in {line.file for line in lines}:
-            os.fsync(self._files[name].fileno())
+        with self._turn:  # lines that count together must follow each other
+            for file in list(self._files.values()):
+                os.fsync(file.fileno())
+            for line in lines:
+                self.append(line)
+            for name in {line.file for line in lines}:
+                os.fsync(self._files[name].fileno())
 
     def save(self, name: str, text: str) -> None:
         write_whole(self.folder / name, text, PRIVATE)
@@ -132,11 +133,11 @@ class RunFolder:
 
     def record_start(self, start: Start) -> None:
         """Store this invocation's set-up, unless it differs from the one measured on so far."""
-        manifest = read_manifest(self.folder)
-        if manifest.setup is None:
-            manifest.setup = start
-            self.save(MANIFEST, manifest.model_dump_json(indent=2))
-        elif changes := changed_conditions(manifest.setup.conditions, start.conditions):
+        with self._turn:
+            if (manifest := read_manifest(self.folder)).setup is None:
+                manifest.setup = start
+                self.save(MANIFEST, manifest.model_dump_json(indent=2))
+        if changes := changed_conditions(manifest.setup.conditions, start.conditions):
             raise BadInput(
                 f"{self.folder} was measured on a different set-up: {changes}. "
                 "Choose another folder with --out."

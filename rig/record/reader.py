@@ -90,9 +90,9 @@ def read_lines(folder: Path, kind: type[L]) -> Iterator[L]:
                     raise BadInput(f"{path}, line {number} is damaged: {cause}.") from None
 
 
-def read_attempts(folder: Path) -> Iterator[Attempt]:
+def read_attempts(folder: Path, kind: type[Attempt] = Attempt) -> Iterator[Attempt]:
     """Yield the attempts, with those of a block that was only partly written marked invalid."""
-    for _, lines in groupby(read_lines(folder, Attempt), lambda attempt: attempt.block):
+    for _, lines in groupby(read_lines(folder, kind), lambda attempt: attempt.block):
         block = list(lines)
         for attempt in block:
             if attempt.valid and attempt.together > len(block):

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import AliasChoices, BaseModel, Field
 
 from rig.core.messages import MAIN, NO_OPTIONS, Options
-from rig.settings.study import Load
+from rig.settings.study import Load, ProtocolSettings
 
 VERSION = 3
 # The kinds of folder. This one has a file for each trajectory.
@@ -57,6 +57,7 @@ class Call(Line):
         "mark",
         "model",
         "logged_s",
+        "shared",
     )
     attempt_id: str | None
     block: str | None
@@ -86,6 +87,8 @@ class Call(Line):
     """For a provider's calls, which may go to several."""
     logged_s: float | None = None
     """In a prediction: when the logged call was made, which may decide its price."""
+    shared: bool = False
+    """Whether another arm made this very call, and it was not sent again."""
 
 
 class Attempt(Line):
@@ -100,6 +103,7 @@ class Attempt(Line):
         "lost_thinking_tokens",
         "hides",
         "redo",
+        "crowded_s",
     )
     attempt_id: str
     block: str
@@ -122,6 +126,8 @@ class Attempt(Line):
     start_s: float | None
     end_s: float | None
     tool_s: float | None
+    crowded_s: tuple[float, float] | None = None
+    """In the first half of the fast design, which has no other times: its task's start and end."""
     energy_j: float | None = None
     net_energy_j: float | None = None
     counter_j: float | None = None
@@ -168,8 +174,15 @@ class Attempt(Line):
         return self.arm, self.task, self.repeat, self.load
 
 
+class Replay(Attempt):
+    """In the second half of the fast design: an attempt's calls, sent again under the meters."""
+
+    file = "replays.jsonl"
+
+
 class Block(Line):
     file = "blocks.jsonl"
+    rare = ("task",)
     block: str
     start: str
     arm: str
@@ -183,6 +196,8 @@ class Block(Line):
     reset: bool
     idle_w: float | None
     cool_down_s: float | None = None
+    task: str | None = None
+    """In the first half of the fast design, a block is all the arms' attempts at this task."""
 
 
 class Wait(Line):
@@ -410,6 +425,10 @@ class Manifest(BaseModel):
         return self.study["model"] if self.proxied else None
 
     @property
+    def is_fast(self) -> bool:
+        return bool(self.study.get("protocol", {}).get("design") == "fast")
+
+    @property
     def at_logged_times(self) -> bool:
         """Whether it is a prediction whose requests were sent at the times in their log."""
         return bool(self.study.get("protocol", {}).get("at_logged_times"))
@@ -423,3 +442,9 @@ class Manifest(BaseModel):
         """For the arms whose policy ran live elsewhere: its share of extra calls, with bounds."""
         seen = self.study.get("extra_calls", {})
         return {arm.name: seen[arm.policy] for arm in self.arms if arm.policy in seen}
+
+    @property
+    def protocol(self) -> ProtocolSettings:
+        """As far as the report goes by it."""
+        stored, keys = self.study.get("protocol", {}), ("design", "gate_points", "seed")
+        return ProtocolSettings(**{key: stored.get(key) for key in keys})

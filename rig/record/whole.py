@@ -7,16 +7,17 @@ from pathlib import Path
 from rig.core.errors import BadInput
 from rig.core.grammar import counted
 from rig.record.claim import changed_conditions, differences
+from rig.record.halves import join_halves
 from rig.record.proxy_calls import proxied_record
 from rig.record.reader import Record, read_attempts, read_lines, read_manifest
-from rig.record.schema import ArmEntry, Block, Burst, Call, Grade, Preload, Start, Wait
+from rig.record.schema import ArmEntry, Block, Burst, Call, Grade, Preload, Replay, Start, Wait
 
 MAY_DIFFER = ("gpus", "device")
 
 
 def read_record(folder: Path) -> Record:
     # Attempts come first: in a run in progress, all that they refer to was written before them.
-    attempts = list(read_attempts(folder))
+    replays, attempts = list(read_attempts(folder, Replay)), list(read_attempts(folder))
     manifest = read_manifest(folder)
     if manifest.proxied:
         return proxied_record(folder, manifest)
@@ -34,6 +35,8 @@ def read_record(folder: Path) -> Record:
                 f"{attempt.attempt_id}, which made {attempt.calls}. Was the folder edited, or "
                 "copied during the run?"
             )
+    if manifest.is_fast:
+        join_halves(attempts, replays, calls)
     return Record(
         manifest=manifest,
         starts=list(read_lines(folder, Start)),

@@ -1,7 +1,7 @@
 """What a reader must know before quoting a run's figures."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rig.core.grammar import counted
 from rig.core.ids import digest
@@ -47,7 +47,7 @@ MATTER: tuple[str, ...] = (
     "binds its thinking",
     "are estimated",
 )
-MATTER += ("hurts eager most", "Energy was not measured")
+MATTER += ("hurts eager most", "Energy was not measured", "rest on", "was dropped as")
 """A note with one of these is part of the answer."""
 ASSUMED = {
     "subagent": (
@@ -69,7 +69,10 @@ ASSUMED = {
 
 
 def caveats(
-    record: Record, loads: dict[Load, dict[str, list[Row]]], profile: Profile | None
+    record: Record,
+    loads: dict[Load, dict[str, list[Row]]],
+    profile: Profile | None,
+    dropped: Sequence[str] = (),
 ) -> Caveats:
     names = [arm.name for arm in record.manifest.arms]
     arms = {name: [row for each in loads.values() for row in each[name]] for name in names}
@@ -100,12 +103,13 @@ def caveats(
         notes += _with_profile(record, profile)
         warnings += _beyond_profile(record, profile, every)
     notes += _assumptions(record)
+    notes += _about_halves(record, arms, dropped) if record.manifest.is_fast else []
     notes += _about_loads(record)
     beside, unlike = beside_provider(record, arms[names[0]])
     notes += beside
     warnings += unlike
     warnings += _without_pauses(record)
-    cells = (rows for each in loads.values() for rows in each.values())
+    cells = (rows for each in loads.values() for name, rows in each.items() if name not in dropped)
     done = {frozenset((row["task"], row["repeat"]) for row in rows) for rows in cells}
     if len(done) > 1 and not record.manifest.is_trial:
         warnings.append(
@@ -113,6 +117,25 @@ def caveats(
             "The verdicts use complete pairs only."
         )
     return {"notes": list(dict.fromkeys(notes)), "warnings": list(dict.fromkeys(warnings))}
+
+
+def _about_halves(
+    record: Record, arms: dict[str, list[Row]], dropped: Sequence[str]
+) -> Iterator[str]:
+    rows = [row for each in arms.values() for row in each]
+    calls = [call for row in rows for call in record.calls.get(row["attempt_id"], ())]
+    yield (
+        f"Quality and tokens rest on {counted(len(rows), 'attempts')}, made many at once. Seconds "
+        f"and joules rest on {sum(row['timed'] for row in rows):,} of them, whose calls were sent "
+        "again alone, without their commands."
+    )
+    yield (
+        "Hits are those of the replay, where there is one, and else those that the model of the "
+        f"cache gives an attempt alone. Of {counted(len(calls), 'calls')}, "
+        f"{sum(call.shared for call in calls):,} were another arm's too, and were sent once."
+    )
+    for name in dropped:
+        yield f"{name} was dropped as worse after {len(arms[name])} tasks. Its means are of those."
 
 
 def _assumptions(record: Record) -> Iterator[str]:
@@ -268,7 +291,8 @@ def _about_arm(arm: ArmEntry, rows: list[Row]) -> Iterator[str]:
             )
     if ungraded := sum(bool(row["patch"]) and row["grade"] is None for row in rows):
         yield f"{ungraded} {of} are not graded yet. Run: rig grade DIR"
-    if 0 < (unknown := sum(row["net_energy_j"] is None for row in rows)) < len(rows):
+    metered = [row for row in rows if row["start_s"] is not None]
+    if 0 < (unknown := sum(row["net_energy_j"] is None for row in metered)) < len(metered):
         yield f"The energy of {unknown} {of} is unknown, and so is its mean."
     if arm.added_later and rows[0]["source"] != "predicted":
         yield (

@@ -94,10 +94,10 @@ class _Contest:
     def _flaw(self, name: str) -> str | None:
         """Why it cannot win, whatever it saves."""
         arm, change = self.arms[name], self.changes[name]
-        if arm["rank"] is None:
-            return "did less work than the others"
         if (quality := change["delta_quality_points_ci"]) and quality[1] < 0:
             return f"does worse on the tasks, by {-change['delta_quality_points']:.1f} points"
+        if arm["rank"] is None:
+            return "did less work than the others"
         if arm["facts_kept"] is not None and arm["facts_kept"] < LEAST_FACTS_KEPT:
             kept = cell(figure("facts_kept"), arm)
             return f"keeps just {kept} of the facts that the agent later used"
@@ -200,6 +200,9 @@ def recommend(summary: Summary, record: Record, loads: Mapping[Load, Rows]) -> R
         answer = f"Keep {base}: no policy clearly beats it on {FIGURE_NAMES[by]}{where}."
         if nearest := next(iter(contest.fit or contest.order), None):
             doubts += about_break_even(contest.changes[nearest], by, base)
+    if contest.live and not winner:  # quality is what the night was for
+        judged = (each for each in summary["contrasts"] if each["gate"])
+        doubts[:0] = [f"{each['name']}: {about_gate(each, True)}" for each in judged]
     if by == "uncached_tokens":
         doubts.append(
             "Prefill leaves out the cost of reading cached tokens: for the bill give --prices, "

@@ -9,7 +9,6 @@ from rig.results.contrast import BREAK_EVENS
 from rig.results.document import Contrast, Summary, break_even, difference
 from rig.results.figures import Compared, figure
 from rig.results.intervals import MIN_CLUSTERS
-from rig.results.quality import GATE_POINTS
 
 COSTS: dict[Compared, str] = {
     "uncached_tokens": "",
@@ -121,18 +120,13 @@ def _doubt(contrast: Contrast) -> str:
 def _quality(contrast: Contrast) -> str:
     if contrast["gate"] is None:
         return ""
-    low, high = contrast["delta_quality_points_ci"]
-    shown = "is" if contrast["gate"] == "pass" else "is not shown to be"
+    high = contrast["delta_quality_points_ci"][1]
     better, worse, pairs = contrast["arm_better"], contrast["baseline_better"], contrast["pairs"]
     tally = f"it alone resolved {better} of {pairs}, and the baseline alone {worse}"
     if contrast["only_arm_resolved"] is None:
         tally = f"it scored higher on {better} of {pairs}, and lower on {worse}"
-    text = (
-        f" Its quality {shown} within {GATE_POINTS} points of the baseline's "
-        f"({contrast['delta_quality_points']:+.1f}, 95% interval {low:+.1f} to {high:+.1f}): "
-        f"{tally}."
-    )
-    if contrast["gate"] == "fail" and high > -GATE_POINTS:
+    text = f" {about_gate(contrast, True)[:-1]}: {tally}."
+    if contrast["gate"] == "fail" and high > -contrast["gate_points"] and not contrast["decision"]:
         text += (
             f" If the two are equally good, about {contrast['tasks_to_settle']:,} independent "
             "tasks would show it."
@@ -235,7 +229,8 @@ def about_gate(contrast: Contrast, live: bool) -> str:
         return "Its effect on quality is unknown: too few tasks are graded, or were solved."
     low, high = contrast["delta_quality_points_ci"]
     shown = "is" if contrast["gate"] == "pass" else "is not shown to be"
+    kind = "95% bounds at any look" if contrast["gate_at_any_look"] else "95% interval"
     return (
-        f"Its quality {shown} within {GATE_POINTS} points of the baseline's (95% interval "
-        f"{low:+.1f} to {high:+.1f})."
+        f"Its quality {shown} within {contrast['gate_points']:g} points of the baseline's "
+        f"({contrast['delta_quality_points']:+.1f}, {kind} {low:+.1f} to {high:+.1f})."
     )

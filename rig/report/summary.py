@@ -16,6 +16,7 @@ from rig.results.document import Summary
 from rig.results.figures import FIGURES, figure
 from rig.results.intervals import METHODS
 from rig.results.projection import study_hours
+from rig.results.quality import gate_of
 from rig.results.rows import Row, attempt_rows, load_of
 from rig.results.subtotals import by_model, estimate_elsewhere, marked_calls
 from rig.results.sweep import describe_sweep
@@ -47,7 +48,7 @@ def summarize(
         for first, second in combinations(manifest.arms, 2)
         if first.fingerprint == second.fingerprint
     ]
-    live = manifest.source == "measured"
+    live, gate = manifest.source == "measured", gate_of(record)
     described = [
         describe_arm(arm.name, arms[arm.name]) | {"uncached": arm.uncached, "policy": arm.policy}
         for arm in manifest.arms
@@ -55,7 +56,8 @@ def summarize(
     rank(described, ranked_by := best_known_figure(described, manifest.proxied), live)
     compared, further = ([], []) if manifest.is_trial else like_with_like(manifest.arms, baseline)
     contrasts = [
-        contrast(name, arms[baseline], arms[name], live, intervals, ranked_by) for name in compared
+        contrast(name, arms[baseline], arms[name], live, intervals, ranked_by, gate)
+        for name in compared
     ]
     if profile and manifest.source == "predicted":
         add_margins(
@@ -64,7 +66,8 @@ def summarize(
             profile,
             manifest.loads[0].concurrency > 1 or manifest.at_logged_times,
         )
-    found = caveats(record, loads, profile)
+    dropped = [each["name"] for each in contrasts if each["decision"] == "worse"]
+    found = caveats(record, loads, profile, dropped)
     models = by_model(record, prices)
     several = about_models(models, prices, manifest.proxied)
     found["notes"] += several["notes"]
@@ -103,7 +106,7 @@ def summarize(
         "rho": manifest.loads[0].rho,
         "concurrency": manifest.loads[0].concurrency,
         "blocks": manifest.loads[0].blocks,
-        "sweep": describe_sweep(loads, baseline, compared, live, intervals, ranked_by),
+        "sweep": describe_sweep(loads, baseline, compared, live, intervals, ranked_by, gate),
         "trial": None,
         "intervals": intervals,
         "noise_floor": [
@@ -126,6 +129,8 @@ def summarize(
         ],
         **found,
     }
+    if contrasts and all(each["decision"] for each in contrasts):
+        summary["planned_attempts"] = summary["valid_attempts"]
     if manifest.is_trial:
         priced = prices if prices and ranked_by == "cost" else load_prices("cached")
         summary["trial"] = trial = describe_trial(record, baseline, priced, priced is prices)

@@ -11,7 +11,7 @@ from rig.results.document import Contrast
 from rig.results.figures import Compared
 from rig.results.intervals import Method
 from rig.results.pairs import Pairs, paired
-from rig.results.quality import quality
+from rig.results.quality import USUAL_GATE, Gate, quality
 from rig.results.rows import TIMED, Column, Row, column, mean, total
 
 COMPARED: tuple[Compared, ...] = get_args(Compared)
@@ -30,6 +30,7 @@ def contrast(
     live: bool,
     intervals: str = "jackknife",
     by: Compared = "uncached_tokens",
+    gate: Gate = USUAL_GATE,
 ) -> Contrast:
     sizes = Counter(row["block"] for row in base + arm)
     pairs = Pairs(*paired(base, arm, live), intervals)
@@ -72,7 +73,9 @@ def contrast(
     theirs, ours = (
         column(side, "score" if scored else "resolved") for side in (pairs.base, pairs.arm)
     )
-    result |= quality(theirs, ours, [row["task"] for row in pairs.base], pairs.method, live, scored)
+    result |= quality(
+        theirs, ours, [row["task"] for row in pairs.base], pairs.method, live, scored, gate
+    )
     return cast(Contrast, result) | {
         "clusters": pairs.method.clusters,
         "clustered_by": "repository" if pairs.unit == "repo" else "task",

@@ -92,6 +92,9 @@ class Contrast(TypedDict, total=False):
     clustered_by: str
     verdict: str
     gate: str | None
+    gate_points: float
+    gate_at_any_look: bool
+    decision: str | None
     rho_star_ci: Bounds
     delta_quality_points_ci: Bounds
     rho_star: Number

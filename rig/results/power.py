@@ -5,19 +5,23 @@ pass. Both are worked out for the interval that the report gives; scripts/planne
 them against simulated studies.
 """
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from scipy.special import betaincinv, chdtri, ndtri
 
 from rig.core.arrays import Floats
+from rig.core.betting import Decision, decide
 from rig.results.intervals import student_t
 from rig.results.pairs import MIN_REPOSITORIES
-from rig.results.quality import GATE_MIN_TASKS, GATE_POINTS, least_margin
+from rig.results.quality import GATE_MIN_TASKS, least_margin
 
 POWER = 0.8
+SIMULATED, MOST_TASKS = 1000, 4096  # studies of the fast design, and their size
 MANY_CLUSTERS = 500  # with more, their sizes hardly matter
 QUANTILES = (np.arange(500) + 0.5) / 500
 
@@ -32,9 +36,14 @@ class Outlook:
     """Each of the study's tasks' repository. Any number of tasks is spread in the same way."""
     scored: bool = False
     """Whether a grade is a score, and not yes or no."""
+    gate_points: float = 5
+    fast: bool = False
+    """Whether the verdict is the fast design's, which holds at every look."""
 
     def chance_to_show(self, loss_points: float, tasks: int) -> float:
         loss = loss_points / 100
+        if self.fast:
+            return _chance_by_betting("worse", loss, self, tasks)
         if self.scored:
             return self._chance_to_clear(loss, self.disagreement, tasks)
         # Graded yes or no, the arms differ at least on the tasks that are lost. A sample with more
@@ -45,13 +54,23 @@ class Outlook:
 
     def chance_to_pass(self, tasks: int) -> float:
         """For an arm that is exactly as good as the baseline."""
-        return self._chance_to_clear(GATE_POINTS / 100, self.disagreement, tasks)
+        if self.fast:
+            return _chance_by_betting("pass", 0, self, tasks)
+        return self._chance_to_clear(self.gate_points / 100, self.disagreement, tasks)
 
-    def tasks_to_show(self, loss_points: float) -> int:
-        return _fewest(lambda tasks: self.chance_to_show(loss_points, tasks))
+    def tasks_to_show(self, loss_points: float) -> int | None:
+        """None if no number would. The fast design passes an arm that loses less than the gate."""
+        return _fewest(lambda tasks: self.chance_to_show(loss_points, tasks), self.fast)
 
-    def tasks_to_pass(self) -> int:
-        return _fewest(self.chance_to_pass)
+    def least_loss_shown(self, tasks: int) -> int | None:
+        """In points."""
+        first = bisect_left(
+            range(51), POWER, lo=1, key=lambda loss: self.chance_to_show(loss, tasks)
+        )
+        return first if first <= 50 else None
+
+    def tasks_to_pass(self) -> int | None:
+        return _fewest(self.chance_to_pass, self.fast)
 
     def cluster_sizes(self, tasks: int) -> Floats | None:
         """The tasks of each repository, or None where the interval treats each task by itself."""
@@ -80,6 +99,26 @@ class Outlook:
         return float((distance + errors > np.maximum(reach, least_margin(tasks))).mean())
 
 
+def _chance_by_betting(wanted: Decision, loss: float, outlook: Outlook, tasks: int) -> float:
+    enough = 2 ** max(9, math.ceil(math.log2(tasks)))
+    ends = _simulated_ends(wanted, loss, outlook.disagreement, outlook.gate_points, enough)
+    return float((ends <= tasks).mean()) if tasks >= GATE_MIN_TASKS or loss else 0
+
+
+@cache
+def _simulated_ends(
+    wanted: Decision, loss: float, disagreement: float, points: float, tasks: int
+) -> Floats:
+    """After how many tasks each of some simulated studies decided so. Infinity if it did not."""
+    differing, ends = max(disagreement, loss), []
+    for seed in range(SIMULATED):
+        draws = np.random.default_rng(seed).random(tasks)
+        differences = (draws < differing) - 2.0 * (draws < (differing + loss) / 2)
+        decision, end = decide(differences, points / 100)
+        ends.append(end if decision == wanted else np.inf)
+    return np.array(ends)
+
+
 def plausible_disagreements(differences: Floats) -> list[float]:
     """A 95% interval on the disagreement, which a small pilot leaves wide open."""
     seen = differences @ differences
@@ -99,8 +138,9 @@ def _jackknife_variance(sizes: Floats) -> tuple[float, float]:
     return float(np.trace(form)), float(np.trace(form) ** 2 / np.square(form).sum())
 
 
-def _fewest(chance: Callable[[int], float]) -> int:
+def _fewest(chance: Callable[[int], float], limited: bool) -> int | None:
     enough = GATE_MIN_TASKS
     while chance(enough) < POWER:
-        enough *= 2
+        if (enough := 2 * enough) > MOST_TASKS and limited:
+            return None
     return bisect_left(range(enough), POWER, lo=enough // 2, key=chance)

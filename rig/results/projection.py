@@ -1,5 +1,6 @@
 """What a pilot tells of a larger study: how much its arms disagree, and how long they take."""
 
+import math
 from collections import defaultdict
 from collections.abc import Container
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from rig.core.arrays import Floats
 from rig.record.reader import Record
 from rig.results.quality import disagreement
 from rig.results.rows import attempt_rows, load_of
+from rig.settings.study import Study, count_shards
 
 
 @dataclass(frozen=True)
@@ -56,31 +58,59 @@ class Pace:
     """By arm, with the attempt's set-up and grading."""
     opening_s: float
     """A block's warm-up and idling."""
+    crowded_s: float | None = None
+    """In the fast design: the first half's time for each of its attempts."""
 
 
 def pace_of(record: Record) -> Pace | None:
     if record.manifest.source == "predicted":
         return None
-    last_end = {block.block: block.ready_s for block in record.blocks}
-    seconds = defaultdict(list)
-    for attempt in record.attempts:
-        if attempt.start_s is None or attempt.end_s is None:
-            return None
+    blocks = [block for block in record.blocks if not block.task]
+    last_end = {block.block: block.ready_s for block in blocks}
+    seconds, fast = defaultdict(list), record.manifest.is_fast
+    timed = [attempt for attempt in record.attempts if attempt.start_s is not None]
+    for attempt in sorted(timed, key=lambda each: each.start_s or 0):
+        start_s, end_s = attempt.start_s or 0, attempt.end_s or 0
         if attempt.valid:
-            grade = record.grades.get((attempt.task, attempt.patch or ""))
-            since = max(0, attempt.end_s - last_end.get(attempt.block, attempt.start_s))
+            grade = None if fast else record.grades.get((attempt.task, attempt.patch or ""))
+            since = max(0, end_s - last_end.get(attempt.block, start_s))
             seconds[attempt.arm].append(since + (grade.seconds if grade else 0))
-        last_end[attempt.block] = attempt.end_s
-    if not record.blocks or not seconds:
+        last_end[attempt.block] = end_s
+    if not blocks or not seconds:
         return None
-    opening_s = fmean(block.ready_s - block.start_s for block in record.blocks)
-    return Pace({arm: fmean(each) for arm, each in seconds.items()}, opening_s)
+    opening_s = fmean(block.ready_s - block.start_s for block in blocks)
+    means = {arm: fmean(each) for arm, each in seconds.items()}
+    return Pace(means, opening_s, _crowded_s(record) if fast else None)
+
+
+def _crowded_s(record: Record) -> float:
+    """The time for which each engine had any task, over all the attempts."""
+    starts, spans = (
+        {b.task: b.start for b in record.blocks},
+        defaultdict[str | None, list[float]](list),
+    )
+    for attempt in (attempt for attempt in record.attempts if attempt.crowded_s):
+        spans[starts.get(attempt.task)] += attempt.crowded_s or ()
+    return sum(max(each) - min(each) for each in spans.values()) / len(record.attempts)
+
+
+def hours_of(study: Study, pace: Pace, tasks: int, share: float = 1) -> float:
+    """On one engine, if no arm is stopped early. A shard has a `share` of the timed tasks."""
+    protocol, first_s = study.protocol, 0.0
+    if protocol.design == "fast":
+        first_s = tasks * len(pace.attempt_s) * (pace.crowded_s or 0)
+        tasks = min(tasks, math.ceil(share * protocol.timed_tasks))
+    opening_s = count_shards(study, tasks) * pace.opening_s
+    once_s = sum(opening_s + tasks * seconds for seconds in pace.attempt_s.values())
+    return (first_s + once_s * protocol.repeats * len(protocol.loads)) / 3600
 
 
 def study_hours(record: Record) -> float | None:
     manifest, pace = record.manifest, pace_of(record)
     if not pace or any(arm.name not in pace.attempt_s for arm in manifest.arms):
         return None
+    if manifest.is_fast:
+        return hours_of(Study(**manifest.study), pace, len(manifest.tasks))
     opening = manifest.shards * pace.opening_s
     per_repeat = sum(opening + len(manifest.tasks) * each for each in pace.attempt_s.values())
     return len(manifest.loads) * manifest.repeats * per_repeat / 3600

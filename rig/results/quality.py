@@ -1,39 +1,80 @@
 """Whether a policy is shown to do about as well as the baseline."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from rig.core import betting
 from rig.core.arrays import Floats
-from rig.results.intervals import Method
+from rig.record.reader import Record
+from rig.record.standing import seeded_order, up_to_first_open
+from rig.results.intervals import Interval, Method
 from rig.results.rows import mean
 
-GATE_POINTS = 5
 GATE_MIN_TASKS = 30
-FEWEST_TO_PASS = 72  # tasks, on all of which the arms agree
 GATE_MIN_SUCCESSES = 5
 Z_GATE, Z_POWER = 1.96, 0.84  # a 95% interval that clears the gate 80% of the time
+LOOKS = 1.4  # about so many times the tasks, where the verdict must hold at every look
 FOR_ANY_GRADE = ("delta_quality_points", "delta_quality_points_ci", "baseline_better", "arm_better")
 # The same four figures, under names that fit only a grade of yes or no.
 FOR_YES_OR_NO: tuple[str, ...] = ("delta_resolved_points", "delta_resolved_points_ci")
 FOR_YES_OR_NO += ("only_baseline_resolved", "only_arm_resolved")
-KEYS = (*FOR_ANY_GRADE, *FOR_YES_OR_NO, "gate", "tasks_to_settle")
+KEYS = (*FOR_ANY_GRADE, *FOR_YES_OR_NO, "gate", "tasks_to_settle", "decision")
+
+
+class Gate(NamedTuple):
+    points: float = 5
+    order: list[str] | None = None
+    """In the fast design, whose verdict holds at every look: the tasks that it may use, in turn."""
+
+
+USUAL_GATE = Gate()
+
+
+def gate_of(record: Record) -> Gate:
+    protocol = record.manifest.protocol
+    if not record.manifest.is_fast:
+        return Gate(protocol.gate_points)
+    order = seeded_order((task.id for task in record.manifest.tasks), protocol.seed)
+    running = {str(block.task) for block in record.blocks} - {a.task for a in record.attempts}
+    return Gate(protocol.gate_points, up_to_first_open(order, running))
+
+
+def fewest_to_pass(points: float) -> int:
+    """The tasks that it takes if the arms agree on all."""
+    return math.ceil(math.log(0.025) / math.log(1 - points / 100))
 
 
 def quality(
-    base: Floats, arm: Floats, task_of: list[str], method: Method, live: bool, scored: bool = False
+    base: Floats,
+    arm: Floats,
+    task_of: list[str],
+    method: Method,
+    live: bool,
+    scored: bool = False,
+    gate: Gate = USUAL_GATE,
 ) -> dict[str, Any]:
     """From both sides' grades, pair by pair. Repeats of a task are no further evidence.
 
     A grade is 1 or 0 for resolved or not, or if `scored`, any number between them.
     """
     found: dict[str, Any] = dict.fromkeys(KEYS)
+    found |= {"gate_points": gate.points, "gate_at_any_look": gate.order is not None}
+    if gate.order is not None:
+        graded = {task: i for i, task in enumerate(task_of) if not np.isnan(arm[i] - base[i])}
+        task_of = [task for task in gate.order if task in graded]
+        base, arm = (side[[graded[task] for task in task_of]] for side in (base, arm))
     points = 100 * (arm - base)
     if not live or (delta := mean(points)) is None:
         return found
     best: dict[str, float] = {}
     for task, grade in zip(task_of, base.tolist(), strict=True):
         best[task] = max(best.get(task, 0), grade)
-    if bounds := method.mean(points):
+    if gate.order is not None:
+        bounds: Interval = [100 * bound for bound in betting.bounds(arm - base)]
+        found["decision"] = betting.decide(arm - base, gate.points / 100)[0]
+    elif bounds := method.mean(points):
         least = 100 * least_margin(len(best))
         bounds = [max(-100, min(bounds[0], delta - least)), min(100, max(bounds[1], delta + least))]
     figures = delta, bounds, int((points < 0).sum()), int((points > 0).sum())
@@ -41,10 +82,13 @@ def quality(
     if not scored:
         found.update(zip(FOR_YES_OR_NO, figures, strict=True))
     if bounds and len(best) >= GATE_MIN_TASKS and math.fsum(best.values()) >= GATE_MIN_SUCCESSES:
-        found["gate"] = "pass" if bounds[0] > -GATE_POINTS else "fail"
+        passed = bounds[0] > -gate.points if gate.order is None else found["decision"] == "pass"
+        found["gate"] = "pass" if passed else "fail"
         # If both were equally good, and went on disagreeing this much.
-        needed = disagreement(arm - base) * ((Z_GATE + Z_POWER) * 100 / GATE_POINTS) ** 2
-        found["tasks_to_settle"] = max(math.ceil(needed), FEWEST_TO_PASS)
+        needed = disagreement(arm - base) * ((Z_GATE + Z_POWER) * 100 / gate.points) ** 2
+        found["tasks_to_settle"] = max(
+            math.ceil(needed * LOOKS ** bool(gate.order)), fewest_to_pass(gate.points)
+        )
     return found
 
 

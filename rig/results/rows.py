@@ -34,6 +34,7 @@ FROM_HITS = (
     "cache_saving_net_energy_j",
 )
 UNKNOWN = float("nan")
+NESTED = ("redo", "crowded_s")
 # Against the quiet machine's time: for two references in a row, for one alone, and at the least.
 SLOWER, MUCH_SLOWER, SLOWER_S = 1.5, 2, 0.02
 
@@ -117,6 +118,13 @@ def attempt_rows(
     _prefer_measured_alone(rows)
     # A task's time is withheld in every arm, so that the arms' means stay comparable.
     withheld = {(row["task"], row["repeat"], row["load"]) for row in rows if row["slowed"]}
+    places = defaultdict(set)  # after a card has failed, a task's arms may have been on two
+    cards = {start.start: start.details.get("card") for start in record.starts}
+    for each in rows:
+        key, block = (each["task"], each["repeat"], each["load"]), blocks.get(each["block"])
+        places[key].add(block and cards.get(block.start))
+        if len(places[key] - {None}) > 1 or (record.manifest.is_fast and each["start_s"] is None):
+            withheld.add(key)
     for each in rows:
         each["timed"] = (each["task"], each["repeat"], each["load"]) not in withheld
     add_expected(rows, record.manifest)
@@ -170,7 +178,7 @@ def _estimates(attempt: Attempt, calls: Sequence[Call], profile: Profile) -> Fie
     found = profile.estimate(calls)
     if attempt.concurrency > 1:
         return {"calls_beyond_profile": found["calls_beyond_profile"]}
-    if attempt.start_s is not None:
+    if attempt.start_s is not None or attempt.crowded_s:
         return {key: value for key, value in found.items() if key not in PREDICTED}
     first = profile.first_token_seconds(calls)
     times = {"wall_s": found["model_s"], "other_s": UNKNOWN, "first_tokens_s": sum(first)}
@@ -197,7 +205,7 @@ def load_of(row: Row) -> Load:
 def public(rows: list[Row]) -> list[Fields]:
     """Without the lists that only the statistics need."""
     return [
-        {key: value for key, value in row.items() if key[0] != "_" and key != "redo"}
+        {key: value for key, value in row.items() if key[0] != "_" and key not in NESTED}
         for row in rows
     ]
 

@@ -10,6 +10,7 @@ from rig.results.contrast import achieved_rho, contrast
 from rig.results.document import Point, Sweep
 from rig.results.figures import Compared
 from rig.results.pairs import Pairs, paired
+from rig.results.quality import Gate
 from rig.results.rows import TIMED, Row
 from rig.settings.study import Load
 
@@ -24,6 +25,7 @@ def describe_sweep(
     live: bool,
     intervals: str,
     figure: Compared,
+    gate: Gate,
 ) -> Sweep | None:
     """`others` are compared with the baseline, and `figure` is the one by which they pay or not."""
     if len(loads) < 2:
@@ -37,7 +39,7 @@ def describe_sweep(
             "blocks": blocks,
             "arms": [describe_arm(name, rows) for name, rows in arms.items()],
             "contrasts": [
-                contrast(name, arms[baseline], arms[name], live, intervals, figure)
+                contrast(name, arms[baseline], arms[name], live, intervals, figure, gate)
                 for name in others
             ],
         }

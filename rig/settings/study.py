@@ -1,5 +1,6 @@
 """The settings of a study. docs/reference.md describes each of them."""
 
+import math
 import re
 import shlex
 from itertools import product
@@ -13,6 +14,9 @@ from rig.core.errors import unknown
 
 Count = Annotated[int, Field(ge=1, strict=True)]
 Seconds = Annotated[float, Field(gt=0, le=1e6)]
+TASKS_PER_SHARD = 10
+TASKS_PER_SEAT = 4  # a crowd thins out at the end of its block, so the block must be longer
+MOST_SEATS = 64  # in the fast design, unless more are asked for
 NO_MODEL = "token ids"  # stands for the model where a log needs none
 
 # Arguments that the rig must know the value of, or must not record, and what to use instead.
@@ -197,6 +201,11 @@ class ArmSettings(Section):
 
 
 class ProtocolSettings(Section):
+    design: Literal["rotated", "fast"] = "rotated"
+    gate_points: Annotated[float, Field(ge=0.1, le=50)] = 5
+    seats: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """In the fast design: the attempts at once, if not as many as the cache holds."""
+    timed_tasks: Count = 20
     shards: Count | None = None
     repeats: Annotated[int, Field(ge=1, le=1000)] = 1
     cache_scope: Literal["auto", "attempt", "block"] = "auto"
@@ -227,8 +236,23 @@ class ProtocolSettings(Section):
         listed = re.split(r"\s*/\s*", values) if isinstance(values, str) else values
         return listed if isinstance(listed, list) else [listed]
 
+    @model_validator(mode="before")
+    @classmethod
+    def _concurrency_as_seats(cls, data: Any) -> Any:
+        """The fast design's figures are of one attempt at a time, however many ran at once."""
+        if isinstance(data, dict) and data.get("design") == "fast":
+            agents = data.get("concurrency")
+            if isinstance(agents, int) or str(agents).isdecimal():
+                return data | {"seats": int(str(agents)), "concurrency": [1]}
+        return data
+
     @model_validator(mode="after")
     def _one_sweep(self) -> Self:
+        plain = self.loads == [Load()] and self.repeats == 1 and self.cache_scope != "block"
+        if self.design == "fast" and not plain:
+            raise ValueError(
+                "sweeps, rho, repeats and a shared cache need protocol.design=rotated."
+            )
         if sum(len(values) > 1 for values in (self.rho, self.concurrency, self.blocks)) > 1:
             raise ValueError(
                 "sweep either rho, concurrency or blocks, and give the others one value."
@@ -297,6 +321,8 @@ class Study(Section):
             raise ValueError("an arm asks for a preload. Name the model in preload.encoder.")
         if not self.engine.prefix_caching and any(arm.prefix_caching for arm in self.arms):
             raise ValueError("an arm can only turn prefix caching off. Leave it on in the engine.")
+        if self.protocol.design == "fast" and self.uncached_arms:
+            raise ValueError("an arm without prefix caching needs protocol.design=rotated.")
         if self.engine.hosted and self.uncached_arms:
             raise ValueError("a hosted cache cannot be turned off for an arm.")
         return self
@@ -334,7 +360,8 @@ class Study(Section):
                 "tasks": {"source", "split", "ids", "skip", "select", "seed"}
                 | {"containers", "registry", "git_host", "grade"},
                 "engine": {"url", "port", "program", "timeout_s", "start_timeout_s", "reconnect_s"},
-                "protocol": {"repeats", "patience_s", "max_tries", "max_restarts"},
+                "protocol": {"repeats", "patience_s", "max_tries", "max_restarts"}
+                | {"seats", "timed_tasks"},
                 "meters": {"gpus"},
             },
         )
@@ -349,3 +376,10 @@ class Study(Section):
         elif self.protocol.shares_cache(max(self.protocol.concurrency)):
             flat["protocol.cache_scope"] = self.protocol.cache_scope
         return flat
+
+
+def count_shards(study: Study, tasks: int) -> int:
+    usual = math.ceil(tasks / TASKS_PER_SHARD)
+    if (seats := max(study.protocol.concurrency)) > 1:
+        usual = max(1, min(usual, tasks // (TASKS_PER_SEAT * seats)))
+    return min(tasks, study.protocol.shards or usual)

@@ -7,9 +7,7 @@ from dataclasses import dataclass, field
 from rig.core.errors import BadInput
 from rig.core.grammar import counted
 from rig.core.terminal import say
-from rig.record.folder import patch_file
-from rig.record.reader import read_attempts
-from rig.record.schema import Grade, Preload
+from rig.record.schema import Attempt, Grade, Preload
 from rig.record.store import Store
 from rig.settings.study import Study, TaskSettings
 from rig.study.localization.scoring import grade_answer, recall
@@ -40,15 +38,11 @@ class LocalizationWorkload(TaskWorkload):
             preload.recall = recall(preload.blocks, self._tasks[preload.task].targets)
         return found
 
-    def grade(self, store: Store) -> None:
-        """Score each answer that has no score yet."""
-        answers = {(a.task, a.patch) for a in read_attempts(store.folder) if a.valid and a.patch}
-        ungraded = answers - {(line.task, line.patch) for line in store.read(Grade)}
-        for task, answer in sorted(ungraded) if self._study.tasks.grade else ():
-            verdict = grade_answer(task, patch_text(store, answer), self._tasks[task].targets)
-            if verdict.patch != answer:
-                raise BadInput(f"{store.folder / patch_file(answer)} was changed after the run.")
-            store.commit(verdict)
+    def _judge(self, store: Store, task: Task, patch: str) -> Grade:
+        return grade_answer(task.instance_id, patch_text(store, patch), task.targets)
+
+    def _write_predictions(self, store: Store, attempts: Sequence[Attempt]) -> None:
+        """An answer is no patch for SWE-bench's harness."""
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """The work of `rig run`: an agent attempts tasks, and its patches are graded."""
 
 import json
+import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,7 +19,7 @@ from rig.measure.call.branches import Conversations
 from rig.measure.workload import Workload
 from rig.record.folder import patch_file, safe_name
 from rig.record.reader import read_attempts
-from rig.record.schema import ALONE, Grade, Preload, Source, TaskEntry
+from rig.record.schema import ALONE, Attempt, Grade, Preload, Source, TaskEntry
 from rig.record.store import Store
 from rig.settings.study import AgentSettings, Study
 from rig.study.agent.prompt import load_prompt, script_for
@@ -26,6 +27,7 @@ from rig.study.agent.work import AgentWork
 from rig.study.preload import check_encoder, find_preloads
 from rig.study.tasks.grade import PARSERS, grade
 from rig.study.tasks.harness import check_parser
+from rig.study.tasks.shared import SharedWorkspace
 from rig.study.tasks.task import Task
 from rig.study.tasks.workspaces import Workspaces
 from rig.tokens.template_checks import check_template
@@ -41,6 +43,7 @@ class TaskWorkload(Workload):
         self._study, self._agent = study, agent
         self._tasks = {task.instance_id: task for task in tasks}
         self._workspaces = Workspaces(study)
+        self._grading = threading.Lock()
         self._needs_encoder = any(map(study.preloads, study.arms))
         self.source: Source = study.source
         self.tasks = [TaskEntry(id=key, repo=task.repo) for key, task in self._tasks.items()]
@@ -111,33 +114,46 @@ class TaskWorkload(Workload):
     @contextmanager
     def work(self, task: str, conversations: Conversations) -> Iterator[AgentWork]:
         with self._workspaces.open(self._tasks[task]) as workspace:
-            yield AgentWork(self._agent, self._tasks[task], workspace, conversations)
+            member = conversations.sender.member
+            used = SharedWorkspace(workspace, member) if member else workspace
+            yield AgentWork(self._agent, self._tasks[task], used, conversations)
 
-    def grade(self, store: Store) -> None:
-        """Write the predictions, and grade each patch that has no grade yet."""
-        graded = {(line.task, line.patch) for line in store.read(Grade)}
+    def grade(self, store: Store) -> list[Grade]:
+        """Grade each patch that has no grade yet."""
+        with self._grading:
+            attempts = [a for a in read_attempts(store.folder) if a.valid and a.patch]
+            self._write_predictions(store, attempts)
+            graded = {(line.task, line.patch) for line in store.read(Grade)}
+            ungraded = sorted({(a.task, str(a.patch)) for a in attempts} - graded)
+            return [verdict for pair in ungraded for verdict in self.grade_one(store, *pair)]
+
+    def grade_one(self, store: Store, task: str, patch: str) -> list[Grade]:
+        if not self._study.tasks.grade:
+            return []
+        try:
+            verdict = self._judge(store, self._tasks[task], patch)
+        except Disturbed as fault:  # it is tried again after the next block
+            say(f"{task} is not graded yet: {fault}")
+            return []
+        if verdict.patch != patch:
+            raise BadInput(f"{store.folder / patch_file(patch)} was changed after the run.")
+        store.commit(verdict)
+        return [verdict]
+
+    def _judge(self, store: Store, task: Task, patch: str) -> Grade:
+        site = partial(self._workspaces.open, task, grading=True)
+        verdict, log = grade(task, patch_text(store, patch), site, self._study.tasks.test_timeout_s)
+        store.save(f"test-logs/{safe_name(task.instance_id)}.{patch}.log", log)
+        return verdict
+
+    def _write_predictions(self, store: Store, attempts: Sequence[Attempt]) -> None:
         files = defaultdict(list)
-        for attempt in read_attempts(store.folder):
-            if attempt.valid and attempt.patch:
-                load = "" if attempt.load == ALONE else ".rho-{:g}.agents-{}".format(*attempt.load)
-                files[f"{safe_name(attempt.arm)}.{attempt.repeat}{load}"].append(
-                    (attempt.task, attempt.patch)
-                )
+        for attempt in attempts:
+            load = "" if attempt.load == ALONE else ".rho-{:g}.agents-{}".format(*attempt.load)
+            name = f"{safe_name(attempt.arm)}.{attempt.repeat}{load}"
+            files[name].append((attempt.task, str(attempt.patch)))
         for name, patches in files.items():
             _write_predictions(store, name, patches)
-        ungraded = {pair for patches in files.values() for pair in patches} - graded
-        for task_id, patch in sorted(ungraded) if self._study.tasks.grade else ():
-            task, timeout_s = self._tasks[task_id], self._study.tasks.test_timeout_s
-            site = partial(self._workspaces.open, task, grading=True)
-            try:
-                verdict, log = grade(task, patch_text(store, patch), site, timeout_s)
-            except Disturbed as fault:  # it is tried again after the next block
-                say(f"{task_id} is not graded yet: {fault}")
-                continue
-            if verdict.patch != patch:
-                raise BadInput(f"{store.folder / patch_file(patch)} was changed after the run.")
-            store.save(f"test-logs/{safe_name(task_id)}.{patch}.log", log)
-            store.commit(verdict)
 
 
 def patch_text(store: Store, patch: str) -> str:

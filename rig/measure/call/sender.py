@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
 from rig.core.arrays import Ids
 from rig.core.messages import MAIN, Message, Tools
+from rig.measure.call.trunk import Member
 from rig.measure.engines.base import ContextOverflow, Engine, EngineFault, Reply
 from rig.record.schema import Call, Source
 
@@ -28,6 +30,8 @@ class Sender:
     parent: str | None = None
     mark: str | None = None
     """A policy's label for the agent's next call."""
+    member: Member | None = None
+    """Where the arms of its task share their start."""
 
     def chat(
         self,
@@ -39,14 +43,21 @@ class Sender:
     ) -> Reply:
         """Let the model answer. A policy's own call is answered in prose."""
         prose = kind == "policy"
-        return self.send(lambda: self.engine.chat(messages, tools, max_tokens, salt, prose), kind)
+        request = partial(self.engine.chat, messages, tools, max_tokens, salt, prose)
+        return self.send(self._shared(request.args, request), kind)
 
     def extend(
         self, prompt: Ids, reply: Ids, salt: str, kind: Kind = "agent", reply_known: bool = True
     ) -> Reply:
         """Send a fixed turn. Where a log lacks the reply, one token stands in for it."""
         known = reply_known or self.source != "predicted"  # a real engine does write that token
-        return self.send(lambda: self.engine.extend(prompt, reply, salt), kind, known)
+        key = self.member and (prompt.tobytes(), reply.tobytes(), salt)
+        return self.send(
+            self._shared(key, partial(self.engine.extend, prompt, reply, salt)), kind, known
+        )
+
+    def _shared(self, key: object, request: Callable[[], Reply]) -> Callable[[], Reply]:
+        return partial(self.member.call, key, request) if self.member else request
 
     def send(self, request: Callable[[], Reply], kind: Kind, output_known: bool = True) -> Reply:
         start_s, self.engine.conversation = self.engine.clock.stamp(), self.conversation
@@ -82,6 +93,7 @@ class Sender:
                 logged_s=reply.logged_s if reply else None,
                 conversation=self.conversation,
                 parent=self.parent,
+                shared=bool(self.member and self.member.follows),
                 mark=self.mark if kind == "agent" else None,
             )
             self.calls.append(call)

@@ -16,7 +16,7 @@ from rig.core.errors import BadInput, missing_extra
 from rig.core.files import PRIVATE, opener
 from rig.core.process import ProcessGroup, run_command
 from rig.measure.engines.base import EngineFault
-from rig.settings.study import Study
+from rig.settings.study import MOST_SEATS, Study
 
 CUDA_HOME = "/usr/local/cuda"
 USUAL_CUDA = 13  # of the release that scripts/install-vllm installs
@@ -132,13 +132,14 @@ class VllmProcess:
         return f"\nThe end of {self._log}:\n" + "\n".join(f"  {line[:400]}" for line in shown)
 
     def stop(self) -> None:
-        if self._group:
-            self._group.stop(grace_s=15)
-            self._group = None
+        group, self._group = self._group, None
+        if group:
+            group.stop(grace_s=15)
 
 
 def serve_arguments(study: Study, port: int) -> list[str]:
     caching = "enable" if study.engine.prefix_caching else "no-enable"
+    seqs = max(study.protocol.seats or 0, MOST_SEATS)
     optional = {
         "--revision": study.revision,
         "--tokenizer": study.tokenizer,
@@ -153,6 +154,7 @@ def serve_arguments(study: Study, port: int) -> list[str]:
         *("--generation-config", "vllm"),
         *(part for flag, value in optional.items() if value for part in (flag, str(value))),
         *study.engine.args,
+        *(["--max-num-seqs", str(seqs)] if study.protocol.design == "fast" else []),
         # Last, so that no abbreviation among the user's arguments can override them.
         *("--host", HOST, "--port", str(port)),
     ]

@@ -1,18 +1,19 @@
 """Plays attempts under the meters, and writes each one's line: its status, time and joules."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from rig.core.errors import RigError
+from rig.core.errors import BadInput, RigError
 from rig.core.ids import digest, new_id
 from rig.core.messages import TokenPrices
 from rig.measure.call.branches import Conversations
 from rig.measure.call.conversation import Shared
 from rig.measure.call.foresight import TokenForesight
 from rig.measure.call.sender import Sender
+from rig.measure.call.trunk import Member
 from rig.measure.loop.plan import cache_kept
 from rig.measure.loop.progress import Progress
 from rig.measure.loop.seats import REST_INVALID
@@ -23,7 +24,7 @@ from rig.measure.review.hits import Hits
 from rig.measure.workload import Work, Workload
 from rig.policies.spec import Policy
 from rig.record.folder import patch_file
-from rig.record.schema import ALONE, CUT_SHORT, Attempt, Block, Preload
+from rig.record.schema import ALONE, CUT_SHORT, Attempt, Block, Preload, Replay
 from rig.record.store import Store
 from rig.settings.study import ProtocolSettings, Study
 
@@ -41,7 +42,7 @@ class Arm:
     """The tasks on which a user's policy has been run a second time, to see if it repeats."""
 
 
-class _Running:
+class Running:
     """One attempt. It is set up before the meters start, and written down after they stop."""
 
     work: Work
@@ -127,12 +128,12 @@ class BlockRunner:
         self.progress.doing(f"{', '.join(tasks[:3])} under {self.block.arm}")
         reading, fault = Reading(), None
         with ExitStack() as workspaces:
-            plays = [self._set_up(task, salt or new_id(), workspaces) for task in tasks]
+            plays = [self.set_up(task, salt or new_id(), workspaces) for task in tasks]
             try:
                 with self.session.meters.measure(play.sender.calls for play in plays) as reading:
-                    self.session.run_together(self.block.concurrency, plays, _Running.run)
+                    self.session.run_together(self.block.concurrency, plays, Running.run)
                 for play in plays:
-                    play.findings = self._review(play, cold=salt is None)
+                    play.findings = self.review(play, cold=salt is None)
             except BaseException as error:
                 fault = error
         began = [play for play in plays if play.status or play.start_s is not None]
@@ -140,16 +141,19 @@ class BlockRunner:
             share = self._share(reading, len(began), play is began[0], str(play.sender.task))
             share |= play.findings
             share["flags"] = [*reading.flags, *sorted(play.conversations.shared.flags)]
-            lines.append(self._line(play, play.fault or fault, share))
+            lines.append(self.line(play, play.fault or fault, share))
             if not fault:
                 self.progress.finished(lines[-1])
         if fault:
             raise fault
 
-    def _set_up(self, task: str, salt: str, workspaces: ExitStack) -> _Running:
+    def set_up(
+        self, task: str, salt: str, workspaces: ExitStack, member: Member | None = None
+    ) -> Running:
         block, engine, source = self.block, self.session.engine, self.workload.source
         sender = Sender(engine, self.store.append, source, block.block, block.arm, task, new_id())
-        play = _Running(sender, self.session.memory_for(task), self.study.protocol)
+        sender.member = member
+        play = Running(sender, self.session.memory_for(task), self.study.protocol)
         preload = self.arm.preloads.get(task)
         kept = cache_kept(block.rho, [self.study.protocol.seed, task, block.repeat])
         shared = Shared(play.memory.tokenizer, salt, self.study.agent, play.before_call, kept)
@@ -162,7 +166,7 @@ class BlockRunner:
         play.work = workspaces.enter_context(self.workload.work(task, play.conversations))
         return play
 
-    def _review(self, play: _Running, cold: bool) -> dict[str, Any]:
+    def review(self, play: Running, cold: bool, crowded: bool = False) -> dict[str, Any]:
         """What is worked out about an attempt after it has ended, outside its measured time."""
         conversations, sender, arm = play.conversations, play.sender, self.arm
         whole = play.status not in CUT_SHORT and not any(call.error for call in sender.calls)
@@ -177,6 +181,10 @@ class BlockRunner:
         if provider := conversations.shared.provider:
             unlost = provider.unlost_hits
             return found | ({} if alone else {"cold_hits": unlost, "hits_when_alone": sum(unlost)})
+        if crowded:  # its own hits depend on the others
+            with suppress(BadInput):  # an attached server may have a template that the rig lacks
+                found |= hits().when_alone()
+            return found
         return found | self.session.review_hits(hits, alone, cold)
 
     def _share(self, reading: Reading, among: int, first: bool, task: str) -> dict[str, Any]:
@@ -197,13 +205,13 @@ class BlockRunner:
             share |= charge_search(share["energy_j"], share["net_energy_j"], preload, idle_w)
         return share
 
-    def _line(self, play: _Running, fault: BaseException | None, share: dict[str, Any]) -> Attempt:
+    def line(self, play: Running, fault: BaseException | None, share: dict[str, Any]) -> Attempt:
         block, sender, work = self.block, play.sender, play.work
         conversations = play.conversations
         patch = None if fault or work.patch is None else digest(work.patch)
         if patch:
             self.store.save(patch_file(patch), work.patch or "")
-        line = Attempt(
+        line = self.workload.kind_of_line(
             attempt_id=str(sender.attempt_id),
             block=block.block,
             arm=block.arm,
@@ -226,9 +234,9 @@ class BlockRunner:
             patch=patch,
             **share,
         )
-        line.trajectory = self.store.save_trajectory(
-            line, work.trajectory, conversations.shared.exchanges
-        )
+        if not isinstance(line, Replay):
+            exchanges = conversations.shared.exchanges
+            line.trajectory = self.store.save_trajectory(line, work.trajectory, exchanges)
         return line
 
 

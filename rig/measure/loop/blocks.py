@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from rig.core.clock import now_s
@@ -13,6 +13,7 @@ from rig.measure.call.conversation import HUNG
 from rig.measure.engines.base import Busy, EngineFault, Refused
 from rig.measure.loop.attempts import Arm, BlockRunner
 from rig.measure.loop.deadline import Deadline, TimeUp, finishing_first
+from rig.measure.loop.devices import Todo
 from rig.measure.loop.plan import PlannedBlock
 from rig.measure.loop.progress import Progress
 from rig.measure.loop.session import Session
@@ -22,7 +23,7 @@ from rig.record.schema import Block, Start, Wait
 from rig.record.store import Store
 from rig.settings.study import Study
 
-FIRST_WAIT_S, LONGEST_WAIT_S = 0.5, 60
+FIRST_WAIT_S, LONGEST_WAIT_S, POLL_S = 0.5, 60, 0.02
 
 
 @dataclass
@@ -34,7 +35,8 @@ class Loop:
     progress: Progress
     arms: Mapping[str, Arm]
     deadline: Deadline
-    _start_id: str = ""
+    between_blocks: Callable[[], None] = lambda: None
+    start_id: str = ""
     _longest_s: float = 0.0
     _faults: int = 0
     _waited_s: float = 0.0
@@ -42,24 +44,41 @@ class Loop:
     _hangs: Counter[str] = field(default_factory=Counter)
     """In a row, for each arm that has made an attempt that counts."""
 
-    def run(self, blocks: Sequence[PlannedBlock]) -> None:
-        self.progress.doing("starting the engine")
-        self._start()
-        self.progress.begin()
-        for planned in blocks:
-            if self._hangs[planned.arm] >= self.study.protocol.max_tries:
+    def run(self, rounds: Todo[list[PlannedBlock]]) -> None:
+        while not rounds.over:
+            self._go_on()
+            if (blocks := rounds.take()) is None:
+                time.sleep(POLL_S)
                 continue
-            self._finish(planned)
-            self.progress.doing("grading")
-            self.workload.grade(self.store)
+            try:
+                for planned in blocks:
+                    if self._hangs[planned.arm] < self.study.protocol.max_tries:
+                        self._finish(planned)
+                        self.progress.doing("grading")
+                        self.progress.graded(self.workload.grade(self.store))
+                        self.between_blocks()
+                    planned.tasks.clear()
+            finally:
+                rounds.done([block for block in blocks if block.tasks])
+
+    def _go_on(self, seconds: float = 0) -> None:
+        if not self.deadline.allows(seconds):
+            raise TimeUp
+
+    def went_well(self) -> None:
+        self._faults, self._waited_s = 0, 0
+
+    def runner_for(self, block: Block) -> BlockRunner:
+        about = self.study, self.workload, self.session, self.store, self.progress
+        return BlockRunner(*about, block, self.arms[block.arm])
 
     def _started(self, start: Start) -> None:
         self.store.record_start(start)
-        self._start_id = start.start
+        self.start_id = start.start
 
     def _finish(self, planned: PlannedBlock) -> None:
         """After each fault, the tasks that are left go on in a new block."""
-        todo, tries = list(planned.tasks), Counter[str]()
+        todo, tries = planned.tasks, Counter[str]()
         while todo:
             try:
                 self._run_block(planned, todo)
@@ -78,18 +97,25 @@ class Loop:
                 for task in (t for t in blamed if tries[t] >= self.study.protocol.max_tries):
                     self.progress.say(f"Leaving out {task} under {planned.arm}.")
                     todo.remove(task)
-                self._back_off(fault)
-                # Refusals that go on may be of everything, as when a key expires. A start tells.
-                lasting = self._waited_s > 2 * LONGEST_WAIT_S and not isinstance(fault, Disturbed)
-                if lasting or not isinstance(fault, Refused | Disturbed):
-                    self._restart(fault)
-                if lasting and not isinstance(fault, Busy):  # the engine has proved sound
-                    self._faults, self._waited_s = 0, 0
+                self.recover(fault)
 
-    def _start(self) -> None:
+    def recover(self, fault: EngineFault | Disturbed) -> None:
+        if self._waits_out(fault):
+            return
+        self._back_off(fault)
+        # Refusals that go on may be of everything, as when a key expires. A start tells.
+        lasting = self._waited_s > 2 * LONGEST_WAIT_S and not isinstance(fault, Disturbed)
+        if lasting or not isinstance(fault, Refused | Disturbed):
+            self._restart(fault)
+        if lasting and not isinstance(fault, Busy):  # the engine has proved sound
+            self.went_well()
+
+    def start(self) -> None:
+        self.progress.doing("starting the engine")
         while True:
             try:
-                return self._started(self.session.start())
+                self._started(self.session.start())
+                return self.progress.begin()
             except Busy as busy:
                 if not self._waits_out(busy):
                     raise
@@ -122,11 +148,15 @@ class Loop:
 
     def _waits_out(self, fault: RigError) -> bool:
         """A server that asks for a pause gets it, and no try is used up, while patience lasts."""
-        if patient := isinstance(fault, Busy) and self._waited_s < self.study.protocol.patience_s:
+        if patient := self.is_patient_with(fault):
             self._back_off(fault)
         return patient
 
+    def is_patient_with(self, fault: object) -> bool:
+        return isinstance(fault, Busy) and self._waited_s < self.study.protocol.patience_s
+
     def _back_off(self, fault: RigError) -> None:
+        self._go_on()
         seconds = min(FIRST_WAIT_S * 2 ** min(self._faults, 20), LONGEST_WAIT_S)
         if isinstance(fault, Busy):
             seconds = min(max(seconds, fault.retry_after_s), self.study.protocol.patience_s)
@@ -145,15 +175,14 @@ class Loop:
         runner = None
         while todo:
             tasks = self._next_together(planned, todo)
-            if not self.deadline.allows(self._longest_s):
-                raise TimeUp
+            self._go_on(self._longest_s)
             runner = runner or self._open_block(planned)
             start_s = now_s()
             with finishing_first(len(tasks) if self.session.outlasts_faults else 1):
                 lines = runner.run(tasks)
             self._longest_s = max(self._longest_s, now_s() - start_s)
             del todo[: len(tasks)]
-            self._faults, self._waited_s = 0, 0
+            self.went_well()
             for line in lines:
                 self._hangs[line.arm] = (self._hangs[line.arm] + 1) * (HUNG in line.flags)
             if self._hangs[planned.arm] >= self.study.protocol.max_tries:
@@ -169,7 +198,7 @@ class Loop:
         reset, idle_w, cool_down_s = self.session.ready_block(block_id, planned)
         block = Block(
             block=block_id,
-            start=self._start_id,
+            start=self.start_id,
             arm=planned.arm,
             repeat=planned.repeat,
             shard=planned.shard,
@@ -183,7 +212,4 @@ class Loop:
             cool_down_s=cool_down_s,
         )
         self.store.append(block)
-        arm = self.arms[planned.arm]
-        return BlockRunner(
-            self.study, self.workload, self.session, self.store, self.progress, block, arm
-        )
+        return self.runner_for(block)

@@ -28,6 +28,10 @@ class Deadline:
     def __init__(self, at_s: float | None) -> None:
         self._at_s = at_s
 
+    def pass_now(self) -> None:
+        """For the threads of the cards, which no signal reaches."""
+        self._at_s = 0
+
     def allows(self, seconds: float) -> bool:
         return self._at_s is None or now_s() + seconds + SHUTDOWN_S < self._at_s
 

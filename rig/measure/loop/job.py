@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
@@ -18,10 +19,15 @@ from rig.measure.cards.estimate import profile_for
 from rig.measure.engines import engine_for
 from rig.measure.loop.attempts import Arm
 from rig.measure.loop.blocks import Loop
+from rig.measure.loop.crowd import Crowd
 from rig.measure.loop.deadline import Deadline, TimeUp
+from rig.measure.loop.devices import Todo, on_each
 from rig.measure.loop.metered_session import MeteredSession
-from rig.measure.loop.plan import PlannedBlock, count_shards, plan_blocks
+from rig.measure.loop.night import Night
+from rig.measure.loop.plan import PlannedBlock, in_rounds, plan_blocks
 from rig.measure.loop.progress import Progress
+from rig.measure.loop.replays import Replays
+from rig.measure.loop.session import Session
 from rig.measure.loop.simulated_session import SimulatedSession
 from rig.measure.machine import check_card, check_disk
 from rig.measure.meters.placement import Placement
@@ -45,7 +51,8 @@ from rig.record.schema import (
     Manifest,
 )
 from rig.record.store import MemoryStore, Store, record_of
-from rig.settings.study import ArmSettings, EngineSettings, Load, Study
+from rig.record.trajectories import Trajectories
+from rig.settings.study import ArmSettings, EngineSettings, Load, Study, count_shards
 
 PACK_ABOVE = 500  # attempts of a prediction, whose trajectories would be mostly copies
 SPREAD_ABOVE = 200  # attempts, which repay the start of further processes
@@ -61,6 +68,9 @@ class Job:
         self.tasks = tasks
         self.afterwards: Callable[[Any, Store], None] | None = None
         """More to do with the engine's session, once the attempts are made."""
+        self.cards = {"": study}
+        """The study on each card or group of cards, by its name."""
+        self.between_blocks: Callable[[], None] = lambda: None
         self.began = False
         """Whether it has taken a folder for its own."""
         engine_for(study)
@@ -152,7 +162,13 @@ class Job:
             except TimeUp:
                 say("Stopped in time for --until. The same command goes on from here.")
                 return 0
-        return sum(len(block.tasks) for block in self.blocks(folder))
+        night = self._night(folder)
+        return night.left() if night else sum(len(block.tasks) for block in self.blocks(folder))
+
+    def _night(self, folder: Path) -> Night | None:
+        if self.study.protocol.design != "fast":
+            return None
+        return Night(self.study, [task.id for task in self.workload.tasks], self.tasks, folder)
 
     def _going_on(self, folder: Path, wanted: Manifest) -> Manifest:
         manifest = continued(folder, wanted)
@@ -190,10 +206,14 @@ class Job:
     def _measure(
         self, blocks: list[PlannedBlock], store: Store, checks: Checklist, deadline: Deadline
     ) -> None:
-        if not blocks and not self.afterwards:
+        night = self._night(store.folder)
+        if not (night.left() if night else blocks) and not self.afterwards:
             return
-        if self.workload.source != "predicted":
-            check_card(self.study, Placement(self.study.meters.gpus).candidates, checks)
+        if night:  # a replay is charged its preload too
+            blocks = self.blocks()
+        if self.workload.source != "predicted" and len(self.cards) == 1:
+            (study,) = self.cards.values()
+            check_card(study, Placement(study.meters.gpus).candidates, checks)
         preloaded = {arm.name for arm in self.study.arms if self.study.preloads(arm)}
         wanted = {task for block in blocks if block.arm in preloaded for task in block.tasks}
         preloads = self.workload.preloads(sorted(wanted), store) if wanted else {}
@@ -203,13 +223,42 @@ class Job:
         }
         if self.workload.source != "predicted":
             say(f"Starting {self.study.model}; the record goes to {store.folder}.")
-        with (
-            Progress(self.workload.source, (b.arm for b in blocks for _ in b.tasks)) as progress,
-            self._session(self.study, self.workload, store, checks) as session,
-        ):
-            Loop(self.study, self.workload, session, store, progress, arms, deadline).run(blocks)
-            if self.afterwards:
-                self.afterwards(session, store)
+        planned = night.to_attempt() if night else (b.arm for b in blocks for _ in b.tasks)
+        progress, rounds = Progress(self.workload.source, planned), Todo(in_rounds(blocks))
+        sessions: list[Session] = []
+
+        def work(card: str) -> None:
+            study, own = self.cards[card], checks
+            if len(self.cards) > 1:
+                own = Checklist(stop_at_failure=True)
+                check_card(study, Placement(study.meters.gpus).candidates, own)
+            with self._session(study, self.workload, store, own, card) as session:
+                sessions.append(session)
+                about = study, self.workload, session, store, progress, arms, deadline
+                (loop := Loop(*about, self.between_blocks)).start()
+                if night:
+                    self._both_halves(loop, night)
+                else:
+                    loop.run(rounds)
+                if self.afterwards:
+                    self.afterwards(session, store)
+
+        def stop() -> None:
+            deadline.pass_now()
+            for session in sessions:  # which ends its calls
+                session.engine.stop()
+
+        with progress:
+            on_each(list(self.cards), work, stop)
+
+    def _both_halves(self, loop: Loop, night: Night) -> None:
+        Crowd(loop, night).run()
+        self.workload.grade(loop.store)
+        rounds, plain = night.rounds(), load_policy("eager")
+        loop.progress.expect((b.arm for b in night.to_time() for _ in b.tasks), night.decided)
+        arms = {name: replace(arm, policy=plain) for name, arm in loop.arms.items()}
+        replays = Replays(night.attempts, Trajectories(loop.store.folder))
+        replace(loop, workload=replays, arms=arms).run(rounds)
 
     def _manifest(self) -> Manifest:
         study = self.study

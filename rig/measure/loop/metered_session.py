@@ -43,11 +43,13 @@ class MeteredSession(Session):
     outlasts_faults = True
     meters: Meters
 
-    def __init__(self, study: Study, workload: Workload, store: Store, checks: Checklist) -> None:
+    def __init__(
+        self, study: Study, workload: Workload, store: Store, checks: Checklist, card: str = ""
+    ) -> None:
         self._placement = Placement(study.meters.gpus)
         # An attached server renders a live model's prompts, with a template that may not be ours.
         self._their_template = bool(study.engine.url) and workload.source == "measured"
-        super().__init__(study, workload, store, checks)
+        super().__init__(study, workload, store, checks, card)
         self._needs_reset = False
         self._restarted = False
         self._quickest_s = math.inf

@@ -3,15 +3,13 @@
 import math
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count, product
+from itertools import count, groupby, product
 from typing import TypeVar
 
 from rig.core.ids import digest
-from rig.settings.study import Study
+from rig.settings.study import Study, count_shards
 
 T = TypeVar("T")
-TASKS_PER_SHARD = 10
-TASKS_PER_SEAT = 4  # a crowd thins out at the end of its block, so the block must be longer
 GOLDEN = (math.sqrt(5) - 1) / 2
 
 
@@ -24,13 +22,6 @@ class PlannedBlock:
     concurrency: int
     blocks: int | None
     tasks: list[str]
-
-
-def count_shards(study: Study, tasks: int) -> int:
-    usual = math.ceil(tasks / TASKS_PER_SHARD)
-    if (seats := max(study.protocol.concurrency)) > 1:
-        usual = max(1, min(usual, tasks // (TASKS_PER_SEAT * seats)))
-    return min(tasks, study.protocol.shards or usual)
 
 
 def plan_blocks(
@@ -52,6 +43,11 @@ def plan_blocks(
             if todo := [task for task in part if (arm, task, repeat, load) not in done]:
                 blocks.append(PlannedBlock(arm, repeat, shard + 1, *load, todo))
     return blocks
+
+
+def in_rounds(blocks: Sequence[PlannedBlock]) -> list[list[PlannedBlock]]:
+    """A round has all the arms of some tasks, and stays on one card."""
+    return [list(each) for _, each in groupby(blocks, lambda block: (block.repeat, block.shard))]
 
 
 def _turned(items: list[T], turn: int) -> list[T]:

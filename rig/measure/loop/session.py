@@ -35,7 +35,10 @@ class Session(ABC):
 
     outlasts_faults = False
 
-    def __init__(self, study: Study, workload: Workload, store: Store, checks: Checklist) -> None:
+    def __init__(
+        self, study: Study, workload: Workload, store: Store, checks: Checklist, card: str = ""
+    ) -> None:
+        self._card = card
         self._study = study
         self._workload = workload
         self._store = store
@@ -43,7 +46,9 @@ class Session(ABC):
         self.tokenizer = (RoughTokenizer if study.engine.own_provider else Tokenizer)(study)
         self.tokenizer.load()
         self._check_template()
-        self.engine = engine_for(study)(study, self.tokenizer, store.folder / "engine.log")
+        self.engine = engine_for(study)(
+            study, self.tokenizer, store.folder / f"engine{card and '-'}{card}.log"
+        )
         self.meters = NoMeters()
         self._layout = Layout(1)
 
@@ -72,7 +77,10 @@ class Session(ABC):
             start=new_id(),
             start_s=now_s(),
             conditions=conditions | facts.conditions,
-            details=facts.details | self._workload.details | {"layout": asdict(self.layout)},
+            details=facts.details
+            | self._workload.details
+            | {"layout": asdict(self.layout)}
+            | ({"card": self._card} if self._card else {}),
             notes=facts.notes + self._workload.notes + self._about_uncached_arms(),
             warnings=self._workload.warnings + cautions,
         )

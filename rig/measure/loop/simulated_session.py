@@ -43,8 +43,10 @@ class SimulatedMeters(NoMeters):
 class SimulatedSession(Session):
     engine: SimulatedEngine
 
-    def __init__(self, study: Study, workload: Workload, store: Store, checks: Checklist) -> None:
-        super().__init__(study, workload, store, checks)
+    def __init__(
+        self, study: Study, workload: Workload, store: Store, checks: Checklist, card: str = ""
+    ) -> None:
+        super().__init__(study, workload, store, checks, card)
         checks.do("the cache's model", lambda: check_modelled(study, self.tokenizer.model_config))
         self._idle_w = None
         if self.engine.scheduled:

@@ -19,6 +19,7 @@ LABEL = "prefix-rig"
 ENVIRONMENT = ("PAGER=cat", "MANPAGER=cat", "LESS=-R", "PIP_PROGRESS_BAR=off", "TQDM_DISABLE=1")
 ENGINE_GONE = ("Cannot connect to the Docker daemon", "failed to connect to the docker API")
 SAVED = (TESTBED, "/tmp")
+HARMLESS = re.compile(r"^/(testbed|tmp|dev|proc|sys|run)\b|/(__pycache__|\.cache)\b")
 KILLED = 137
 ROOM_PROBE = "printf %1000000s . >/tmp/.room && : >/tmp/.room"
 
@@ -77,7 +78,7 @@ class ContainerWorkspace:
         (folder := self._folder / "saved" / new_id()).mkdir(parents=True)
         for path in SAVED:
             self._copy(f"{self._container}:{path}", str(folder))
-        return folder.name
+        return str(folder)
 
     def restore(self, name: str) -> None:
         # Restarting ends any program that a branch left running, which would go on writing.
@@ -87,10 +88,16 @@ class ContainerWorkspace:
         if emptied.exit_status:
             raise Disturbed(f"cannot put the workspace back: {emptied.problem or emptied.output}")
         for path in SAVED:
-            self._copy(f"{self._folder}/saved/{name}{path}/.", f"{self._container}:{path}")
+            self._copy(f"{name}{path}/.", f"{self._container}:{path}")
 
     def drop_saved(self) -> None:
         remove_folders([self._folder / "saved"])
+
+    def changed_beyond_copies(self) -> bool:
+        changes = self._images.run("diff", self._container)
+        paths = {line[2:] for line in changes.output.splitlines()}
+        files = paths - {path.rpartition("/")[0] for path in paths}  # a folder changes with them
+        return bool(changes.exit_status) or not all(map(HARMLESS.search, files))
 
     def _copy(self, source: str, target: str) -> None:
         if (copied := self._images.run("cp", source, target)).exit_status:

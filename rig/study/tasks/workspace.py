@@ -58,9 +58,13 @@ class Workspace(Protocol):
     def save(self) -> str:
         """Keep a copy of the repository and of /tmp, where no command can reach it, and name it."""
 
-    def restore(self, name: str) -> None: ...
+    def restore(self, name: str) -> None:
+        """Also that of another workspace of the same task."""
 
     def drop_saved(self) -> None: ...
+
+    def changed_beyond_copies(self) -> bool:
+        """Whether commands have changed a file that `save` leaves out."""
 
 
 def copy_folders(folders: list[Path], into: Path) -> None:
@@ -146,14 +150,16 @@ class LocalWorkspace:
         return self._folder / "testbed"
 
     def save(self) -> str:
-        copy_folders(
-            [self._folder / each for each in WRITABLE], self._folder / "saved" / (name := new_id())
-        )
-        return name
+        into = self._folder / "saved" / new_id()
+        copy_folders([self._folder / each for each in WRITABLE], into)
+        return str(into)
 
     def restore(self, name: str) -> None:
         remove_folders([self._folder / each for each in WRITABLE])
-        copy_folders([self._folder / "saved" / name / each for each in WRITABLE], self._folder)
+        copy_folders([Path(name, each) for each in WRITABLE], self._folder)
+
+    def changed_beyond_copies(self) -> bool:
+        return False  # all else is read-only, or is the host's and so common to all
 
     def drop_saved(self) -> None:
         remove_folders([self._folder / "saved"])

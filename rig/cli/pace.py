@@ -1,0 +1,130 @@
+"""How long a study's attempts will take: by a pilot, a profile or a card, or else by assumption."""
+
+import json
+from dataclasses import replace
+from statistics import fmean
+from typing import Any
+
+from rig.cache.layout import Layout
+from rig.cli.recorded import with_some_tokenizer
+from rig.core.messages import same_start
+from rig.logs.builder import Builder
+from rig.logs.load import Recordings
+from rig.logs.workload import TraceWorkload
+from rig.measure.cards.estimate import profile_for
+from rig.measure.loop.crowd import seats_for
+from rig.measure.loop.job import Job
+from rig.record.profile import USUAL_OUTPUT, Profile
+from rig.record.reader import Record
+from rig.report.for_programs import Results
+from rig.results.projection import Pace, pace_of
+from rig.settings.study import MOST_SEATS, EngineSettings, PreloadSettings, ProtocolSettings, Study
+from rig.wire.parts import tool_call
+
+# The published patch study took 14.65 hours for 400 attempts, each of at most 32 calls.
+PUBLISHED_ATTEMPT_S, PUBLISHED_CAP = 14.65 * 3600 / 400, 32
+# An attempt like the study's mean one, in tokens.
+USUAL_CALLS, USUAL_OPENING, USUAL_OBSERVATION = 26, 3000, 280
+COOLING = 1.5  # a block's idling with its cool-down, over protocol.idle_s
+
+
+def pace_for(job: Job, pilot: Record | None) -> tuple[Pace, str, list[str]]:
+    """The best that is known, in words where it is from, and any warnings."""
+    study, arms = job.study, [arm.name for arm in job.study.arms]
+    fast, agents = study.protocol.design == "fast", max(study.protocol.concurrency)
+    if pilot and pilot.manifest.source == study.source and (seen := pace_of(pilot)):
+        usual_s = fmean(seen.attempt_s.values())
+        text = f"The hours are at the pilot's pace, of about {usual_s:,.1f} s an attempt"
+        if new := [arm for arm in arms if arm not in seen.attempt_s]:
+            text += f", which also stands for {', '.join(new)}"
+        seconds = {arm: seen.attempt_s.get(arm, usual_s) for arm in arms}
+        pace, text = (
+            Pace(seconds, seen.opening_s, seen.crowded_s),
+            f"{text}. Starts of the engine come on top.",
+        )
+        known = bool(seen.crowded_s) if fast else pilot.manifest.loads[0].concurrency == agents
+    elif (profile := profile_for(study)) and (profile.of_steps or (not fast and agents == 1)):
+        return _predicted(study, profile)
+    else:
+        usual_s = PUBLISHED_ATTEMPT_S * study.agent.max_calls / PUBLISHED_CAP
+        pace, known = Pace(dict.fromkeys(arms, usual_s), 0), not fast and agents == 1
+        text = (
+            f"Assumed: {usual_s:,.0f} s an attempt, one at a time. That is the published study's "
+            "pace on a DGX Spark, scaled by agent.max_calls. For your own machine's, give --pilot, "
+            "--profile or --card."
+        )
+    if known:
+        return pace, text, []
+    agents = seats_for(study, None, None) if fast else agents
+    text += f" Assumed: {agents} attempts at once get {agents**0.5:.1f} times as much done."
+    if fast:
+        return Pace(pace.attempt_s, pace.opening_s, usual_s / agents**0.5), text, []
+    return (
+        Pace({arm: s / agents**0.5 for arm, s in pace.attempt_s.items()}, pace.opening_s),
+        text,
+        [],
+    )
+
+
+def _predicted(study: Study, profile: Profile) -> tuple[Pace, str, list[str]]:
+    calls, protocol = min(USUAL_CALLS, study.agent.max_calls), study.protocol
+    fast = protocol.design == "fast"
+    alone, crowded_s = _usual(study, calls, protocol.concurrency), None
+    rows = alone.attempts
+    each = (rows["model_s"] / rows["concurrency"]).groupby(rows["arm"]).mean()
+    seconds = {arm.name: float(each[arm.name]) for arm in study.arms}
+    manner = "one at a time" if protocol.concurrency == [1] else "as many at once as the study has"
+    if fast:
+        layout = Layout.from_stored(profile.layout) if profile.layout else None
+        seats = seats_for(
+            study, layout and replace(layout, seqs=MOST_SEATS), study.engine.max_context
+        )
+        crowd = _usual(study, calls, [seats]).arms["attempts_per_hour"]
+        crowded_s = fmean(3600 / crowd[arm] * own for arm, own in _unshared(alone).items())
+        manner = f"{seats} at once in the first half"
+    text = (
+        f"The hours are from {'the profile' if study.profile else 'an estimate for the card'}, for "
+        f"attempts of {calls} calls as large as the published study's, {manner}. Commands and "
+        "grading come on top; a pilot with --limit measures those too."
+    )
+    opening_s = protocol.idle_s * COOLING * (profile.idle_w is not None)
+    warnings = [said for said in alone.summary["warnings"] if "profile" in said]
+    return Pace(seconds, opening_s, crowded_s), text, warnings
+
+
+def _unshared(alone: Results) -> dict[str, float]:
+    """For each arm, the share of its calls that come after it has left the baseline."""
+    sizes = alone.calls.groupby("arm", sort=False)["prompt_tokens"].agg(list)
+    base = sizes[alone.summary["baseline"]]
+    shares = {str(arm): 1 - same_start(own, base) / len(own) for arm, own in sizes.items()}
+    return shares | {alone.summary["baseline"]: 1}
+
+
+def _usual(study: Study, calls: int, agents: list[int]) -> Results:
+    """A prediction for an attempt that is like the published study's mean one."""
+    log = Builder()
+    log.say("system", "Fix it.")
+    log.say("user", " and" * USUAL_OPENING)
+    for turn in range(calls):
+        call = tool_call(turn, "bash", json.dumps({"command": f"cat module{turn}.py"}))
+        log.reply(
+            {"role": "assistant", "content": " so" * (USUAL_OUTPUT - 30), "tool_calls": [call]}
+        )
+        log.result(None, f"{turn}" + " or the line\n" * (USUAL_OBSERVATION // 4), 0)
+    log.trace.id = "usual"
+    log.trace.keep_first(calls)
+    args = study.engine.args
+    if study.protocol.design == "fast":
+        args = [*args, "--max-num-seqs", str(max(*agents, MOST_SEATS))]
+    changes: dict[str, Any] = {
+        "engine": EngineSettings(
+            kind="simulated", prefix_caching=study.engine.prefix_caching, args=args
+        ),
+        "also_estimate": None,
+        "protocol": ProtocolSettings(rho=study.protocol.rho, concurrency=agents, shards=1),
+        "preload": PreloadSettings(),
+    }
+    workload = TraceWorkload(Recordings([log.trace]), "predicted").with_agents(max(agents))
+    usual = with_some_tokenizer(study.model_copy(update=changes))[0]
+    job = Job("usual", usual, workload, [task.id for task in workload.tasks])
+    return Results(job.in_memory(), study.arms[0].name)

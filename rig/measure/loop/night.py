@@ -1,0 +1,75 @@
+"""What is left to do of a study of the fast design, which all of its cards share."""
+
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from rig.core.betting import Decision
+from rig.measure.loop.devices import Todo
+from rig.measure.loop.plan import PlannedBlock, in_rounds, plan_blocks
+from rig.record.reader import read_attempts, read_lines
+from rig.record.schema import ALONE, Attempt, Grade, Replay
+from rig.record.standing import decisions, seeded_order, up_to_first_open
+from rig.settings.study import Study
+
+
+class Night:
+    def __init__(self, study: Study, all_tasks: Sequence[str], tasks: Sequence[str], folder: Path):
+        """`tasks` are those of this invocation, as under --shard."""
+        self._study, self._folder, self._turn = study, folder, threading.RLock()
+        self._arms = [arm.name for arm in study.arms]
+        self._order = seeded_order(tasks, study.protocol.seed)
+        self._sample = -(-study.protocol.timed_tasks * len(tasks) // len(all_tasks))
+        self.attempts = {(a.arm, a.task): a for a in read_attempts(folder) if a.valid}
+        self._grades = {(line.task, line.patch): line for line in read_lines(folder, Grade)}
+        self._unfinished = set(self._order) - {task for _, task in self.attempts}
+        self._rounds: Todo[list[PlannedBlock]] | None = None
+        self._decide()
+        self.tasks = Todo(self._order)
+
+    def _decide(self) -> None:
+        order = up_to_first_open(self._order, self._unfinished)
+        attempts, points = self.attempts.values(), self._study.protocol.gate_points
+        self.decided: dict[str, Decision] = decisions(
+            attempts, self._grades, self._arms, order, points
+        )
+
+    def arms_for(self, task: str) -> list[str]:
+        """Those that have yet to attempt it."""
+        with self._turn:
+            if self.decided and all(self.decided.values()):
+                return []
+            wanted = (arm for arm in self._arms if self.decided.get(arm) != "worse")
+            return [arm for arm in wanted if (arm, task) not in self.attempts]
+
+    def note(
+        self, task: str, lines: Sequence[Attempt], grades: Sequence[Grade], over: bool
+    ) -> None:
+        with self._turn:
+            self.attempts |= {(line.arm, task): line for line in lines if line.valid}
+            self._grades |= {(task, grade.patch): grade for grade in grades}
+            self._unfinished -= {task} if over else set()
+            self._decide()
+
+    def to_attempt(self) -> list[str]:
+        """An arm's name for each attempt that is left."""
+        return [arm for task in self._order for arm in self.arms_for(task)]
+
+    def to_time(self) -> list[PlannedBlock]:
+        """The first tasks that every arm has attempted, but a dropped one, in rotated blocks."""
+        arms = [arm for arm in self._arms if self.decided.get(arm) != "worse"]
+        whole = (t for t in self._order if all((arm, t) in self.attempts for arm in arms))
+        sample = list(whole)[: self._sample]
+        done = {line.key for line in read_attempts(self._folder, Replay) if line.valid}
+        done |= {
+            (a, t, 1, ALONE) for a in self._arms for t in sample if (a, t) not in self.attempts
+        }
+        return plan_blocks(self._study, len(sample), sample, done) if sample else []
+
+    def rounds(self) -> Todo[list[PlannedBlock]]:
+        with self._turn:
+            self._rounds = self._rounds or Todo(in_rounds(self.to_time()))
+            return self._rounds
+
+    def left(self) -> int:
+        return len(self.to_attempt()) + sum(len(block.tasks) for block in self.to_time())
