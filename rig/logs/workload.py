@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from itertools import product, takewhile
 from os.path import commonprefix
+from pathlib import PureWindowsPath
 from random import Random
 from typing import Any, NamedTuple, TypeVar
 
@@ -154,7 +155,8 @@ class TraceWorkload(Workload):
         self.own: AsLogged | None = None
         self.at_logged_times = False
         self.tasks = [
-            TaskEntry(id=t.id, repo=t.repo, content=_content(t)) for t in recordings.traces
+            TaskEntry(id=t.id, repo=t.repo, content=_content(t), project=_project(t))
+            for t in recordings.traces
         ]
         self.details: dict[str, Any] = {"recordings": _reported(recordings)}
         self.notes = [
@@ -271,6 +273,12 @@ def _reported(recordings: Recordings) -> dict[str, Any]:
         "asides": len(asides),
         **{name: total(name) for name in ("prompt_tokens", "cached_tokens", "output_tokens")},
     }
+
+
+def _project(trace: Trace) -> str | None:
+    """A home folder's name is its owner's, and so is left out."""
+    path = PureWindowsPath(trace.project or "")
+    return None if path.parent.name.lower() in ("home", "users") else path.name or None
 
 
 def _content(trace: Trace) -> str:

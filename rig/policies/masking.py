@@ -116,7 +116,7 @@ def superseded(
 def forget(
     history: History, scope: str = "both", unit: str = "tokens", amount: int = 50, delay: int = 0
 ) -> list[Message]:
-    """Delete `amount` percent of the `unit` (scope: `scope`), sparing the last `delay` turns."""
+    """Delete `amount` percent of the `scope`, counted in `unit`, after a delay of `delay` turns."""
     if scope not in SCOPES:
         raise ValueError(f"scope is {' or '.join(SCOPES)}")
     if unit not in ("tokens", "turns"):

@@ -387,6 +387,8 @@ class TaskEntry(BaseModel):
     content: str | None = None
     """A hash of a recording, by which it is known under any file name."""
     copy_of: str | None = None
+    project: str | None = None
+    """The name of the folder that a log's agent worked in."""
 
 
 class Manifest(BaseModel):

@@ -14,6 +14,7 @@ from rig.core.messages import MAIN, Message, same_start
 from rig.record.clean import Clean
 from rig.record.reader import Record
 from rig.record.schema import Attempt, Call
+from rig.report.differences import changed_messages, diff, labelled
 from rig.results.marks import Marker, previous_calls
 from rig.results.rows import Column, Row
 
@@ -21,7 +22,7 @@ BUDGET_BYTES = 6_000_000
 MOST_WITH_TEXT = 1000  # attempts
 MOST_CALLS = 200_000
 LIMITS: Sequence[int] = (20_000, 4000, 1500, 600, 200, 0)  # characters of a message
-EXCERPT_BEFORE, EXCERPT_AFTER = 40, 160
+MOST_CHANGES = 12  # that a call shows
 TOTALS: tuple[Column, ...] = ("wall_s", "net_energy_j", "cost", "resolved", "score")
 Shown = tuple[str, str]
 """A role and a text."""
@@ -101,7 +102,7 @@ class _Task:
         )
         self._places: dict[Shown, int] = {}
         self._texts: list[Shown] = []
-        self._changes: dict[tuple[int, int], list[int]] = {}
+        self._changes: dict[tuple[int | None, int | None], int] = {}
 
     def messages(self, limit: int) -> list[Shown] | None:
         return [(role, _clipped(text, limit)) for role, text in self._texts] if limit else None
@@ -115,7 +116,7 @@ class _Task:
             "run": self._run(attempt),
             "status": attempt.status,
             "invalid": None if attempt.valid else attempt.invalid_reason or "no reason was given",
-            "slowed": row.get("timed") is False,
+            "slowed": row.get("timed") is False and attempt.start_s is not None,
             "file": attempt.trajectory,
             "totals": {key: row.get(key) for key in shown if _known(row.get(key))},
             "calls": list(self._calls(attempt)),
@@ -153,9 +154,12 @@ class _Task:
             found = _figures(call) | {"base": base, "marks": marks or None}
             if prompt:  # stored as how many messages of the previous call it keeps, and the rest
                 found |= {"kept": kept, "rest": prompt[kept:], "reply": replies[index]}
+            if base is not None:
+                found |= _since(calls[base], call, marker, bool(marks))
             if "edit" in marks:
-                now = prompt[kept] if kept < len(prompt) else self._place(("nothing", ""))
-                found["change"] = self._change(before[kept], now)
+                changes = changed_messages(before[kept:], prompt[kept:])
+                shown = [[kept + at + 1, self._diff(*pair)] for at, *pair in changes[:MOST_CHANGES]]
+                found |= {"changes": shown, "changed": len(changes)}
             yield {key: value for key, value in found.items() if value is not None}
 
     def _views(self, attempt: Attempt) -> dict[str, Any]:
@@ -171,14 +175,23 @@ class _Task:
             self._texts.append(shown)
         return self._places[shown]
 
-    def _change(self, was: int, now: int) -> list[int]:
-        """The text around the first difference. The page may lack that part of a long message."""
+    def _diff(self, was: int | None, now: int | None) -> int:
+        """It is stored like a message, since the page may lack that part of a long one."""
         if (was, now) not in self._changes:
-            sides = self._texts[was], self._texts[now]
-            at = same_start(sides[0][1], sides[1][1])
-            around = slice(max(0, at - EXCERPT_BEFORE), at + EXCERPT_AFTER)
-            self._changes[was, now] = [self._place((role, text[around])) for role, text in sides]
+            (role, old), (new_role, new) = (
+                ("", "") if i is None else self._texts[i] for i in (was, now)
+            )
+            self._changes[was, now] = self._place((role or new_role, diff(old, new)))
         return self._changes[was, now]
+
+
+def _since(before: Call, call: Call, marker: Marker, marked: bool) -> dict[str, Any]:
+    """The pause, and the hits that a broken prefix lost. A log has only the times of sending."""
+    start_s, end_s = (
+        (call.logged_s, before.logged_s) if call.logged_s else (call.start_s, before.end_s)
+    )
+    pause_s = None if start_s is None or end_s is None else round(max(0, start_s - end_s), 1)
+    return {"pause_s": pause_s or None, "lost": marker.lost(call, before) if marked else None}
 
 
 def _known(figure: Any) -> bool:
@@ -202,6 +215,9 @@ def _figures(call: Call) -> dict[str, Any]:
         "by_policy": call.kind == "policy" or None,
         "error": call.error,
         "label": call.mark,
+        "written": call.written_tokens,
+        "aside": call.kind == "aside" or None,
+        "shared": call.shared or None,
         "conversation": None if call.conversation == MAIN else call.conversation,
         "parent": call.parent,
     }
@@ -216,7 +232,7 @@ def _shown(item: Message | list[Any]) -> Shown:
         item["content"],
         *(f"{f['name']} {f['arguments']}" for f in calls),
     ]
-    return item["role"], "\n".join(filter(None, parts))
+    return item["role"], labelled("\n".join(filter(None, parts)))
 
 
 def _clipped(text: str, limit: int) -> str:

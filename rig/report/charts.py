@@ -13,7 +13,7 @@ from rig.record.reader import Record, read_lines
 from rig.record.schema import PowerSample
 from rig.report.table import in_order, rho_text
 from rig.results.document import Summary, Sweep, difference
-from rig.results.figures import Compared, Key, figure
+from rig.results.figures import EXPECTED, Compared, Key, figure
 from rig.results.pairs import Pairs, paired
 from rig.results.rows import Row, load_of
 
@@ -96,7 +96,7 @@ def charts(
             arms[row["arm"]].append(row)
     found = [*_trade_off(summary), _break_even(summary, arms)]
     if sweep := summary["sweep"]:
-        found += [*_crossings(sweep), *_under_load(sweep)]
+        found = [*_under_load(sweep, summary), *found, *_crossings(sweep)]
     found += [*_by_call(record, arms), _power(record, folders)]
     return list(filter(has_points, found))
 
@@ -179,19 +179,23 @@ def _crossings(sweep: Sweep) -> Iterator[Chart]:
         yield Chart(f"rho_sweep.{key}", title, caption, *axes, series, rule=0)
 
 
-def _under_load(sweep: Sweep) -> Iterator[Chart]:
+def _under_load(sweep: Sweep, summary: Summary) -> Iterator[Chart]:
     over = sweep["over"]
     points = [point for point in sweep["points"] if point[over] is not None]
     x = known(point[over] for point in points)
     ticks = None if over == "rho" else [int(each or 0) for each in x]
-    for key, title in UNDER_LOAD.items():
+    by, prices = summary["ranked_by"], summary["prices"]
+    ranked: list[Key] = [by]
+    if any(arm[by] != arm[EXPECTED[by]] for arm in summary["arms"]):
+        ranked.append(EXPECTED[by])
+    for key, title in ({key: figure(key).label for key in ranked} | UNDER_LOAD).items():
         series = [
             Series(arm["name"], x, known(p["arms"][i][key] for p in points), "joined dots")
             for i, arm in enumerate(sweep["points"][0]["arms"])
         ]
         caption = "Each dot is the whole study, run at that load."
         name, title = f"concurrency.{key}", f"{title}, by load"
-        yield Chart(name, title, caption, SWEPT[over], figure(key).heading, series, ticks)
+        yield Chart(name, title, caption, SWEPT[over], figure(key, prices).heading, series, ticks)
 
 
 def _by_call(record: Record, arms: dict[str, list[Row]]) -> Iterator[Chart]:

@@ -53,10 +53,11 @@ def missed_hits(name: str, rows: list[Row], record: Record) -> Iterator[str]:
 def slowed_machine(rows: list[Row]) -> Iterator[str]:
     if slowed := sum(row["slowed"] for row in rows):
         timed = sum(row["timed"] for row in rows)
+        rest = f"rest on the other {counted(timed, 'attempts')}" if timed else "none is left"
         yield (
             f"The machine was busy or the engine was slowed during {slowed} of {len(rows)} "
-            "attempts. Time and energy are withheld for their tasks in every arm, and rest on the "
-            f"other {counted(timed, 'attempts')}. Token counts are not affected."
+            "attempts. Time and energy are withheld for their tasks in every arm, and "
+            f"{rest}. Token counts are not affected."
         )
 
 

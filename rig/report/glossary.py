@@ -20,6 +20,8 @@ TERMS = {
         "cost the same. A policy that edits old text wins where the cache serves less."
     ),
 }
+LABELS = {key: key.capitalize() for key in TERMS} | {"rho": "ρ", "rho_star": "ρ*"}
+LABELS |= {key: each.label for key, each in FIGURES.items()}
 MOST_NAMED = 3
 
 
@@ -45,4 +47,6 @@ def _describe_link(text: str) -> str:
     if not (policy := next((p for p in describe_built_in() if p["name"] == name), None)):
         return "A policy that this release does not have."
     values = policy["settings"] | dict(re.findall(r"(\w+)\s*=\s*([^,]+)", given))
-    return re.sub(r"`(\w+)`", lambda word: str(values.get(word[1], word[1])), policy["summary"])
+    values |= {"scope": "reasoning and output"} if values.get("scope") == "both" else {}
+    text = re.sub(r"`(\w+)`", lambda word: str(values.get(word[1], word[1])), policy["summary"])
+    return text.replace("after a delay of 0 turns", "at once")

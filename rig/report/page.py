@@ -7,13 +7,15 @@ from rig.record.prices import Prices
 from rig.record.profile import Profile
 from rig.report import page_tables
 from rig.report.browser import pack_attempts
+from rig.report.caveats import MATTER
 from rig.report.charts import as_json, best_few, charts
 from rig.report.findings import about_sweep
-from rig.report.glossary import TERMS, describe_policy, title
+from rig.report.glossary import LABELS, TERMS, describe_policy, title
 from rig.report.self_checks import self_checks
-from rig.report.sentences import about_caching, about_the_run, costs, sentence
-from rig.report.table import in_order, table_rows
+from rig.report.sentences import about_caching, about_elsewhere, about_the_run, costs, sentence
+from rig.report.table import in_order, table_rows, tables
 from rig.report.templates import render
+from rig.report.trial import trial_rows
 from rig.results.document import Summary
 from rig.results.figures import figure
 from rig.results.rows import attempt_rows, load_of
@@ -35,10 +37,20 @@ def page(summary: Summary, clean: Clean) -> str:
         title=title(summary),
         recommendation=summary["recommendation"],
         terms=TERMS,
-        policies={arm.name: describe_policy(arm.policy) for arm in record.manifest.arms},
+        labels=LABELS,
+        policies={
+            arm.name: describe_policy(arm.policy, summary["own_provider"])
+            for arm in record.manifest.arms
+        },
         load=next((row["load"] for row in rows if load_of(row) == record.manifest.loads[0]), None),
         cost=figure(summary["ranked_by"], summary["prices"]),
         ranking=page_tables.ranking(summary),
+        trial=summary["trial"] and trial_rows(summary["trial"]),
+        elsewhere=summary["estimate"]
+        and (about_elsewhere(summary["estimate"]), tables(summary)["estimate"]),
+        conversations=page_tables.conversations(summary, record, rows),
+        conversation_headings=page_tables.conversation_headings(summary),
+        mattering=[note for note in summary["notes"] if any(words in note for words in MATTER)],
         break_evens=page_tables.break_evens(summary),
         latency=page_tables.latency(summary),
         loads=page_tables.loads(summary),

@@ -2,10 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any, cast
 
-from rig.report.table import LOADS, QUALITY, UNDER_LOAD, cell, in_order, rho_text
+from rig.record.reader import Record
+from rig.report.table import LOADS, QUALITY, UNDER_LOAD, cell, heading_of, in_order, rho_text
 from rig.results.document import Arm, Contrast, Summary, difference
-from rig.results.figures import UNKNOWN, Compared, Figure, Key, figure
+from rig.results.figures import EXPECTED, UNKNOWN, Compared, Figure, Key, figure
+from rig.results.rows import Column, Row
+from rig.results.rows import column as values_of
 
 COSTS: list[Key] = ["uncached_tokens", "cost", "wall_s", "net_energy_j", "peak_prompt_tokens"]
 LATENCY: list[Key] = ["first_token_median_s", "first_token_p95_s", "attempts_per_hour"]
@@ -52,17 +57,86 @@ def ranking(summary: Summary) -> Table:
     keys += [] if several else ["prompt_tokens", "cached_tokens", "coverage"]
     columns = _filled(summary, summary["arms"], [*keys, "attempts"])
     largest = max((arm[cost.key] or 0 for arm in summary["arms"]), default=0)
-    lines = []
+    expected = figure(EXPECTED[summary["ranked_by"]], summary["prices"])
+    lines, expects = [], any(arm[cost.key] != arm[expected.key] for arm in summary["arms"])
     for arm in in_order(summary):
         bar = arm[cost.key] / largest if arm[cost.key] and several else None
         cells = [Cell(cell(cost, arm), bar=bar)]
         cells += [_against_baseline(summary, arm)] if several else []
+        cells += [_expected(summary, arm)] if expects else []
         cells += [Cell(cell(column, arm)) for column in columns]
         rank = f"{arm['rank']}." if arm["rank"] else "unranked"
         lines.append(Line(arm["name"], cells, rank if several else ""))
     against = [f"Against {summary['baseline']}"] if several else []
-    headings = [cost.heading, *against, *(column.heading for column in columns)]
-    return Table(headings, lines, _terms([cost, *columns]))
+    against += [expected.label] * expects
+    first, *rest = (heading_of(summary, column) for column in (cost, *columns))
+    return Table([first, *against, *rest], lines, _terms([cost, *[expected] * expects, *columns]))
+
+
+def _expected(summary: Summary, arm: Arm) -> Cell:
+    key = EXPECTED[summary["ranked_by"]]
+    contrast = next((each for each in summary["contrasts"] if each["name"] == arm["name"]), None)
+    delta, _, base = difference(contrast or {}, key)
+    more = (
+        f"{arm['expected_extra_calls'] / arm['calls']:.0%} more calls"
+        if arm["expected_extra_calls"]
+        else ""
+    )
+    return Cell(
+        figure(key).number(arm[key]) + (f" ({delta / base:+.1%})" if delta and base else ""), more
+    )
+
+
+def conversations(summary: Summary, record: Record, rows: Sequence[Row]) -> list[dict[str, Any]]:
+    """Those of logs or of a proxy, by project and date, as they ran."""
+    projects, found = {task.id: task.project for task in record.manifest.tasks}, []
+    cost, best = figure(summary["ranked_by"], summary["prices"]), _best_policy(summary)
+    others = {row["task"]: row for row in rows if row["arm"] == best and not row["load"]}
+    for row in rows if summary["own_provider"] or summary["proxied"] else ():
+        calls = record.calls.get(row["attempt_id"], [])
+        if not calls or not (
+            summary["proxied"] or (row["arm"] == summary["baseline"] and not row["load"])
+        ):
+            continue
+        at_s, other = calls[0].logged_s or calls[0].start_s, others.get(row["task"])
+        date = (
+            f"{datetime.fromtimestamp(at_s, UTC):%Y-%m-%d %H:%M}"
+            if at_s and 0 < at_s < 1e10
+            else ""
+        )
+        value, under = (
+            values_of([each], cast(Column, cost.key))[0] for each in (row, other or row)
+        )
+        cells = [
+            date,
+            f"{row['calls']:,}",
+            f"{row['cached_tokens'] / (row['prompt_tokens'] or 1):.0%}",
+        ]
+        cells += [cost.number(value if value == value else None)]
+        cells += [
+            row["arm"]
+            if summary["proxied"]
+            else f"{under / value - 1:+.0%}"
+            if other and value > 0
+            else ""
+        ]
+        found.append(
+            {"project": projects.get(row["task"]) or "", "cells": cells}
+            | {k: row[k] for k in ("task", "arm")}
+        )
+    return sorted(found, key=lambda each: (each["project"], each["cells"][0]))
+
+
+def conversation_headings(summary: Summary) -> list[str]:
+    best = _best_policy(summary)
+    last = "Policy" if summary["proxied"] else f"Under {best}, on fixed turns" if best else ""
+    cost = figure(summary["ranked_by"], summary["prices"])
+    return ["Conversation", "Project", "Began, UTC", "Calls", "Cached", cost.heading, last]
+
+
+def _best_policy(summary: Summary) -> str | None:
+    names = [summary["recommendation"]["arm"], *(arm["name"] for arm in in_order(summary))]
+    return next((name for name in names if name and name != summary["baseline"]), None)
 
 
 def _against_baseline(summary: Summary, arm: Arm) -> Cell:

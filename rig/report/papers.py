@@ -122,12 +122,16 @@ def _statements(summary: Summary, record: Record) -> Iterator[str]:
         yield f"{arm.name}: {describe_policy(arm.policy)}".replace("of your own", "of our own")
     if manifest.name != "proxy":
         yield from _protocol(summary, record)
-    if (cards := conditions.get("gpus")) and any(a["energy_j"] for a in summary["arms"]):
-        names = ", ".join(card["name"] for card in cards)
+    if summary["estimated_for"]:
+        yield f"Seconds and joules are estimated for the {summary['estimated_for']}."
+    elif (cards := conditions.get("gpus")) and any(a["energy_j"] for a in summary["arms"]):
+        names = ", ".join(card["name"] if manifest.proxied else card for card in cards)
         yield (
             f"Energy was read through NVML on {names}, and idle power was measured and subtracted."
         )
-    if prices := summary["prices"]:
+    if (prices := summary["prices"]) and prices.get("listed"):
+        yield "Each call has its model's list price on its date."
+    elif prices:
         rates = (
             f"{key.replace('_', ' ')} {prices[key]:g}"
             for key in ("uncached", "cache_read", "cache_write", "output")
@@ -160,6 +164,11 @@ def _protocol(summary: Summary, record: Record) -> Iterator[str]:
         )
     agents = summary["concurrency"]
     shared = study.protocol.shares_cache(agents)
+    if manifest.is_fast:
+        yield "Arms shared a task's calls until their prompts differed."
+        yield "A sequential test by betting judged their quality."
+        yield from (note for note in summary["notes"] if "rest on" in note)
+        return
     yield (
         f"{'One attempt ran at a time' if agents == 1 else f'{agents} attempts ran at once'}, and "
         f"each {'block of one arm' if shared else 'attempt'} started with a cold prefix cache."

@@ -6,7 +6,6 @@ from typing import Any, cast
 
 from rig.results.document import Arm, Summary, Sweep
 from rig.results.figures import EXPECTED, FIGURES, UNKNOWN, Figure, Key, figure
-from rig.results.rows import PREDICTED
 
 QUALITY: tuple[Key, ...] = ("facts_kept", "corrections_kept", "reasons_kept")
 BESIDE_RANK: tuple[Key, ...] = ("peak_prompt_tokens", *QUALITY, "resolved", "score")
@@ -32,6 +31,11 @@ def cell(shown: Figure, arm: Arm) -> str:
     at_least = "≥" * (shown.key == "uncached_tokens" and arm["uncached_is_lower_bound"])
     margin = f" ± {shown.number(bounds[1] - value)}" if bounds else ""
     return UNKNOWN if value is None else f"{at_least}{shown.number(value)}{margin}"
+
+
+def heading_of(summary: Summary, shown: Figure) -> str:
+    estimated = summary["estimated_for"] and shown.unit in ("s", "J")
+    return shown.heading + " (estimated)" * bool(estimated)
 
 
 def rho_text(rho: float) -> str:
@@ -82,13 +86,11 @@ def table_rows(summary: Summary) -> list[list[str]]:
     always: list[Key] = ["attempts", "cached_tokens"]
     always += ["resolved", "energy_j"] if summary["source"] != "predicted" else []
     rows = [[summary["source"], *(arm["name"] for arm in arms)]]
-    estimated = ("wall_s", *PREDICTED) if summary["estimated_for"] else ()
     for key, shown in FIGURES.items():
         telling_zero = key in (*QUALITY, "coverage", "score", "uncached_tokens")
         filled = any(arm[key] or (telling_zero and arm[key] == 0) for arm in arms)
         if key not in hidden and (key in always or filled):
-            heading = shown.heading + " (estimated)" * (key in estimated)
-            rows.append([heading, *(cell(shown, arm) for arm in arms)])
+            rows.append([heading_of(summary, shown), *(cell(shown, arm) for arm in arms)])
         rows += (row for row in _details(shown, arms) if set(row[1:]) - {UNKNOWN, "0"})
     return rows
 

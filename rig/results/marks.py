@@ -56,18 +56,27 @@ class Marker:
         layout = (setup.details.get("layout") if setup else None) or {}
         # A proxy's recording has no layout, and its block size is a guess.
         self._block_size = setup.conditions.get("block_size") if setup and layout else None
+        self._block_size = None if manifest.own_provider else self._block_size
         self._slack = (self._block_size or PROVIDER_STEP_TOKENS) + TEMPLATE_TOKENS
         uncached = any(arm.uncached for arm in manifest.arms if arm.name == attempt.arm)
         # The stored layout is the first start's, which may have been that of an uncached arm.
         mixed = any(arm.uncached for arm in manifest.arms)
         self._caching = not uncached and (mixed or layout.get("caching", True))
-        self._source, self._turns = attempt.source, turns(calls)
+        self._source = "measured" if manifest.own_provider else attempt.source
+        self._turns = turns(calls)
         answered = (call.call for call in calls if not call.error)
         self._hits_alone = dict(zip(answered, attempt.cold_hits or (), strict=False))
         if attempt.missed_hits is not None:  # the hits were held against the model of the cache
             self._lost_some = attempt.missed_hits > 0
         else:  # a server that never gives a hit may have no cache to evict from
             self._lost_some = self._source != "predicted" and any(c.cached_tokens for c in calls)
+
+    def lost(self, call: Call, previous: Call) -> int | None:
+        """The tokens by which its hit fell short of the prompt before it, or 0 within rounding."""
+        if call.cached_tokens is None or call.prompt_tokens is None:
+            return None
+        short = min(_stored(previous), call.prompt_tokens) - call.cached_tokens
+        return short if short > self._slack else 0
 
     def marks(self, call: Call, previous: Call | None, edited: bool | None) -> list[Mark]:
         """`edited` is None where the text is unknown. A miss is a break with no known cause."""

@@ -3,40 +3,13 @@
 import json
 import uuid
 
-import httpx
 import numpy as np
 import pytest
-from helpers import conversation, lines
-from proxying import proxy, upstream
+from helpers import lines
+from proxying import ARMS, proxy, talk, upstream, with_a_cache
 from starlette.responses import JSONResponse
 
 from rig.results.trial import Family, compare
-
-ARMS = ("--policy", "eager", "--policy", "trim:head=20,tail=20")
-
-
-def talk(url, number, turns=4, headers=None, task=None, **body):
-    messages, _ = conversation([(f"cat {number}{i}", 0, "word " * 900) for i in range(turns)])
-    messages[1]["content"] = task or f"Task {number}."
-    with httpx.Client(headers=headers) as client:
-        for length in range(2, len(messages) + 1, 2):
-            asked = {"model": "m", "messages": messages[:length]} | body
-            client.post(f"{url}/v1/chat/completions", json=asked).raise_for_status()
-
-
-def with_a_cache(server):
-    """Four characters are a token, and a call hits the request before it."""
-
-    async def answer(*asgi):
-        *before, now = (
-            json.dumps(json.loads(r.data)["messages"])[:-1] for r in server.requests[-2:]
-        )
-        cached = sum(len(text) for text in before if now.startswith(text)) // 4
-        usage = {"prompt_tokens": len(now) // 4, "cached_tokens": cached, "completion_tokens": 9}
-        reply = {"role": "assistant", "content": "Go on."}
-        await JSONResponse({"choices": [{"message": reply}], "usage": usage})(*asgi)
-
-    return answer
 
 
 def trimmed(server):

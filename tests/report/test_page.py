@@ -12,11 +12,12 @@ from urllib.parse import urlencode
 
 import httpx
 import pytest
+from billing import claude_log, saved
 from fakes import FakeCard, install_cards
-from helpers import conversation, eventually, lines
+from helpers import conversation, eventually, lines, write_recordings
 from made_up_run import write_made_up_run
 from playwright.sync_api import expect, sync_playwright
-from proxying import proxy, upstream
+from proxying import ARMS, proxy, talk, upstream, with_a_cache
 from starlette.responses import Response
 from test_capacity import profile  # noqa: F401
 
@@ -150,8 +151,9 @@ def test_the_page_answers_first_and_explains_its_terms(cli, recordings, visit):
     page = visit("run/report.html")
     summary["model"] = Path(summary["model"]).name  # a page names no folder
     assert page.title() == title(summary) == page.locator("h1").inner_text()
-    expect(page.locator("main p").first).to_have_text(summary["recommendation"]["sentence"])
-    expect(page.locator("#answer h2")).to_contain_text(["Ranking", "break-even, ρ*"])
+    expect(page.locator("main p").first).to_have_text(summary["recommendation"]["answer"])
+    expect(page.locator("#doubts li")).to_contain_text(summary["recommendation"]["doubts"])
+    expect(page.locator("#ranking tbody").last).to_be_in_viewport()
     expect(page.locator("#ranking thead")).to_contain_text("Cost, input-token equivalents")
     ranked = sorted(summary["arms"], key=lambda arm: arm["cost"])
     for row, arm in zip(page.locator("#ranking tbody").all(), ranked, strict=True):
@@ -214,7 +216,7 @@ def test_two_policies_side_by_side_and_text_stays_text(hostile, visit):
     calls = len(recorded(task, ARM))
     assert marks(page) == ["", "", *["edit"] * (calls - 2), *[""] * calls]
     expect(page.locator(".break.edit")).to_contain_text("From message 4 on")
-    expect(page.locator(".break.edit")).to_contain_text('now: tool "Old environment output')
+    expect(page.locator(".diff .come")).to_have_text("+ Old environment output: (1 lines omitted)")
     expect(page.locator(".messages").last).to_contain_text(HOSTILE)
     page.select_option("#run", "ρ = 0")
     expect(page.locator(".break.eviction")).to_have_count(2)
@@ -348,6 +350,8 @@ def test_power_and_the_self_checks(on_fake, fake, cli, visit, monkeypatch):
     (card,) = page.evaluate(DRAWN, "power")["datasets"]
     assert {point["y"] for point in card["data"]} == {100, None}
     expect(page.locator("#power .legend li")).to_have_count(2)
+    assert cli("report", "run", "--export", "out").status == 0
+    assert "through NVML on Fake card" in Path("out/methods.md").read_text()
     visit("run/report.html", view="checks")
     expect(page.locator(".check .tag")).to_have_text(["differs", "agrees", "for reference"])
     missed = sum(attempt["missed_hits"] for attempt in lines("run/attempts.jsonl"))
@@ -476,3 +480,113 @@ def test_figures_and_tables_export(cli, hostile):
     assert float(masked["uncached_tokens"]) == summary["arms"][1]["uncached_tokens"]
     header = Path("out/table.md").read_text().splitlines()[0]
     assert header == r"| predicted | eager | =1+1 \<b\>\$a\_\$\</b\> \| 字\&# |"
+
+
+def test_a_link_shows_its_call_and_back_undoes_a_walk(hostile, visit):
+    task = "<i>2.json"
+    page = visit("run/report.html")
+    page.set_viewport_size(PHONE)
+    page.goto("about:blank")
+    visit("run/report.html", view="calls", task=task, arm=ARM, run="ρ = 1", call=4)
+    expect(page.locator(".call h3")).to_be_in_viewport()
+    for number in (5, 6):
+        page.locator(".call-list [aria-current]").press("ArrowDown")
+        expect_call(page, task, ARM, number)
+    page.go_back()
+    expect_call(page, task, ARM, 4)
+
+
+def test_choosing_a_policy_goes_to_its_first_break(cli, tiny, visit):
+    write_recordings("logs", 1, words=400)
+    cli("predict", "logs", "--model", tiny, "--policy", "mask:keep=2/5", "--out", "run")
+    page = visit("run/report.html", view="calls", arm="eager")
+    expect(page.locator(".call h3")).to_have_text("Call 1")
+    for keep in (5, 2):
+        page.select_option("#arm", f"mask:keep={keep}")
+        expect(page.locator(".call h3")).to_have_text(f"Call {keep + 2}")
+    page.get_by_role("link", name="Next break").click()
+    expect(page.locator(".call h3")).to_have_text("Call 5")
+
+
+def test_each_edit_has_a_diff_and_a_free_one_looks_so(tmp_path, visit):
+    long, filler = "x" * 300, " and" * 50
+    calls = [
+        (['a\n"b"\nc', "same", f"{long}1{long}"], 3000, 0),
+        (["a\nB\nc", "same", f"{long}2{long}", filler], 4000, 0),
+        (["a\nB\nc", "same", f"{long}2{long}", "short", "new"], 5000, 3968),
+    ]
+    page = visit(write_calls(tmp_path / "run", calls), view="calls")
+    expect(page.locator(".diff .gone")).to_have_text(['- "b"', f"- …{long[:40]}1{long[:158]}…"])
+    expect(page.locator(".break")).to_contain_text("3,000 tokens that had been sent did not hit")
+    expect(page.locator(".messages")).to_contain_text("[stand-in text of 50 tokens]")
+    expect(page.locator(".call-list .mark.edit")).to_have_class(["mark edit", "mark edit free"])
+
+
+def test_an_arm_keeps_its_colour_and_a_sweep_charts_what_is_ranked(cli, recordings, visit):
+    arms = ("--policy", "mask-2", "--policy", "trim:head=9,tail=9", "--prices", "cached")
+    found = cli("predict", *recordings, *arms, "--rho", "0/1", "--out", "run", "--json").json
+    page = visit("run/report.html", view="charts")
+    legend = page.locator("[id='concurrency.cost'] .legend li")
+    expect(legend.filter(has_text="recommended")).to_contain_text(found["recommendation"]["arm"])
+
+    def colours():
+        drawn = page.evaluate(DRAWN, "concurrency.cost")["datasets"]
+        return {each["series"]["name"]: each["borderColor"] for each in drawn}
+
+    before = colours()
+    page.locator("#picker summary").click()
+    page.locator("#picker input[value=eager]").uncheck()
+    expect(legend).to_have_count(2)
+    assert colours().items() < before.items()
+
+
+def test_side_by_side_keeps_the_turns_together(cli, recordings, visit):
+    policy = "subagent:over=99,length=20"
+    cli("predict", *recordings, "--policy", policy, "--out", "run")
+    last = recorded("0-0.json", policy)[-1]["call"]
+    page = visit(
+        "run/report.html", view="calls", task="0-0.json", arm="eager", beside=policy, call=11
+    )
+    expect(page.locator(".call h3")).to_have_text(["Call 11", f"Call {last}"])
+    assert last > 11
+
+
+def test_headings_stay_on_a_phone_and_no_raw_key_shows(cli, recordings, visit):
+    cli("predict", *recordings, "--policy", "forget:amount=10/20/30/40/50/60/70/80", "--out", "run")
+    page = visit("run/report.html")
+    page.set_viewport_size(PHONE)
+    page.locator("#ranking tbody").last.scroll_into_view_if_needed()
+    page.locator("#ranking .scroll").scroll_into_view_if_needed()
+    assert page.locator("#ranking .scroll").evaluate("box => box.scrollTop") > 0
+    expect(page.locator("#ranking thead th").first).to_be_in_viewport()
+    text = page.locator("header, #answer, #details > dl").all_text_contents()
+    assert not re.search(r"wall s|predicted predict|scope: both| 0 turns", " ".join(text))
+
+
+def test_logs_are_listed_by_project_with_their_pauses_and_lost_hits(cli, visit):
+    saved(Path("logs"), claude_log([{}, {}, {"pause_s": 600, "read": 0}, {}], cwd="/home/al/shop"))
+    saved(Path("logs"), claude_log([{}] * 3, name="b", cwd="/srv/api"), "other.jsonl")
+    assert cli("predict", "logs", "--policy", "mask-1", "--out", "run").status == 0
+    page = visit("run/report.html")
+    rows = page.locator("#conversations tbody tr")
+    expect(rows).to_contain_text(["api2026-05-28", "shop2026-05-28"])
+    rows.last.get_by_role("link").click()
+    expect(page.locator(".call-list [aria-current]")).to_contain_text(
+        "eviction11,000 lostafter 10 min"
+    )
+    expect(page.locator(".call-figures")).to_contain_text("Written12,000Pause before, s600")
+    assert "/home/al" not in Path("run/report.html").read_text()
+
+
+def test_a_trial_has_its_own_table(tmp_path, visit):
+    with upstream() as server, proxy(server.url, tmp_path / "run", *ARMS) as running:
+        server.instead = with_a_cache(server)
+        for number in range(44):
+            talk(running.url, number, turns=2)
+    load(tmp_path / "run").write_html(tmp_path / "page.html")
+    page = visit(tmp_path / "page.html")
+    expect(page.locator("#recommendation")).to_contain_text("Use trim")
+    saving = running.summary["trial"]["arms"][1]["saving"]
+    expect(page.locator("#trial tbody tr").last).to_contain_text(f"{saving:+.0%} (")
+    expect(page.locator("#conversations tbody tr")).to_have_count(44)
+    expect(page.locator("#ranking")).to_have_count(0)

@@ -1,6 +1,8 @@
 // An attempt's calls in order. A sub-agent or a fork is a branch of the conversation that started it.
 const conversationOf = (call) => call.conversation ?? "main";
 const uncachedOf = (call) => call.prompt - call.cached;
+const LONG_PAUSE_S = 120;
+let walkedTo = null;
 
 // `longest` is the prompt that fills a bar, and `linkOf` gives the address of a call.
 function showCallList(place, calls, current, longest, linkOf) {
@@ -37,7 +39,11 @@ function addCall(item, call, longest) {
   const link = add(item, "a");
   add(link, "span", `Call ${call.number}`, "call-number");
   link.append(` ${number(uncachedOf(call))} of ${number(call.prompt)} uncached `);
-  for (const mark of call.marks ?? []) add(link, "span", mark, `mark ${mark}`);
+  for (const mark of call.marks ?? []) add(link, "span", mark, `mark ${mark}${call.lost === 0 ? " free" : ""}`);
+  if (call.lost) add(link, "span", `${number(call.lost)} lost`, "tag differs");
+  else if (call.lost === 0) add(link, "span", "no hit lost", "tag");
+  if (call.pause_s >= LONG_PAUSE_S) add(link, "span", `after ${number(Math.round(call.pause_s / 60))} min`, "tag");
+  if (call.aside) add(link, "span", "in no history", "tag");
   if (call.by_policy) add(link, "span", "policy's own", "tag");
   if (call.label) add(link, "span", call.label, "tag");
   if (call.error) add(link, "span", call.error, "tag differs");
@@ -54,5 +60,8 @@ function stepThroughCalls(event) {
   if (!next || event.altKey) return;
   event.preventDefault();
   next.focus();
-  location.replace(next.href); // a walk through the list is one step for Back
+  // A walk through the list is one step for Back, which leads to the call at which it began.
+  if (location.href === walkedTo) location.replace(next.href);
+  else location.assign(next.href);
+  walkedTo = next.href;
 }

@@ -1,6 +1,7 @@
 // Draws the charts that chart.py describes, for the arms that the address names.
 const chartData = embedded("chart-data");
 const pickerBoxes = [...document.querySelectorAll("#picker input")];
+const armOrder = [...new Set([...chartData.first, ...pickerBoxes.map((box) => box.value)])];
 const COLOURS = 7; // page.css has them. Further arms use them again, with dashes and other dots
 const DASHES = [[], [7, 4], [2, 3], [10, 3, 2, 3]];
 const DOTS = [["circle", "●"], ["rect", "■"], ["triangle", "▲"], ["rectRot", "◆"]];
@@ -25,9 +26,10 @@ function pick(names) {
   go({ show: names.length ? names : "" });
 }
 
+// An arm's look follows from its place among all arms, so it stays when another is hidden.
 function lookOf(name, shown) {
-  const place = shown.indexOf(name);
-  if (place < 0) return { colour: themed("other"), round: 0 };
+  if (!shown.includes(name)) return { colour: themed("other"), round: 0 };
+  const place = armOrder.indexOf(name);
   return { colour: themed(`arm-${place % COLOURS}`), round: Math.floor(place / COLOURS) % DASHES.length };
 }
 
@@ -140,16 +142,18 @@ function showLegend(figure, names, drawn, shown) {
     const item = add(legend, "li");
     add(item, "span", `${DOTS[round][1]}${["──", "╌╌", "┈┈", "─·"][round]}`, "key").style.color = colour;
     addName(item, "span", text);
+    return item;
   };
   for (const name of shown.filter((each) => names.includes(each))) {
     const note = drawn.find((series) => series.name === name)?.note;
-    entry(note ? `${name} (${note})` : name, lookOf(name, shown));
+    const item = entry(note ? `${name} (${note})` : name, lookOf(name, shown));
+    if (name === chartData.recommended) add(item, "span", "recommended", "tag agrees");
   }
   if (others) entry(`others: ${others}`, lookOf(null, shown));
 }
 
 byId("pick-first").onclick = () => go({ show: null });
-byId("pick-all").onclick = () => pick([...new Set([...chartData.first, ...pickerBoxes.map((box) => box.value)])]);
+byId("pick-all").onclick = () => pick(armOrder);
 byId("pick-none").onclick = () => pick([]);
 matchMedia("(prefers-color-scheme: dark)").onchange = () => showCharts(address());
 onAddress(showCharts);

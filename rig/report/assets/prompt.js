@@ -19,6 +19,7 @@ function showCall(place, attempt, call, messages) {
   const previous = attempt.calls[call.base];
   const text = messages && call.rest;
   if (attempt.slowed) add(place, "p", "The machine was slowed on this task, so these times count in no figure.", "quiet");
+  if (call.shared) add(place, "p", "Another arm made this very call, and it was sent once.", "quiet");
   if (call.by_policy) add(place, "p", "The policy made this call itself, and is charged for it.", "quiet");
   if (call.error) add(place, "p", `This call failed: ${call.error}.`, "warning");
   for (const mark of call.marks ?? []) showBreak(add(place, "div", "", `break ${mark}`), mark, call, previous, messages);
@@ -33,6 +34,8 @@ function showCallFigures(list, call) {
     Cached: call.cached,
     Uncached: uncachedOf(call),
     Output: call.output,
+    ...("written" in call && { Written: call.written }),
+    ...(call.pause_s >= 1 && { "Pause before, s": call.pause_s }),
     ...("first_token_s" in call && { "First token, s": call.first_token_s }),
     ...("seconds" in call && { "Time, s": call.seconds }),
   };
@@ -44,16 +47,20 @@ function showCallFigures(list, call) {
 }
 
 function showBreak(box, mark, call, previous, messages) {
-  add(box, "span", mark, `mark ${mark}`);
+  add(box, "span", mark, `mark ${mark}${call.lost === 0 ? " free" : ""}`);
   const before = previous ? `, and call ${previous.number} had sent ${number(previous.prompt)}` : "";
   const hits = `It served ${number(call.cached)} tokens${before}.`;
   if (mark === "eviction") box.append(` The cache no longer held text that had not changed. ${hits}`);
   if (mark === "miss") box.append(` The cache fell short, for a reason that this page cannot tell. ${hits}`);
   if (mark !== "edit") return;
-  box.append(` From message ${call.kept + 1} on, the prompt differs from call ${previous.number} and its reply.`);
-  if (!messages) return;
-  const [was, now] = call.change.map((item) => `${messages[item][0]} ${JSON.stringify(messages[item][1])}`);
-  add(box, "pre", `was: ${was}\nnow: ${now}`);
+  const cost = call.lost === undefined ? "" : call.lost ? ` ${number(call.lost)} tokens that had been sent did not hit.` : " That lost no hit.";
+  box.append(` From message ${call.kept + 1} on, the prompt differs from call ${previous.number} and its reply.${cost}`);
+  for (const [place, item] of messages ? call.changes : []) {
+    add(box, "p", `Message ${place}, ${messages[item][0]}`, "quiet");
+    const diff = add(box, "pre", "", "diff");
+    for (const line of messages[item][1].split("\n")) add(diff, "div", line, { "-": "gone", "+": "come" }[line[0]] ?? "quiet");
+  }
+  if (messages && call.changed > call.changes.length) add(box, "p", `And ${number(call.changed - call.changes.length)} more messages.`, "quiet");
 }
 
 function showMessages(place, prompt, call, messages) {

@@ -1,6 +1,7 @@
 // The viewer: the task, policy, run and call that the address names, and perhaps a second policy.
 const viewerData = embedded("viewer-data");
 let opened = {};
+let firstView = true;
 
 function packOf(task) {
   const text = byId(`pack-${viewerData.tasks.indexOf(task)}`)?.textContent;
@@ -14,7 +15,7 @@ function packOf(task) {
 }
 
 async function showViewer(at) {
-  if (byId("calls").hidden) return;
+  if (byId("calls").hidden) return void (firstView = false);
   const { tasks, arms, baseline, recommended, cost } = viewerData;
   const task = at.get("task") ?? tasks[0];
   const { attempts, messages } = await packOf(task);
@@ -25,16 +26,35 @@ async function showViewer(at) {
   const run = at.get("run") ?? runs[0] ?? "";
   const names = beside === null ? [arm] : [arm, beside];
   const found = names.map((name) => attempts.find((each) => each.arm === name && each.run === run));
-  const call = Number(at.get("call")) || (found[0]?.calls.find((each) => each.marks)?.number ?? 1);
+  const call = Number(at.get("call")) || null;
 
-  // Every link spells out the whole choice, so that changing one part keeps the others.
+  // Every link spells out the reader's whole choice, so that changing one part keeps the others.
   const choice = { task, arm, beside, run: run || null, call };
   fillMenu("task", tasks, task, choice);
   fillMenu("arm", arms, arm, choice);
   fillMenu("beside", ["", ...arms], beside ?? "", choice, "nothing");
   fillMenu("run", runs, run, choice, "the valid one");
   showTotals(byId("totals"), found.filter(Boolean), cost);
-  showSides(names, found, messages, choice);
+  const breaks = found[0]?.calls.filter(broke).map((each) => each.number) ?? [];
+  const shown = call ?? breaks[0] ?? found[0]?.calls.find((each) => each.marks)?.number ?? 1;
+  showSides(names, found, messages, { ...choice, call: shown });
+  const next = breaks.find((each) => each > shown) ?? breaks[0];
+  Object.assign(byId("next-break"), { hidden: !next || next === shown, href: linkTo({ ...choice, call: next }) });
+  byId("next-break").textContent = next > shown ? "Next break" : "First break";
+  if (call && firstView) document.querySelector(".call")?.scrollIntoView({ block: "start" });
+  firstView = false;
+}
+
+const broke = (call) => call.marks && call.lost !== 0;
+
+// The other side's call at the same turn. A policy's own calls and its sub-agents are no turns.
+function sameTurn(ours, number, theirs) {
+  const asked = ours.find((each) => each.number === number);
+  if (!asked) return undefined;
+  const talk = (call) => (call.by_policy ? "" : conversationOf(call).replace(/^part-\d+$/, "main"));
+  const mine = ours.find((each) => each.number >= number && talk(each)) ?? asked;
+  const turn = ours.filter((each) => talk(each) === talk(mine)).indexOf(mine);
+  return theirs.filter((each) => talk(each) === talk(mine))[turn];
 }
 
 // A value from a link that this page lacks is still listed, so that the menu never names another.
@@ -61,11 +81,14 @@ function showSides(names, found, messages, choice) {
     const side = add(place, "div", "", "side");
     addName(side, "h2", names[index]);
     if (!attempt?.calls.length) return add(side, "p", "This page has no calls for this task, policy and run.", "warning");
-    const call = attempt.calls.find((each) => each.number === choice.call) ?? attempt.calls.at(-1);
+    const first = found[0]?.calls ?? attempt.calls;
+    const wanted = index ? sameTurn(first, choice.call, attempt.calls) : first.find((each) => each.number === choice.call);
+    const call = wanted ?? attempt.calls.at(-1);
+    const numberOf = (each) => (index ? sameTurn(attempt.calls, each.number, first)?.number ?? each.number : each.number);
     if (attempt.invalid) add(side, "p", `Invalid, and counted in no figure: ${attempt.invalid}`, "warning");
-    if (call.number !== choice.call) add(side, "p", `This attempt has no call ${choice.call}. Its last is shown.`, "warning");
+    if (!wanted) add(side, "p", `This attempt has no call ${choice.call}. Its last is shown.`, "warning");
     const list = add(side, "div", "", "call-list");
-    showCallList(list, attempt.calls, call, longest, (each) => linkTo({ ...choice, call: each.number }));
+    showCallList(list, attempt.calls, call, longest, (each) => linkTo({ ...choice, call: numberOf(each) }));
     showCall(add(side, "div", "", "call"), attempt, call, messages);
     const link = list.querySelector("[aria-current]");
     list.scrollTop = scrolled[index] ?? 0;
