@@ -17,9 +17,14 @@ policies = [
 results = rig.predict(args.paths, policies=policies, settings=settings)
 arms = results.arms
 for prices, published in PUBLISHED.items():
-    cost = results.priced(prices).arms["cost"]
-    arms[prices] = cost / cost["eager"]
-    cheaper = (arms[prices] < 1).sum()
-    print(f"{prices}: {cheaper} of {len(arms) - 1} beat eager (predicted). Published: {published}")
-print("The turns are fixed, so the extra calls that forgetting causes are not in these figures.")
-print(arms[[*PUBLISHED, "facts_kept"]].round(3).to_string())
+    priced = results.priced(prices)
+    both = priced.arms[["cost", "expected_cost"]] / priced.arms["cost"]["eager"]
+    arms[[prices, f"{prices}, expected"]] = both
+    fixed, expected = (both < 1).sum()
+    clearly = sum(bounds[1] < 0 for bounds in priced.contrasts["delta_expected_cost_ci"] if bounds)
+    print(
+        f"{prices}: of {len(arms) - 1}, {fixed} beat eager on fixed turns, and {expected} are "
+        f"expected to, {clearly} clearly. Published: {published}"
+    )
+    print(f"  {priced.summary['recommendation']['answer']}")
+print(arms.filter(regex="^(flat|cached)(,|$)|facts_kept").round(3).to_string())

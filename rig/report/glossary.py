@@ -27,10 +27,11 @@ MOST_NAMED = 3
 
 def title(summary: Summary) -> str:
     others = [arm["name"] for arm in summary["arms"] if arm["name"] != summary["baseline"]]
+    model = counted(len(summary["models"]), "models") if summary["models"][2:] else summary["model"]
     if not others:
-        return f"{summary['baseline']} on {summary['model']}"
+        return f"{summary['baseline']} on {model}"
     named = counted(len(others), "arms") if others[MOST_NAMED:] else ", ".join(others)
-    return f"{named} against {summary['baseline']}, on {summary['model']}"
+    return f"{named} against {summary['baseline']}, on {model}"
 
 
 def describe_policy(text: str, own_provider: bool = False) -> str:

@@ -116,7 +116,7 @@ def conversations(summary: Summary, record: Record, rows: Sequence[Row]) -> list
         cells += [
             row["arm"]
             if summary["proxied"]
-            else f"{under / value - 1:+.0%}"
+            else f"{under / value - 1:+z.0%}"
             if other and value > 0
             else ""
         ]

@@ -25,7 +25,9 @@ def recommend_from(trial: dict[str, Any], summary: Summary) -> Recommendation:
     best = min(judged, key=lambda arm: (order[arm["settled"]], -arm["saving"]))
     name, saving = best["name"], best["saving"]
     amount = f"{'saves' if saving > 0 else 'adds'} {abs(saving):.1%} {'of' if saving > 0 else 'to'}"
-    amount += " the bill (a saving of {:.0%} to {:.0%})".format(*best["saving_ci"])
+    amount += " the bill (95% interval of the saving: {:z.0%} to {:z.0%})".format(
+        *best["saving_ci"]
+    )
     if best["settled"]:
         advice = "use" if best["settled"] == "saves" else "keep"
         answer = (
@@ -61,4 +63,4 @@ def trial_rows(trial: dict[str, Any]) -> list[list[str]]:
 def _span(arm: dict[str, Any], key: str) -> str:
     if arm[key] is None:
         return ""
-    return "{:+.0%} ({:+.0%} to {:+.0%})".format(arm[key], *arm[f"{key}_ci"])
+    return "{:+z.0%} ({:+z.0%} to {:+z.0%})".format(arm[key], *arm[f"{key}_ci"])

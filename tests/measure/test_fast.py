@@ -14,6 +14,7 @@ import pytest
 import yaml
 from fakes import FakeCard, install_cards
 from helpers import ROOT, bash, counts, eventually, lines
+from real_vllm import TOOLS, serving
 
 import rig
 from rig.core.betting import bounds, decide
@@ -177,7 +178,7 @@ def kill_in_each_half(command, folder):
             process.send_signal(signal.SIGKILL)
     found = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     assert found["valid_attempts"] == found["planned_attempts"]
-    assert all(arm["timed_attempts"] == arm["attempts"] for arm in found["arms"])
+    assert sum(line["valid"] for line in lines(folder / "replays.jsonl")) == found["valid_attempts"]
     return found
 
 
@@ -189,17 +190,17 @@ def test_a_run_that_is_killed_in_each_half_goes_on(study, fake, tmp_path):
 
 @pytest.mark.exhaustive
 def test_so_does_a_live_model_on_real_vllm(vllm_program, smol, bubblewrap, tmp_path):
-    command = [
-        "cpu-vllm",
-        "--set",
-        f"engine.program={vllm_program}",
-        *LIVE,
-        *TASKS,
-        "--max-calls",
-        4,
+    settings = [
+        "agent.max_output_tokens=96",
+        "agent.force_tool_call=true",
+        "engine.max_context=8192",
     ]
-    command += ["--policy", "mask-1", "--concurrency", 1, "--set", "agent.max_output_tokens=48"]
-    assert kill_in_each_half(command, tmp_path / "run")["source"] == "measured"
+    options = [part for each in settings for part in ("--set", each)]
+    options += [*LIVE, *TASKS, *TOOLS, "--max-calls", 3, "--policy", "trim:head=0,tail=0"]
+    with serving(vllm_program, smol, tmp_path / "log", "--enable-prompt-tokens-details") as url:
+        command = ["cpu-vllm", "--url", url, "--concurrency", 1, *options]
+        assert kill_in_each_half(command, tmp_path / "run")["source"] == "measured"
+    assert any(call.get("shared") for call in lines(tmp_path / "run/calls.jsonl"))
 
 
 SERVER = """#!{python}

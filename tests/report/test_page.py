@@ -527,7 +527,7 @@ def test_an_arm_keeps_its_colour_and_a_sweep_charts_what_is_ranked(cli, recordin
     found = cli("predict", *recordings, *arms, "--rho", "0/1", "--out", "run", "--json").json
     page = visit("run/report.html", view="charts")
     legend = page.locator("[id='concurrency.cost'] .legend li")
-    expect(legend.filter(has_text="recommended")).to_contain_text(found["recommendation"]["arm"])
+    expect(legend.filter(has_text="worth a trial")).to_contain_text(found["recommendation"]["arm"])
 
     def colours():
         drawn = page.evaluate(DRAWN, "concurrency.cost")["datasets"]

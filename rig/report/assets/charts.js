@@ -147,7 +147,7 @@ function showLegend(figure, names, drawn, shown) {
   for (const name of shown.filter((each) => names.includes(each))) {
     const note = drawn.find((series) => series.name === name)?.note;
     const item = entry(note ? `${name} (${note})` : name, lookOf(name, shown));
-    if (name === chartData.recommended) add(item, "span", "recommended", "tag agrees");
+    if (name === chartData.recommended) add(item, "span", chartData.advice === "trial" ? "worth a trial" : "recommended", "tag agrees");
   }
   if (others) entry(`others: ${others}`, lookOf(null, shown));
 }
