@@ -1,4 +1,4 @@
-# Scripted turns on a CPU build of vLLM. The measurements in docs/measurements.md use it.
+# Scripted turns on a CPU build of vLLM.
 extends: demo
 engine:
   kind: vllm

@@ -1,5 +1,5 @@
 # The localization study of "The Physical Cost of Context" (arXiv 2610.34763), on vLLM.
-# docs/localization.md lists where this differs from the paper.
+# docs/reproducing.md lists where this differs from the paper.
 model: Qwen/Qwen3.6-35B-A3B-FP8   # about 35 GiB of weights
 engine:
   kind: vllm

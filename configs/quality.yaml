@@ -1,4 +1,4 @@
-# A verdict on your policies' quality in one night, by the fast design. docs/measure.md explains it.
+# A verdict on your policies' quality in one night, by the fast design. docs/overnight.md explains it.
 # The model fits a card with 48 GB. For 24 GB, add
 #   --model cyankiwi/Qwen3-Coder-30B-A3B-Instruct-AWQ-4bit --set engine.max_context=32768
 model: Qwen/Qwen3-Coder-30B-A3B-Instruct-FP8

@@ -95,7 +95,7 @@ def main(scratch: Path) -> int:
         "42 deletions": predict(args.trajectories, "--study", "forgetting"),
         "three arms": predict(scratch / "some", *three),
         "capacity": [
-            *RIG[:-1],
+            *RIG[:3],
             "capacity",
             *predict(scratch / "some", *three)[len(RIG) :],
             *caches,

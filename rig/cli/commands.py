@@ -310,7 +310,7 @@ def _settings(args: Namespace) -> dict[str, Any]:
     if getattr(args, "live", None):
         from rig.report.for_programs import load
 
-        settings["extra_calls"] = load(args.live).extra_calls
+        settings |= load(args.live).as_evidence
     for item in args.set:
         key, equals, value = item.partition("=")
         if not equals:

@@ -14,12 +14,11 @@ from rig.measure.loop.devices import group_size, studies_on
 from rig.measure.loop.job import Job
 from rig.record.reader import Record
 from rig.record.schema import TaskEntry
+from rig.record.standing import GATE_MIN_SUCCESSES, GATE_MIN_TASKS
 from rig.record.whole import read_merged
 from rig.results.power import POWER, Outlook, plausible_disagreements
 from rig.results.projection import Difference, hours_of, widest_difference
 from rig.results.quality import (
-    GATE_MIN_SUCCESSES,
-    GATE_MIN_TASKS,
     disagreement,
     fewest_to_pass,
 )

@@ -1,4 +1,4 @@
-"""The files of a run folder. docs/record.md describes each field.
+"""The files of a run folder. docs/reports.md describes them.
 
 A release may add fields, with defaults. Any other change needs a new VERSION and a migration.
 """

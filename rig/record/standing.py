@@ -5,9 +5,12 @@ from itertools import takewhile
 
 import numpy as np
 
+from rig.core.arrays import Floats
 from rig.core.betting import Decision, decide
 from rig.core.ids import digest
 from rig.record.schema import Attempt, Grade
+
+GATE_MIN_TASKS, GATE_MIN_SUCCESSES = 30, 5
 
 
 def seeded_order(tasks: Iterable[str], seed: int) -> list[str]:
@@ -35,6 +38,13 @@ def decisions(
     base, found = arms[0], {}
     for arm in arms[1:]:
         both = (task for task in order if (arm, task) in scores and (base, task) in scores)
-        differences = np.array([scores[arm, task] - scores[base, task] for task in both], float)
-        found[arm] = decide(differences, gate_points / 100)[0]
+        pairs = np.array([(scores[base, task], scores[arm, task]) for task in both]).reshape(-1, 2)
+        found[arm] = decision(pairs[:, 0], pairs[:, 1], gate_points)
     return found
+
+
+def decision(base: Floats, arm: Floats, gate_points: float) -> Decision:
+    """Any arm is as good as a baseline that solves next to nothing, so that is no pass."""
+    found = decide(arm - base, gate_points / 100)[0]
+    enough = len(base) >= GATE_MIN_TASKS and base.sum() >= GATE_MIN_SUCCESSES
+    return found if enough or found == "worse" else None

@@ -124,6 +124,9 @@ def _about_halves(
 ) -> Iterator[str]:
     rows = [row for each in arms.values() for row in each]
     calls = [call for row in rows for call in record.calls.get(row["attempt_id"], ())]
+    if not any(row["start_s"] for row in rows):
+        yield "Seconds and joules will rest on replays, and no attempt has been replayed yet."
+        return
     yield (
         f"Quality and tokens rest on {counted(len(rows), 'attempts')}, made many at once. Seconds "
         f"and joules rest on {sum(row['timed'] for row in rows):,} of them, whose calls were sent "

@@ -57,6 +57,7 @@ class _Contest:
     summary: Summary
     point: Point
     rows: Rows
+    did_worse: list[str]
 
     def __post_init__(self) -> None:
         summary, self.base, self.by = (
@@ -96,6 +97,8 @@ class _Contest:
         arm, change = self.arms[name], self.changes[name]
         if (quality := change["delta_quality_points_ci"]) and quality[1] < 0:
             return f"does worse on the tasks, by {-change['delta_quality_points']:.1f} points"
+        if arm["policy"] in self.did_worse:
+            return "did worse in your live run"
         if arm["rank"] is None:
             return "did less work than the others"
         if arm["facts_kept"] is not None and arm["facts_kept"] < LEAST_FACTS_KEPT:
@@ -165,9 +168,11 @@ class _Contest:
 
 def recommend(summary: Summary, record: Record, loads: Mapping[Load, Rows]) -> Recommendation:
     by, base = summary["ranked_by"], summary["baseline"]
+    worse = record.manifest.study.get("did_worse", [])
     points: list[Point] = summary["sweep"]["points"] if summary["sweep"] else [summary]
     every = [
-        _Contest(summary, p, loads[Load(p["rho"], p["concurrency"], p["blocks"])]) for p in points
+        _Contest(summary, p, loads[Load(p["rho"], p["concurrency"], p["blocks"])], worse)
+        for p in points
     ]
     if not any(each.savings for each in every):
         lack = "no two arms have finished the same task with known counts"
@@ -186,7 +191,8 @@ def recommend(summary: Summary, record: Record, loads: Mapping[Load, Rows]) -> R
         found |= {"saving": saving.share, "saving_ci": saving.bounds, "saving_range": saving.range}
     if winner and saving:
         arm = contest.arms[winner]
-        proven = contest.live or winner in record.manifest.live_calls or arm["hides"] is False
+        tried = winner in record.manifest.live_calls and saving.range[0] > 0
+        proven = contest.live or tried or arm["hides"] is False
         advice = "use" if proven else "trial"
         lead = f"Use {winner}" if proven else f"{winner} is worth a trial"
         worth = (
@@ -237,10 +243,12 @@ def _over_sweep(summary: Summary, every: list[_Contest], winner: str) -> str:
         if each.winner == winner and each.saving:
             won.append((label, each.saving.share))
         else:
-            rest.setdefault(each.winner or each.base, []).append(label)
+            rest.setdefault(
+                f"{each.winner} is better" if each.winner else f"keep {each.base}", []
+            ).append(label)
     labels, shares = zip(*won, strict=True)
     span = " to ".join(dict.fromkeys(f"{share:.0%}" for share in (min(shares), max(shares))))
-    others = "".join(f"; at {listed(loads)}, {name} is better" for name, loads in rest.items())
+    others = "".join(f"; at {listed(loads)}, {words}" for words, loads in rest.items())
     return (
         f"it should save {span} of {FIGURE_NAMES[summary['ranked_by']]} against "
         f"{summary['baseline']} at {len(won)} of {len(every)} loads ({listed(labels)}){others}."

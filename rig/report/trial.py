@@ -52,11 +52,16 @@ def recommend_from(trial: dict[str, Any], summary: Summary) -> Recommendation:
 
 def trial_rows(trial: dict[str, Any]) -> list[list[str]]:
     cost = figure("cost", trial["prices"])
-    rows = [["Arm", "Conversations", cost.heading, "Saving", "More calls", "Repeats", "Errors"]]
+    rows = [["Arm", "Saving", "More calls", "Conversations", "Repeats", "Errors", cost.heading]]
     for arm in trial["arms"]:
         repeats = UNKNOWN if arm["repeated_share"] is None else f"{arm['repeated_share']:.1%}"
-        cells = [f"{arm['conversations']:,}", cost.number(arm["cost"]), _span(arm, "saving")]
-        rows.append([arm["name"], *cells, _span(arm, "more_calls"), repeats, str(arm["errors"])])
+        cells = [
+            _span(arm, "saving"),
+            _span(arm, "more_calls"),
+            f"{arm['conversations']:,}",
+            repeats,
+        ]
+        rows.append([arm["name"], *cells, str(arm["errors"]), cost.number(arm["cost"])])
     return rows
 
 

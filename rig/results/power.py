@@ -16,9 +16,10 @@ from scipy.special import betaincinv, chdtri, ndtri
 
 from rig.core.arrays import Floats
 from rig.core.betting import Decision, decide
+from rig.record.standing import GATE_MIN_TASKS
 from rig.results.intervals import student_t
 from rig.results.pairs import MIN_REPOSITORIES
-from rig.results.quality import GATE_MIN_TASKS, least_margin
+from rig.results.quality import least_margin
 
 POWER = 0.8
 SIMULATED, MOST_TASKS = 1000, 4096  # studies of the fast design, and their size

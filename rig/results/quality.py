@@ -8,12 +8,16 @@ import numpy as np
 from rig.core import betting
 from rig.core.arrays import Floats
 from rig.record.reader import Record
-from rig.record.standing import seeded_order, up_to_first_open
+from rig.record.standing import (
+    GATE_MIN_SUCCESSES,
+    GATE_MIN_TASKS,
+    decision,
+    seeded_order,
+    up_to_first_open,
+)
 from rig.results.intervals import Interval, Method
 from rig.results.rows import mean
 
-GATE_MIN_TASKS = 30
-GATE_MIN_SUCCESSES = 5
 Z_GATE, Z_POWER = 1.96, 0.84  # a 95% interval that clears the gate 80% of the time
 LOOKS = 1.4  # about so many times the tasks, where the verdict must hold at every look
 FOR_ANY_GRADE = ("delta_quality_points", "delta_quality_points_ci", "baseline_better", "arm_better")
@@ -73,7 +77,7 @@ def quality(
         best[task] = max(best.get(task, 0), grade)
     if gate.order is not None:
         bounds: Interval = [100 * bound for bound in betting.bounds(arm - base)]
-        found["decision"] = betting.decide(arm - base, gate.points / 100)[0]
+        found["decision"] = decision(base, arm, gate.points)
     elif bounds := method.mean(points):
         least = 100 * least_margin(len(best))
         bounds = [max(-100, min(bounds[0], delta - least)), min(100, max(bounds[1], delta + least))]

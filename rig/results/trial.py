@@ -1,8 +1,8 @@
 """A proxy's trial: conversations that were given their policies at random. See docs/method.md.
 
-The bill under a policy is the product of two ratios. One is that of its conversations to the same
-turns unedited, which has little noise. The other is that of those unedited turns to the baseline's,
-which shows any extra calls. Conversations in which no policy would act say nothing of either.
+Until a policy would act, the arms are alike, so only what comes after is compared. Its bill is the
+product of two ratios. One is that to the same turns unedited, which has little noise. The other is
+that of those unedited turns to the baseline's, which shows any extra calls.
 """
 
 import math
@@ -23,6 +23,7 @@ ERROR_RATE = 0.05
 FEWEST = 5  # conversations of each arm
 TIGHTEST_AT = 200  # conversations of both
 DENSEST = 1.5  # real tokens for a rough one. The rest of a prompt is tools and framing
+NEWTON_STEPS = 6
 MOST_FORESEEN = 100_000
 
 
@@ -37,6 +38,7 @@ class Family:
     before: float = 0
     """Its cost until any of the trial's policies would have acted."""
     acted: bool = False
+    calls_before: int = 0
     repeats: int = 0
     errors: int = 0
 
@@ -60,6 +62,7 @@ def families(record: Record, prices: Prices, model: str | None) -> list[Family]:
         family.acted |= seen.acts
         family.before += 0 if family.acted else cost
         family.calls += call.kind == "agent"
+        family.calls_before += call.kind == "agent" and not family.acted
         family.repeats += seen.repeats
     return [family for family in found.values() if family.unedited > 0]
 
@@ -98,18 +101,29 @@ def compare(base: Sequence[Family], arm: Sequence[Family], error_rate: float) ->
     """Savings are shares of the whole bill. `settled` needs an interval on one side of zero."""
     found: dict[str, Any] = dict.fromkeys(["saving", "saving_ci", "more_calls", "more_calls_ci"])
     found |= dict.fromkeys(["saving_on_same_turns", "settled", "conversations_to_settle"])
-    acted = [family for family in (*base, *arm) if family.acted]
+    acted = [family for family in (*base, *arm) if family.acted and family.unedited > family.before]
     treated = np.array([family.arm != base[0].arm for family in acted] if base else [], bool)
     if min(treated.sum(), (~treated).sum()) < FEWEST:
         return found
-    cost, unedited, calls, before = np.array(
-        [(f.cost, f.unedited, f.calls, f.before) for f in acted], float
+    cost, unedited, calls, before, calls_before = np.array(
+        [
+            (
+                f.cost - f.before,
+                f.unedited - f.before,
+                f.calls - f.calls_before,
+                f.before,
+                f.calls_before,
+            )
+            for f in acted
+        ]
     ).T
-    weight = unedited.sum() / sum(family.unedited for family in (*base, *arm))
+    # The shares of the baseline's bill and calls that come after a policy would have acted.
+    weight = cost[~treated].sum() / sum(family.cost for family in base)
+    calls_weight = calls[~treated].sum() / sum(family.calls for family in base)
     known = np.log(before + 1e-3 * (before.mean() or 1))
     edits, noise = _ratio_to_unedited(cost, unedited, treated)
-    length, length_noise = _difference(np.log(unedited), treated, known)
-    more, calls_noise = _difference(np.log(calls), treated, known)
+    length, length_noise = _growth(before, unedited, treated, known)
+    more, calls_noise = _growth(calls_before, np.maximum(calls, 1), treated, known)
 
     def reach(noise: Floats, count: int) -> float:
         freedom = count * min(treated.mean(), 1 - treated.mean())
@@ -118,16 +132,19 @@ def compare(base: Sequence[Family], arm: Sequence[Family], error_rate: float) ->
     change, count = edits + length, len(acted)
     half, calls_half = reach(noise + length_noise, count), reach(calls_noise, count)
     found["saving"], *found["saving_ci"] = (
-        -weight * math.expm1(each) for each in (change, change + half, change - half)
+        -weight * math.expm1(min(each, 9)) for each in (change, change + half, change - half)
     )
     found["more_calls"], *found["more_calls_ci"] = (
-        math.expm1(each) for each in (more, more - calls_half, more + calls_half)
+        calls_weight * math.expm1(min(each, 9))
+        for each in (more, more - calls_half, more + calls_half)
     )
     found["saving_on_same_turns"] = -weight * math.expm1(edits)
-    if abs(change) > half:
+    # A geometric mean counts short conversations as much as long ones, so the plain one must agree.
+    if abs(change) > half and (change > 0) == (cost[treated].mean() > cost[~treated].mean()):
         return found | {"settled": "saves" if change < 0 else "loses"}
     while count < MOST_FORESEEN and reach(noise + length_noise, count) >= abs(change):
         count = math.ceil(1.05 * count)
+    count = max(count, math.ceil(1.2 * len(acted)))
     needed = math.ceil((count / len(acted) - 1) * (len(base) + len(arm)))
     return found | {"conversations_to_settle": needed if count < MOST_FORESEEN else None}
 
@@ -142,12 +159,17 @@ def _ratio_to_unedited(cost: Floats, unedited: Floats, treated: Any) -> tuple[fl
     return change, noise
 
 
-def _difference(values: Floats, treated: Any, known: Floats) -> tuple[float, Floats]:
-    """The same for the difference of two means, less what was `known` before any policy acted."""
-    terms = np.column_stack([treated, np.ones(len(values)), known - known.mean()])
-    weights = np.linalg.pinv(terms)
-    fitted = weights @ values
-    return float(fitted[0]), len(values) * weights[0] * (values - terms @ fitted)
+def _growth(before: Floats, after: Floats, treated: Any, known: Floats) -> tuple[float, Floats]:
+    """The same for the factor by which a policy lengthens what comes `after` it acts. That is the
+    one without which the arms' geometric means would be equal, given what was `known` before."""
+    terms = np.column_stack([treated, np.ones(len(after)), known - known.mean()])
+    weights, change = np.linalg.pinv(terms), 0.0
+    for _ in range(NEWTON_STEPS):
+        without = after * np.exp(-change * treated)
+        values, slope = np.log(before + without), (without / (before + without))[treated].mean()
+        fitted = weights @ values
+        change += float(np.clip(fitted[0] / slope, -1, 1))
+    return change, len(after) * weights[0] * (values - terms @ fitted) / slope
 
 
 def describe_trial(record: Record, baseline: str, prices: Prices, own: bool) -> dict[str, Any]:

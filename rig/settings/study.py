@@ -301,6 +301,8 @@ class Study(Section):
     also_estimate: EstimateSettings | None = None
     extra_calls: dict[str, tuple[FiniteFloat, FiniteFloat, FiniteFloat]] = {}
     """By policy, the share of calls that it added in a live run, and that share's two bounds."""
+    did_worse: list[str] = []
+    """The policies that a live run has shown to do worse."""
     protocol: ProtocolSettings = ProtocolSettings()
     meters: MeterSettings = MeterSettings()
 
@@ -356,6 +358,7 @@ class Study(Section):
                 "card": True,
                 "also_estimate": True,
                 "extra_calls": True,
+                "did_worse": True,
                 "chat_template": True,
                 "tasks": {"source", "split", "ids", "skip", "select", "seed"}
                 | {"containers", "registry", "git_host", "grade"},

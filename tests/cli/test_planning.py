@@ -41,7 +41,8 @@ def test_without_a_pilot_the_assumptions_are_stated(plan):
     smaller = plan(400, "--loss", 2.5, "--json").json["power"]
     assert smaller["tasks_needed"] == pytest.approx(4 * 312, rel=0.05)
     text = plan(400).out
-    assert f"{power['tasks_needed']} tasks would show a loss of 5 points 80% of the time" in text
+    assert text.startswith("This takes about 29.3 hours. With 400 tasks,")
+    assert "a loss of 5 points shows 80% of the time" in text
     assert "Assumed: two arms disagree on 10% of the tasks" in text
     assert not Path("runs").exists()
 
@@ -105,11 +106,12 @@ def test_planning_flags_never_start_a_run(cli, study):
     assert "Add --dry-run" in cli("run", study, "--loss", 3).err
 
 
-def test_the_manuals_night_can_reach_the_gate(cli, plan):
+def test_the_manuals_night_can_reach_the_gate(cli, plan, smol):
     manual = (ROOT / "docs/overnight.md").read_text()
     Path("night.yaml").write_text(re.search(r"# night.yaml\n(.*?)```", manual, re.DOTALL)[1])
     plan(1000)
-    found = cli("run", "night.yaml", "--tasks", "rows.json", "--dry-run", "--json").json
+    asked = ("--tasks", "rows.json", "--dry-run", "--card", "rtx-4090", "--json")
+    found = cli("run", "night.yaml", *asked).json
     assert (found["warnings"], found["power"]["chance_to_pass_gate"] >= 0.8) == ([], True)
     assert found["power"]["study_hours"] < 12.5
 

@@ -18,8 +18,11 @@ from real_vllm import TOOLS, serving
 
 import rig
 from rig.core.betting import bounds, decide
+from rig.core.errors import Disturbed
+from rig.record.standing import decision, seeded_order
 from rig.record.views import unpack
 from rig.results.power import Outlook
+from rig.study.tasks import workspaces
 
 FAST = ("--set", "protocol.design=fast")
 TASKS = ("--set", "tasks.ids=[billsplit-lost-cents, logscan-size-dash]")
@@ -133,8 +136,17 @@ def many_tasks(tmp_path):
 
 
 def test_a_hopeless_arm_is_dropped_and_the_run_ends_once_all_are_decided(
-    on_fake, fake, many_tasks, bubblewrap
+    on_fake, fake, many_tasks, bubblewrap, cli, monkeypatch
 ):
+    bad, real = seeded_order([f"t{n}" for n in range(40)], 0)[2], workspaces.local_workspace
+
+    def one_cannot_be_set_up(task, *more):
+        if task.instance_id == bad:
+            raise Disturbed("cannot set up")
+        return real(task, *more)
+
+    monkeypatch.setattr(workspaces, "local_workspace", one_cannot_be_set_up)
+
     def command(messages):
         if len(messages) == 2:
             return "seq 99"
@@ -157,9 +169,34 @@ def test_a_hopeless_arm_is_dropped_and_the_run_ends_once_all_are_decided(
     assert hopeless["attempts"] < 16 < equal["attempts"] == eager["attempts"] < 40
     assert ran.json["planned_attempts"] == ran.json["valid_attempts"]
     assert "not all finished" not in str(ran.json["warnings"])
+    live = cli("predict", "run", *arms[:2], "--live", "run", "--prices", "flat", "--json").json
+    assert "did worse in your live run" in live["recommendation"]["sentence"]
     calls = len(fake.requests)
     assert on_fake(*LIVE, *many_tasks, *arms, "--json").json == ran.json
     assert len(fake.requests) == calls
+
+
+def test_a_policy_that_hangs_does_not_use_up_the_baselines_time(on_fake):
+    Path("p.py").write_text(
+        "def slow(history):\n    while history[2:]: __import__('time').sleep(.1)\n    return "
+        "history"
+    )
+    arms = on_fake(*FAST, "--policy", "p.py:slow", "--set", "agent.max_seconds=5", "--json").json[
+        "arms"
+    ]
+    assert [list(arm["statuses"]) for arm in arms] == [["Submitted"], ["TimeExceeded"]]
+
+
+def test_policies_that_save_files_or_fork_give_what_rotated_gives(on_fake):
+    arms = ("--policy", "offload:over=200,preview=9", "--policy", "fork")
+    assert counts(on_fake(*arms, *FAST, "--json").json) == counts(
+        on_fake(*arms, "--out", "r", "--json").json
+    )
+
+
+def test_a_baseline_that_solves_nothing_lets_no_arm_pass():
+    assert decision(np.zeros(500), np.zeros(500), 5) is None
+    assert decision(np.ones(500), np.ones(500), 5) == "pass"
 
 
 def test_a_fault_costs_only_the_task_that_it_hit(on_fake, fake):

@@ -155,11 +155,13 @@ def test_no_schedule_beats_hindsight(sizes):
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
-def test_thrifty_beats_the_fixed_schedules_on_real_trajectories(deepseek, minutes, monkeypatch):
-    table = run_script(monkeypatch, "analysis/thrifty_against_fixed.py", *deepseek)["table"]
-    assert list(table["input_cost"].nsmallest(2).index) == ["hindsight:keep=5", "thrifty:keep=5"]
-    assert table.loc["thrifty:keep=5", "input_cost"] <= 0.80
-    assert table.loc["thrifty:keep=5", "prompt_tokens"] <= 0.67
+def test_thrifty_and_lean_hold_on_trajectories_that_they_were_not_designed_on(
+    deepseek, minutes, monkeypatch, capsys
+):
+    run_script(monkeypatch, "analysis/on_every_cache.py", deepseek[0], "--cache", "breakpoints")
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[1:]]
+    assert max(float(row[2]) for row in rows if row[4] == "thrifty:") <= 1.01
+    assert [float(row[3]) < 0.8 for row in rows if row[1::3][:2] == ["0.1", "lean:"]] == [True]
 
 
 def test_a_sweep_becomes_ranked_arms(cli, recordings, study):
@@ -296,7 +298,7 @@ def test_the_policies_are_listed_and_wrong_settings_get_the_right_ones(cli):
 
 def test_the_studies_of_deletions_run(recordings, monkeypatch, capsys):
     run_script(monkeypatch, "analysis/forty_two_deletions.py", *recordings)
-    assert "flat: 42 of 42" in capsys.readouterr().out
+    assert "flat: of 42, 42 beat eager on fixed turns" in capsys.readouterr().out
     found = run_script(monkeypatch, "analysis/one_deletion.py", *recordings, "--at", 8)
     assert found["edit"]["deletion"] > found["edit"]["eager"]
     assert found["following"]["deletion"] < found["following"]["eager"]

@@ -93,10 +93,11 @@ def simulated(random, count, per_call=1.0, calls=1.0, spread=1.0):
     for _ in range(count):
         treated, size = random.random() < 0.5, np.exp(0.5 * random.standard_normal())
         made = 30 * np.exp(spread * random.standard_normal())
-        acted = made > 10
-        made *= calls if treated and acted else 1
-        cost = size * made * (per_call if treated and acted else 1)
-        yield Family("ab"[treated], cost, size * made, round(made) + 1, size * min(made, 10), acted)
+        first = min(made, 10)
+        rest = (made - first) * (calls if treated else 1)
+        cost, unedited = size * (first + rest * (per_call if treated else 1)), size * (first + rest)
+        counts = {"calls": round(first + rest), "calls_before": round(first)}
+        yield Family("ab"[treated], cost, unedited, before=size * first, acted=rest > 0, **counts)
 
 
 def judged(families):
@@ -112,11 +113,13 @@ def test_a_look_after_every_conversation_seldom_gives_a_false_winner(spread, eve
     assert false <= 0.05 * trials
 
 
-def test_a_policy_that_saves_on_each_call_and_adds_more_calls_is_found_to_lose():
-    found = judged(list(simulated(np.random.default_rng(0), 20_000, per_call=0.85, calls=1.25)))
+@pytest.mark.parametrize(("per_call", "calls"), [(0.85, 1.25), (0.6, 1.8)])
+def test_a_policy_that_saves_on_each_call_and_adds_more_calls_is_found_to_lose(per_call, calls):
+    found = judged(list(simulated(np.random.default_rng(0), 60_000, per_call, calls)))
+    after = 0.81  # the share of these conversations' calls that follow the tenth
     assert found["settled"] == "loses"
-    assert found["saving_on_same_turns"] == pytest.approx(0.15, abs=0.01)
-    assert found["saving"] == pytest.approx(-0.0625, abs=0.03)
+    assert found["saving_on_same_turns"] == pytest.approx(after * (1 - per_call), abs=0.01)
+    assert found["saving"] == pytest.approx(after * (1 - per_call * calls), abs=0.02)
 
 
 def test_it_says_about_how_many_more_conversations_would_settle_it():

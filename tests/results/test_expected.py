@@ -112,7 +112,7 @@ def test_a_sweep_is_answered_as_a_whole(predict):
         "recommendation"
     ]
     assert found["arm"] == "mask-3"
-    assert "at 2 of 3 loads (ρ = 0 and ρ = 0.3); at ρ = 1, eager is better" in found["sentence"]
+    assert "at 2 of 3 loads (ρ = 0 and ρ = 0.3); at ρ = 1, keep eager" in found["sentence"]
 
 
 def test_a_share_of_few_facts_is_a_count(cli, tmp_path, tiny):

@@ -7,16 +7,20 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from helpers import contents, eventually, lines
 
 from rig.core.errors import BadInput
+from rig.measure.call.trunk import Trunk
 from rig.settings.study import Study, TaskSettings
 from rig.study.tasks import harness, images
 from rig.study.tasks.grade import grade
 from rig.study.tasks.load import load_tasks
+from rig.study.tasks.shared import SharedWorkspace
 from rig.study.tasks.workspaces import Workspaces
 
 PATCH = "--- a/answer\n+++ b/answer\n@@ -1 +1 @@\n-41\n+42\n"
@@ -252,3 +256,21 @@ def test_a_rootless_engine_needs_enough_ids(tmp_path):
     (tmp_path / "subuid").write_text(f"other:1:999999\n{os.getuid()}:100000:65536\n")
     with pytest.raises(BadInput, match="has 65536 ids"):
         images._check_id_range(tmp_path / "subuid")
+
+
+def test_containers_of_one_run_end_one_by_one_and_can_take_over_from_each_other(podman):
+    spaces = Workspaces(Study(model="m", tasks={"containers": "podman"}))
+    task, members = (
+        SimpleNamespace(image="localhost/made-up:latest"),
+        Trunk(2, nullcontext(), 9).members,
+    )
+    members[1].ended = True
+    with spaces.open(task) as second:
+        with spaces.open(task) as first:
+            leader = SharedWorkspace(first, members[0])
+            leader.run("echo $RANDOM$$ >here", 9)
+            assert not first.changed_beyond_copies()
+            leader.run("echo installed >/elsewhere", 9)
+            SharedWorkspace(second, members[1]).take_over(leader)
+            theirs = leader.run("cat here /elsewhere; echo later >>here", 9).output
+        assert second.run("cat here /elsewhere", 9).output == theirs

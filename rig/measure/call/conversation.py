@@ -189,12 +189,14 @@ class Conversation:
     def own_exchanges(self) -> list[Exchange]:
         """Those of its own history, each in its place among the attempt's. The rest are blank."""
         own = (s if s.conversation in self.parts else Exchange() for s in self.shared.exchanges)
-        return [
+        shifted = (
             replace(sent, history=sent.history + shift)
             if sent.history and (shift := self.parts[sent.conversation])
             else sent
             for sent in own
-        ]
+        )
+        # A kept branch that ended the attempt never joined the history.
+        return [Exchange() if (s.history or 0) > len(self.history) else s for s in shifted]
 
     def _begin_call(self, pause_s: float | None) -> None:
         self.shared.before_call(pause_s)

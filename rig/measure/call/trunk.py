@@ -10,16 +10,22 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
+from rig.core.clock import now_s
 from rig.core.errors import Disturbed, RigError
 from rig.measure.engines.base import ContextOverflow
 
 T = TypeVar("T")
+LEAST_PATIENCE_S = 0.2
 STOPPED = "the attempt whose start it shared was stopped"
 
 
 class Trunk:
-    def __init__(self, arms: int, engine_turn: AbstractContextManager[Any]) -> None:
-        """`engine_turn` is held during a call, for an engine that takes one at a time."""
+    def __init__(
+        self, arms: int, engine_turn: AbstractContextManager[Any], patience_s: float
+    ) -> None:
+        """`engine_turn` is held during a call, for an engine that takes one at a time. The
+        first arm waits `patience_s` in all for the others' policies, since its own clock runs."""
+        self.patience_s = patience_s
         self.engine_turn, self.changed, self.stopped = engine_turn, threading.Condition(), False
         self.members = [Member(self, follows=n > 0) for n in range(arms)]
 
@@ -81,7 +87,9 @@ class Member:
         return [each for each in self._trunk.members if each.follows and not each.ended]
 
     def _lead(self, key: object, take: Callable[[], T]) -> T:
-        self._wait(lambda: all(each._announced for each in self._followers()))
+        start_s, patience_s = now_s(), max(LEAST_PATIENCE_S, self._trunk.patience_s)
+        self._wait(lambda: all(each._announced for each in self._followers()), patience_s)
+        self._trunk.patience_s -= now_s() - start_s
         for other in (each for each in self._followers() if each._announced != [key]):
             other.place.take_over(self.place)
             with self._trunk.changed:
@@ -101,9 +109,9 @@ class Member:
                 each._announced, each._outcome = [], each._outcome or outcome
             self._trunk.changed.notify_all()
 
-    def _wait(self, until: Callable[[], bool]) -> None:
+    def _wait(self, until: Callable[[], bool], seconds: float | None = None) -> None:
         with self._trunk.changed:
-            self._trunk.changed.wait_for(lambda: self._trunk.stopped or until())
+            self._trunk.changed.wait_for(lambda: self._trunk.stopped or until(), seconds)
             if self._trunk.stopped:
                 raise Disturbed(STOPPED)
 

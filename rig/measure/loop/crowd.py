@@ -24,6 +24,7 @@ from rig.settings.study import MOST_SEATS, Study
 UNKNOWN_CACHE_SEATS = 8
 OPENING_TOKENS, TOKENS_A_CALL = 3000, 500  # of a long attempt of the published study
 GRACE_S = 5
+PATIENCE = 0.05  # of the baseline's time, which it may spend waiting for the other arms
 GRADERS = threading.Semaphore(max(1, (os.cpu_count() or 1) // 2))
 
 
@@ -41,22 +42,28 @@ class _Task(threading.Thread):
     def __init__(self, loop: Loop, task: str, arms: list[str], turn: AbstractContextManager[Any]):
         super().__init__(name=threading.current_thread().name, daemon=True)
         self._loop, self.task, self.arms = loop, task, arms
-        self.trunk, self.begun_s = Trunk(len(arms), turn), now_s()
+        self.trunk, self.begun_s = (
+            Trunk(len(arms), turn, PATIENCE * loop.study.agent.max_seconds),
+            now_s(),
+        )
         self.lines: list[Attempt] = []
         self.grades: list[Grade] = []
         self.faults: list[BaseException] = []
 
     def run(self) -> None:
         try:
-            self._attempt()
-            for patch in {line.patch for line in self.lines if line.valid and line.patch}:
+            lines = self._attempt()
+            for patch in {line.patch for line in lines if line.valid and line.patch}:
                 with GRADERS:
                     self.grades += self._loop.workload.grade_one(self._loop.store, self.task, patch)
-            self._loop.store.commit(*self.lines)
+            with self.trunk.changed:
+                if not self.trunk.stopped:  # or else the task has gone back on the list
+                    self._loop.store.commit(*lines)
+                    self.lines = lines
         except BaseException as fault:
-            self.lines, self.faults = [], [*self.faults, fault]
+            self.faults.append(fault)
 
-    def _attempt(self) -> None:
+    def _attempt(self) -> list[Attempt]:
         loop, salt = self._loop, new_id()
         opening: dict[str, Any] = {"block": new_id(), "start": loop.start_id, "task": self.task}
         opening |= {"start_s": self.begun_s, "ready_s": self.begun_s, "repeat": 1, "shard": 1}
@@ -65,7 +72,11 @@ class _Task(threading.Thread):
         runners = list(map(loop.runner_for, blocks))
         with ExitStack() as workspaces:
             pairs = list(zip(runners, self.trunk.members, strict=True))
-            plays = [run.set_up(self.task, salt, workspaces, member) for run, member in pairs]
+            try:
+                plays = [run.set_up(self.task, salt, workspaces, member) for run, member in pairs]
+            except Disturbed as fault:  # without a line, the task would seem to be running still
+                self.faults.append(fault)
+                return [self._not_begun(blocks[0], fault)]
             threads = [
                 threading.Thread(target=_play, args=each, daemon=True)
                 for each in zip(plays, self.trunk.members, strict=True)
@@ -74,8 +85,14 @@ class _Task(threading.Thread):
                 thread.start()
             for thread in threads:
                 thread.join()
-        self.lines = list(map(self._line, runners, plays))
         self.faults = [play.fault for play in plays if play.fault]
+        return list(map(self._line, runners, plays))
+
+    def _not_begun(self, block: Block, fault: Disturbed) -> Attempt:
+        about: dict[str, Any] = block.model_dump(include={"block", "arm", "task", "repeat"})
+        about |= dict.fromkeys(["start_s", "end_s", "tool_s"]) | {"calls": 0, "valid": False}
+        about |= {"source": self._loop.workload.source, "status": "Disturbed"}
+        return Attempt(attempt_id=new_id(), invalid_reason=str(fault), **about)
 
     def _line(self, runner: BlockRunner, play: Running) -> Attempt:
         found = {} if play.fault else runner.review(play, cold=False, crowded=True)
@@ -123,6 +140,7 @@ class Crowd:
             end_s = now_s() + GRACE_S
             for task in self._running:
                 task.join(max(0, end_s - now_s()))
+                self._night.note(task.task, task.lines, task.grades, over=False)
                 self._night.tasks.done(task.task)
 
     def _admit(self) -> bool:

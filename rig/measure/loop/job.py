@@ -162,6 +162,9 @@ class Job:
             except TimeUp:
                 say("Stopped in time for --until. The same command goes on from here.")
                 return 0
+            finally:
+                if self.study.protocol.design == "fast" or len(self.cards) > 1:
+                    self.workload.take_over(folder)  # a stop does not wait for every thread
         night = self._night(folder)
         return night.left() if night else sum(len(block.tasks) for block in self.blocks(folder))
 

@@ -20,9 +20,10 @@ class Night:
         self._arms = [arm.name for arm in study.arms]
         self._order = seeded_order(tasks, study.protocol.seed)
         self._sample = -(-study.protocol.timed_tasks * len(tasks) // len(all_tasks))
-        self.attempts = {(a.arm, a.task): a for a in read_attempts(folder) if a.valid}
+        lines = list(read_attempts(folder))
+        self.attempts = {(line.arm, line.task): line for line in lines if line.valid}
         self._grades = {(line.task, line.patch): line for line in read_lines(folder, Grade)}
-        self._unfinished = set(self._order) - {task for _, task in self.attempts}
+        self._unfinished = set(self._order) - {line.task for line in lines}
         self._rounds: Todo[list[PlannedBlock]] | None = None
         self._decide()
         self.tasks = Todo(self._order)

@@ -14,12 +14,12 @@ from rig.core.process import Limits, Result
 from rig.study.tasks.images import Images
 from rig.study.tasks.workspace import LIMITED_SHELL, NO_ROOM, TESTBED, Workspace, remove_folders
 
-LABEL = "prefix-rig"
+LABEL, ONE = "prefix-rig", "prefix-rig-workspace"  # of all of a run's containers, and of one
 # Those of mini-swe-agent's SWE-bench runs. BASH_ENV activates the image's Python environment.
 ENVIRONMENT = ("PAGER=cat", "MANPAGER=cat", "LESS=-R", "PIP_PROGRESS_BAR=off", "TQDM_DISABLE=1")
 ENGINE_GONE = ("Cannot connect to the Docker daemon", "failed to connect to the docker API")
 SAVED = (TESTBED, "/tmp")
-HARMLESS = re.compile(r"^/(testbed|tmp|dev|proc|sys|run)\b|/(__pycache__|\.cache)\b")
+HARMLESS = re.compile(r"^/etc$|^/(testbed|tmp|dev|proc|sys|run)\b|/(__pycache__|\.cache)\b")
 KILLED = 137
 ROOM_PROBE = "printf %1000000s . >/tmp/.room && : >/tmp/.room"
 
@@ -56,6 +56,9 @@ class ContainerWorkspace:
         )
         if result.exit_status and result.output.startswith(ENGINE_GONE):
             raise Disturbed(f"the container engine stopped: {result.output.strip()}")
+        lost = result.exit_status and "no such container" in result.output.lower()
+        if lost and self._images.run("exec", self._container, "true").exit_status:
+            raise Disturbed("the task's container is gone")
         if (
             NO_ROOM.search(result.output)
             and self._images.run("exec", self._container, "sh", "-c", ROOM_PROBE).exit_status
@@ -118,7 +121,7 @@ def container_workspace(
             """Its own is left running in the background, into the next attempt's time."""
 
     # No --rm, under which Podman may remove the container in the middle of a restart.
-    arguments = ["--pull=never", f"--label={LABEL}={owner}"]
+    arguments = ["--pull=never", f"--label={LABEL}={owner}", f"--label={ONE}={(own := new_id())}"]
     # Threads count as processes here.
     memory, threads = int((limits.memory_gib or 0) * 1024), 8 * (limits.processes or 0)
     arguments += [f"--memory={memory}m", f"--pids-limit={threads}"] * images.can_limit
@@ -137,11 +140,11 @@ def container_workspace(
             raise Disturbed(f"cannot start a container of {image}: {cause}") from None
         yield ContainerWorkspace(images, str(environment.container_id), folder, limits)
     finally:
-        remove_containers(images, owner)
+        remove_containers(images, own, ONE)
 
 
-def remove_containers(images: Images, owner: str) -> None:
-    listed = images.run("ps", "--all", "--quiet", f"--filter=label={LABEL}={owner}")
+def remove_containers(images: Images, name: str, label: str = LABEL) -> None:
+    listed = images.run("ps", "--all", "--quiet", f"--filter=label={label}={name}")
     if ids := re.findall(r"^[0-9a-f]{12,}$", listed.output, re.MULTILINE):
         images.run("kill", *ids)  # Podman's rm would first wait ten seconds for each
         images.run("rm", "--force", "--volumes", *ids)
