@@ -29,7 +29,10 @@ def brief(summary: Summary, width: int = WIDTH) -> list[str]:
     if invalid := summary["invalid"]:
         reason = str(invalid[0]["reason"]).partition("\n")[0][:120]
         points.append(f"{counted(len(invalid), 'attempts are')} invalid, and not counted: {reason}")
-    points += found["doubts"][:2] + [n for n in summary["notes"] if any(m in n for m in MATTER)]
+    notes = [note for note in summary["notes"] if any(words in note for words in MATTER)]
+    points += found["doubts"][:2] + [
+        n for n in notes if not (summary["estimate"] and "estimated" in n)
+    ]
     points += found["doubts"][2:]
     room, middle = MOST_LINES - len(top) - len(end) - 1 + max(0, len(rows) - 4), list[str]()
     while points and (not middle or len(middle) + len(wrapped(points[0], "- ")) <= room):

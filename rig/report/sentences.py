@@ -201,9 +201,13 @@ def about_progress(summary: Summary) -> Iterator[str]:
 def about_elsewhere(estimate: dict[str, Any]) -> str:
     arms = [arm for arm in estimate["arms"] if arm["model_s"] is not None][:MOST_ESTIMATED]
     each = (f"{a['name']} {a['model_s']:,.1f} s and {a['energy_j']:,.0f} J" for a in arms)
+    margins = [
+        arms[0][f"{key}_ci"][1] / arms[0][key] - 1 for key in ("model_s", "energy_j") if arms
+    ]
+    within = ", within {:.0%} and {:.0%}".format(*margins) if arms else ""
     return (
         f"Estimated, not measured, for an attempt with {estimate['model'].rpartition('/')[2]} on "
-        f"one {estimate['card']}: {', '.join(each)}."
+        f"one {estimate['card']}: {', '.join(each)}{within}."
     )
 
 
