@@ -51,8 +51,8 @@ SWE-bench's official images, the bundled Qwen models and the providers behind th
 met only as stand-ins. `rig verify` tests your own set-up.
 
 A policy's predicted bill has been held only against a stand-in with the same rules, by
-`scripts/proxy_bills.py`. The form of the providers' rules was chosen on the fitted logs. The rate of
-redone work comes from the `mask-10` row alone, but that way of setting it was chosen with the
+`scripts/proxy_bills.py`. The form of the providers' rules was chosen on the fitted logs. The rate
+of redone work comes from the `mask-10` row alone, but that way of setting it was chosen with the
 deletions' results in view.
 
 ## The data
