@@ -25,9 +25,13 @@ LABELS |= {key: each.label for key, each in FIGURES.items()}
 MOST_NAMED = 3
 
 
+def model_of(summary: Summary) -> str:
+    return counted(len(summary["models"]), "models") if summary["models"][2:] else summary["model"]
+
+
 def title(summary: Summary) -> str:
     others = [arm["name"] for arm in summary["arms"] if arm["name"] != summary["baseline"]]
-    model = counted(len(summary["models"]), "models") if summary["models"][2:] else summary["model"]
+    model = model_of(summary)
     if not others:
         return f"{summary['baseline']} on {model}"
     named = counted(len(others), "arms") if others[MOST_NAMED:] else ", ".join(others)
