@@ -69,7 +69,8 @@ def test_masking_starts_to_pay_as_agents_crowd_the_cache(cli, tiny):
     eager, masked = summary["arms"]
     assert eager["achieved_rho"] < masked["achieved_rho"] < 1
     assert (
-        f"pays from {finding['pays_from']} agents" in cli("predict", *crowd, "--concurrency", 8).out
+        f"pays from {finding['pays_from']} agents"
+        in cli("predict", *crowd, "--concurrency", 8, "--details").out
     )
 
 

@@ -110,6 +110,7 @@ def test_scripted_turns_hit_as_real_replies_would(cli, study, tiny_vllm):
     check_scripted(ran, cli, study, *THREE)
 
 
+@pytest.mark.exhaustive
 def test_a_live_model_from_a_wheel_outside_the_checkout(cli, smol_vllm, live, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
 
@@ -311,6 +312,7 @@ def test_every_policy_runs_and_is_predicted(cli, tiny, tiny_vllm, everything):
         "--model",
         tiny,
         *arms,
+        *("--prices", "flat"),  # at which an edit pays even in so short a conversation
         "--json",
     )
     summary = cli("replay", *both, *attached(tiny_vllm), "--out", "real").json

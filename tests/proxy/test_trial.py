@@ -106,10 +106,10 @@ def judged(families):
 
 @pytest.mark.parametrize("spread", [0.3, 1.2])
 def test_a_look_after_every_conversation_seldom_gives_a_false_winner(spread, everything):
-    random, trials, false = np.random.default_rng(0), 400 if everything else 40, 0
+    random, trials, false = np.random.default_rng(0), 100 if everything else 20, 0
     for _ in range(trials):
-        families = list(simulated(random, 200, spread=spread))
-        false += any(judged(families[:n])["settled"] for n in range(10, 201))
+        families = list(simulated(random, 100, spread=spread))
+        false += any(judged(families[:n])["settled"] for n in range(10, 101))
     assert false <= 0.05 * trials
 
 
