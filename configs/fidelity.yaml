@@ -18,6 +18,7 @@ arms:
   - forget:delay=2
   - thrifty
   - frugal
+  - lean:length=150,doubt=0
   - superseded
   - subagent:over=600,length=60
   - self-forget

@@ -117,10 +117,10 @@ def _in_words(job: Job, power: dict[str, Any], hours: float, engines: int) -> st
         len(listed_tasks(study.tasks)),
     )
     if needed > there and not study.tasks.ids:
-        return f"{text} {loss} as often, the source's {there:,} tasks are too few."
+        return f"{text} {loss}, the source's {there:,} tasks are too few."
     allows = power["tasks_needed_ci"] and None not in power["tasks_needed_ci"]
     doubt = " (the pilot allows {:,} to {:,})".format(*power["tasks_needed_ci"]) if allows else ""
-    text += f" {loss} as often takes {needed:,} tasks{doubt}"
+    text += f" {loss} takes {needed:,} tasks{doubt}"
     return f"{text}, or {power['hours_needed']:,.1f} hours."
 
 
