@@ -122,6 +122,7 @@ def capacity(
         raise BadInput(NEEDS_MODEL)
     _check(study, question)
     assert isinstance(workload, TraceWorkload)
+    workload.load_only = True
     sizes: list[Any] = [{"gib": g} for g in question.cache_gib] or [
         {"blocks": b} for b in study.protocol.blocks
     ]

@@ -177,7 +177,7 @@ class BlockRunner:
         tokenizer, layout = play.memory.tokenizer, self.session.layout
         hits = partial(Hits, conversations.shared.exchanges, sender.calls, tokenizer, layout)
         alone = (self.block.rho, self.block.concurrency, self.block.blocks) == ALONE
-        found = review(conversations, play.memory)
+        found = {} if self.workload.load_only else review(conversations, play.memory)
         if provider := conversations.shared.provider:
             unlost = provider.unlost_hits
             return found | ({} if alone else {"cold_hits": unlost, "hits_when_alone": sum(unlost)})

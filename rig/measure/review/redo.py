@@ -1,8 +1,8 @@
 """What a live agent would do again under a policy. docs/method.md has the model, and its score.
 
 The recorded turns are played once more. Where the agent typed a fact that its prompt lacks, it
-first rereads the output that held it. Both passes are counted in the same plain way, so that their
-ratio can be applied to the attempt's exact figures on any cache.
+first rereads the output that held it. Both passes are counted at four characters a token, since
+only their ratio is used: it is applied to the attempt's exact figures on any cache.
 """
 
 import json
@@ -12,7 +12,7 @@ from itertools import accumulate, islice
 
 from rig.core.errors import RigError
 from rig.core.ids import digest
-from rig.core.messages import Action, Exchange, Message, same_start
+from rig.core.messages import Action, Exchange, Message, rough_tokens, same_start
 from rig.measure.call.conversation import Conversation
 from rig.measure.review.forgetting import Facts
 from rig.policies.foresight import ProviderForesight
@@ -120,9 +120,9 @@ class _Again:
 def redo(conversation: Conversation, facts: Facts, lost: bool) -> Counter[str] | None:
     """The plain counts on fixed turns, and under `again_` those with the work that is redone.
     None if the policy cannot be played on other turns than the recorded ones."""
-    tokenizer, names = conversation.shared.tokenizer, {*conversation.parts, *conversation.started}
+    names = {*conversation.parts, *conversation.started}
     fixed = [sent for sent in conversation.shared.exchanges if sent.conversation in names]
-    counts = again = _counted(fixed, tokenizer)
+    counts = again = _counted(fixed)
     if lost:
         if any(link.function is via for link in conversation.view.links):
             return None
@@ -133,7 +133,7 @@ def redo(conversation: Conversation, facts: Facts, lost: bool) -> Counter[str] |
             return None
         finally:
             second.view.guard.close()
-        again = _counted(second.exchanges, tokenizer)
+        again = _counted(second.exchanges)
     found = counts + Counter({f"again_{key}": value for key, value in again.items()})
     found["again_output"] += round(_cut_from_plans(conversation))
     return found
@@ -143,20 +143,20 @@ def _cut_from_plans(conversation: Conversation) -> float:
     """The tokens of reasoning that the agent must write again, since it no longer sees them."""
 
     def plan(messages: list[Message]) -> int:
-        return sum(map(conversation.shared.tokenizer.count, islice(_replies(messages), PLAN)))
+        return sum(map(rough_tokens, islice(_replies(messages), PLAN)))
 
     calls = (sent for sent in conversation.own_exchanges if sent.history)
     cuts = (plan(conversation.history[: s.history]) - plan(s.prompt or []) for s in calls)
     return sum(max(0, cut) for cut in cuts) / PLAN
 
 
-def _counted(exchanges: Iterable[Exchange], tokenizer: Tokenizer) -> Counter[str]:
+def _counted(exchanges: Iterable[Exchange]) -> Counter[str]:
     """In a cache that holds the last call, message by message."""
     counts, held, ends = Counter[str](), list[Message](), [0]
     for sent in (sent for sent in exchanges if sent.prompt):
         prompt = sent.prompt or []
         whole, kept = [*prompt, *filter(None, [sent.reply])], same_start(prompt, held)
-        now = ends[:kept] + list(accumulate(map(tokenizer.count, whole[kept:]), initial=ends[kept]))
+        now = ends[:kept] + list(accumulate(map(rough_tokens, whole[kept:]), initial=ends[kept]))
         size = now[len(prompt)]
         counts.update(cached=now[kept], uncached=size - now[kept], output=now[-1] - size)
         if sent.history:  # and not a call of the policy's own
