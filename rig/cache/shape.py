@@ -63,11 +63,13 @@ class Shape:
         number = 4 if config.get("mamba_ssm_dtype") == "float32" else 2
         return int(convolution + values * config["linear_key_head_dim"] * number)
 
-    def least_block_size(self) -> int | None:
-        """A block must be able to hold one state."""
+    def least_block_size(self, cards: int = 1) -> int | None:
+        """A block must hold one state. All cards divide that, but keys only by their heads."""
         if not self.state_bytes or not self.token_bytes:
             return None
-        return -(-self.state_bytes // (STATE_ALIGNMENT * self.token_bytes)) * STATE_ALIGNMENT
+        holders = min(cards, self._config.get("num_key_value_heads") or cards)
+        state = self.state_bytes * holders // cards
+        return -(-state // (STATE_ALIGNMENT * self.token_bytes)) * STATE_ALIGNMENT
 
 
 def _layer_types(config: dict[str, Any]) -> list[str]:
@@ -85,5 +87,5 @@ def _layer_types(config: dict[str, Any]) -> list[str]:
     if config.get("sliding_window") and config.get("use_sliding_window", True):
         return ["sliding_attention"] * count
     if any("mamba" in key or key == "state_size" for key in config):
-        return ["mamba", "full_attention"] if config.get("num_attention_heads") else ["mamba"]
+        return ["mamba", *["full_attention"] * bool(config.get("num_attention_heads"))] * count
     return ["full_attention"] * count

@@ -15,7 +15,7 @@ from rig.core.files import validate
 from rig.core.terminal import say
 from rig.logs.workload import TraceWorkload
 from rig.measure.cards.estimate import profile_for
-from rig.measure.cards.sheets import load_sheet
+from rig.measure.cards.sheets import bundled_sheets, load_sheet
 from rig.measure.engines.readings import Served, between
 from rig.measure.loop.job import Job
 from rig.measure.loop.session import Session
@@ -107,7 +107,7 @@ def capacity(
 ) -> dict[str, Any]:
     served = between(*map(Path, question.metrics)) if question.metrics else None
     named = str(settings.get("card") or "")
-    cards: list[Any] = [named] if Path(named).is_file() else named.split("/")
+    cards: list[Any] = [named] if Path(named).is_file() else _cards_in(named) or [""]
     if cards[1:] and settings.get("profile"):
         raise BadInput("a profile is of one card. Leave it out to compare several.")
     settings = {**settings, "card": None}
@@ -191,6 +191,11 @@ def capacity(
             )
         document |= _against(served, own, agents, question.max_agents, document["warnings"])
     return document
+
+
+def _cards_in(text: str) -> list[str]:
+    """A slash parts the cards, but for those in the path of a card's file."""
+    return re.findall(rf"(?:^|/)({'|'.join(bundled_sheets())}|.+?\.ya?ml|[^/]+)(?=/|$)", text)
 
 
 def _replicated(row: dict[str, Any], replicas: int) -> dict[str, Any]:

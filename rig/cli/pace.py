@@ -118,7 +118,10 @@ def _usual(study: Study, calls: int, agents: list[int]) -> Results:
         args = [*args, "--max-num-seqs", str(max(*agents, MOST_SEATS))]
     changes: dict[str, Any] = {
         "engine": EngineSettings(
-            kind="simulated", prefix_caching=study.engine.prefix_caching, args=args
+            kind="simulated",
+            prefix_caching=study.engine.prefix_caching,
+            blocks=study.engine.blocks,
+            args=args,
         ),
         "also_estimate": None,
         "protocol": ProtocolSettings(rho=study.protocol.rho, concurrency=agents, shards=1),

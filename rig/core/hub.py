@@ -1,13 +1,15 @@
 """A model's files, on the hub or in a folder."""
 
 import json
+import os
 import time
 from collections.abc import Callable
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from rig.core.errors import RigError
-from rig.core.files import BUNDLED, read_mapping, read_text
+from rig.core.files import BUNDLED, cache_folder, read_mapping, read_text, write_whole
 from rig.core.ids import digest
 from rig.core.terminal import say
 
@@ -46,7 +48,23 @@ def model_config(name: str, revision: str | None) -> dict[str, Any]:
 
         folder = Path(_asking(name, hf_hub_download, "config.json", revision=revision)).parent
     config: dict[str, Any] = json.loads(read_text(folder / "config.json"))
-    return config | (config.get("text_config") or {})
+    own = config.get("text_config") or {}
+    return _defaults(own or config) | config | own
+
+
+def _defaults(config: dict[str, Any]) -> dict[str, Any]:
+    """What transformers, and so vLLM, fills in. It is kept, since importing that takes seconds."""
+    copy = cache_folder() / "configs" / f"{digest([config, version('transformers')])}.json"
+    if not copy.is_file():
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that torch is missing
+        from transformers import AutoConfig
+
+        try:
+            filled = AutoConfig.for_model(**config).to_dict()
+        except Exception:  # a kind of model that it does not know, or a config that it rejects
+            filled = {}
+        write_whole(copy, json.dumps(filled, default=str))
+    return dict(json.loads(copy.read_bytes()))
 
 
 def known_config(name: str, revision: str | None) -> dict[str, Any] | None:

@@ -154,6 +154,7 @@ class TraceWorkload(Workload):
         self.source, self.memories = source, {}
         self.own: AsLogged | None = None
         self.at_logged_times = False
+        self.one_history = not any(each.requests or each.others for each in recordings.traces)
         self.tasks = [
             TaskEntry(id=t.id, repo=t.repo, content=_content(t), project=_project(t))
             for t in recordings.traces

@@ -41,6 +41,8 @@ class Workload(ABC):
     tools: Tools = None
     spread_s = 0.0
     """In a prediction, agents that run at once start at random within this time."""
+    one_history = False
+    """Whether each task is known to be a single conversation."""
     load_only = False
     """Whether only the server's load is asked about, and not what a policy forgets."""
     details: dict[str, Any]

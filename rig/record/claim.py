@@ -4,10 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from rig.core.errors import BadInput
+from rig.record.profile import Profile
 from rig.record.reader import read_attempts, read_manifest
 from rig.record.schema import Manifest
-
-# Each shard holds all arms of its tasks, so pairs stay on one card. The report warns of a mix.
 
 
 def differences(old: dict[str, Any], new: dict[str, Any]) -> str:
@@ -33,7 +32,10 @@ def continued(folder: Path, wanted: Manifest) -> Manifest:
                 f"{folder} is from the first release, so it can be reported but not continued: "
                 "choose another folder with --out."
             )
-        if changes := differences(stored.fingerprinted, wanted.fingerprinted):
+        changes = differences(stored.fingerprinted, wanted.fingerprinted)
+        if not changes and _simulated(stored) != _simulated(wanted):
+            changes = "it was predicted for another card or profile"
+        if changes:
             raise BadInput(
                 f"{folder} holds a different study: {changes}. "
                 "Nothing in it was changed. Choose another folder with --out."
@@ -52,6 +54,15 @@ def continued(folder: Path, wanted: Manifest) -> Manifest:
         wanted = wanted.model_copy(update={"arms": list(arms.values()), "setup": setup})
         wanted.format = max(wanted.format, stored.format)
     return wanted
+
+
+def _simulated(manifest: Manifest) -> object:
+    """What of a profile went into a prediction's lines. The rest is applied as they are read."""
+    if manifest.source != "predicted" or not manifest.profile:
+        return None
+    profile = Profile(**manifest.profile)
+    queued = manifest.at_logged_times or max(load.concurrency for load in manifest.loads) > 1
+    return profile.of_steps if queued or profile.roofline else None
 
 
 def changed_conditions(old: dict[str, Any], new: dict[str, Any]) -> str:

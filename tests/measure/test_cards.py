@@ -7,9 +7,12 @@ from random import Random
 import pytest
 from helpers import ROOT, write_recordings
 
+from rig.cache.shape import Shape
 from rig.core.errors import BadInput
+from rig.core.hub import model_config
 from rig.measure.cards.estimate import estimate
 from rig.measure.cards.sheets import bundled_sheets, card_named, load_sheet
+from rig.measure.cards.weights import CHECKED, Weights
 from rig.record.schema import Call
 from rig.settings.study import EngineSettings, Study
 
@@ -204,3 +207,95 @@ def test_the_constants_are_the_fitted_ones_and_hold_on_what_was_left_out(shared)
         assert max(abs(run["latency"]), abs(run["throughput"])) < (0.15, 0.25)[run["cards"] - 1]
     assert scores["power"]["median"] < 0.2
     assert scores["power"]["inside"] > 0.9
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", CHECKED)
+def test_the_weights_are_as_many_as_transformers_builds(kind, tmp_path):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": kind}))
+    config = model_config(str(tmp_path), None)
+    with torch.device("meta"):
+        built = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind)).num_parameters()
+    assert Weights(config, Shape(config), None).bytes == pytest.approx(2 * built, rel=0.02)
+
+
+def test_what_a_config_leaves_to_its_defaults_is_filled_in(tmp_path):
+    text = {"model_type": "gemma3_text", "num_hidden_layers": 48, "sliding_window": 1024}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
+    assert Shape(model_config(str(tmp_path), None)).layers == {"window": 40, "full": 8}
+
+
+def test_weights_that_are_not_packed_or_not_understood_show():
+    packed = {"quant_method": "gptq", "bits": 4}
+    whole, part = (
+        profile(quantization_config=packed | more).layout["blocks"]
+        for more in ({}, {"ignore": ["re:.*self_attn.*"]})
+    )
+    attention_bytes = 32 * 4096 * 128 * (2 * 32 + 2 * 8) * (16 - 4.5) / 8
+    assert whole - part == pytest.approx(attention_bytes / 2**21, abs=1)
+    assert "put at 16 GB" in profile(model_type="novel").notes[0]
+
+
+def test_8_bit_integers_are_computed_and_stored_as_such():
+    int8 = {"format": "int-quantized", "weights": {"num_bits": 8}}
+    prefills = [
+        seconds(profile("a100", **c), 8000, 0, 1) for c in ({}, {"quantization_config": int8})
+    ]
+    assert prefills[1] < 0.8 * prefills[0]
+    packed = [profile(args=f"--kv-cache-dtype {name}") for name in ("fp8", "int8_per_token_head")]
+    assert packed[0].layout == packed[1].layout
+
+
+def test_a_hybrids_state_is_divided_among_more_cards_than_its_keys():
+    config = LLAMA_8B | {"num_key_value_heads": 2, "head_dim": 256, "linear_conv_kernel_dim": 4}
+    config |= {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
+    shape = Shape(config | {"linear_key_head_dim": 128, "linear_value_head_dim": 128})
+    assert [shape.least_block_size(cards) for cards in (1, 2, 4)] == [576, 576, 320]
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        ("-tp 3", "32 heads among 3"),
+        ("--dtype float32", "32-bit"),
+        ("--cpu-offload-gb 10", "host's memory"),
+        ("--gpu-memory-utilization 90", "from 0 to 1"),
+        ("--gpu-memory-utilization nan", "from 0 to 1"),
+        ("--kv-cache-memory-bytes 64G", "has room for"),
+    ],
+)
+def test_what_the_card_cannot_do_or_the_estimate_lacks_is_refused(args, words):
+    with pytest.raises(BadInput, match=words):
+        profile(args=args)
+
+
+def test_a_context_that_adapts_is_no_limit():
+    assert profile(args="--max-model-len auto").layout == profile().layout
+
+
+def test_a_folder_belongs_to_one_card(cli, llama, logs):
+    asked = "predict", logs, *llama, "--policy", "eager", "--out", "run", "--json", "--card"
+    first = cli(*asked, "rtx-4090").json
+    assert "another card" in cli(*asked, "h100").err
+    assert cli(*asked, "rtx-4090").json["arms"] == first["arms"]
+
+
+def test_a_log_without_times_can_fill_the_cards_cache(cli, llama, tmp_path):
+    prompts = [Random(n).choices(range(9999), k=8000) for n in range(12)] * 2
+    lines = (json.dumps({"prompt_token_ids": prompt}) for prompt in prompts)
+    (tmp_path / "log.jsonl").write_text("\n".join(lines))
+    small, large = (
+        cli("predict", "log.jsonl", *llama, "--card", card, "--json").json["arms"][0]
+        for card in ("rtx-4090", "h100")
+    )
+    assert (small["cached_tokens"], large["cached_tokens"]) == (0, 12 * (8000 - 16))
+
+
+def test_a_cards_file_in_a_folder_can_be_compared_with_another_card(cli, llama, logs, tmp_path):
+    (tmp_path / "llama/mine.yaml").write_text(SHEET)
+    asked = "--card", "h100/llama/mine.yaml/l40s", "--max-agents", 1, "--policy", "eager", "--json"
+    rows = cli("capacity", logs, *llama, *asked).json["capacities"]
+    assert [row["card"] for row in rows] == ["h100", "mine", "l40s"]

@@ -1,5 +1,6 @@
 """A profile for a card and a model, without a measurement. docs/cards.md has the method."""
 
+import re
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -7,7 +8,7 @@ from rig.cache.layout import Layout
 from rig.cache.shape import Shape
 from rig.core.errors import BadInput
 from rig.core.hub import known_config, model_config
-from rig.measure.cards.layouts import GIB, layout_for, number, shape_for
+from rig.measure.cards.layouts import GIB, cards_in, has_8_bit_cache, layout_for, number, shape_for
 from rig.measure.cards.sheets import Sheet, load_sheet
 from rig.measure.cards.weights import Weights
 from rig.record.profile import Profile, load_profile
@@ -58,11 +59,7 @@ def estimate(
 ) -> Profile:
     args, shape = study.engine.args, shape_for(study, config)
     weights = Weights(config, shape, flag(args, "--quantization", "-q"))
-    cards = number(args, "--tensor-parallel-size", "-tp") or 1
-    if (number(args, "--pipeline-parallel-size", "-pp") or 1) > 1:
-        raise BadInput(
-            "--card does not model pipeline parallelism. Use tensor parallelism, or calibrate."
-        )
+    _check(study, weights, cards := cards_in(args))
     layout = _layout(study, card, config, weights, cards)
     unmeasured = _unmeasured(study, shape, weights)
     timed, metered = (str(study.card).lower() in each for each in (TIMED, METERED))
@@ -93,14 +90,27 @@ def estimate(
     )
 
 
+def _check(study: Study, weights: Weights, cards: int) -> None:
+    args = study.engine.args
+    asked = {
+        "pipeline parallelism": (number(args, "--pipeline-parallel-size", "-pp") or 1) > 1,
+        "weights in the host's memory": number(args, "--cpu-offload-gb"),
+        "32-bit weights": (flag(args, "--dtype") or study.engine.dtype) in ("float32", "float"),
+    }
+    if lacking := [what for what, given in asked.items() if given]:
+        raise BadInput(f"--card does not model {lacking[0]}. Use rig calibrate, and --profile.")
+    if weights.heads % cards:
+        raise BadInput(f"vLLM cannot divide the model's {weights.heads} heads among {cards} cards.")
+
+
 def _times(
     card: Sheet, shape: Shape, weights: Weights, cards: int, fitted: Constants
 ) -> dict[str, Any]:
     byte_s = 1 / (card.memory_gb_s * 1e9 * MEMORY_SHARE)
     product_s = 2 / (card.tflops * 1e12 * card.sustained) / cards
     weights_product_s = product_s
-    if weights.computes_in_fp8 and card.fp8_tflops:
-        weights_product_s *= card.tflops / card.fp8_tflops / PACKED_SHARE
+    if (weights.computes_in_fp8 and card.fp8_tflops) or weights.computes_in_int8:
+        weights_product_s *= card.tflops / (card.fp8_tflops or 2 * card.tflops) / PACKED_SHARE
 
     def read_s(count: float, bits: float) -> float:
         return count * bits / 8 * byte_s / cards / (PACKED_SHARE if bits < 16 else 1)
@@ -159,23 +169,27 @@ def _layout(
         layout = replace(layout, batched_tokens=2048)
     layout = layout_for(study, config, layout)
     share = flag(engine.args, "--gpu-memory-utilization") or (0.92 if card.shared_memory else 0.98)
-    try:
-        usable = float(share) * card.memory_gib * GIB
-    except ValueError:
-        raise BadInput(
-            f"engine.args: --gpu-memory-utilization needs a number, not '{share}'."
-        ) from None
+    if not re.fullmatch(r"0?\.\d+|1(\.0*)?", str(share)):
+        raise BadInput(f"engine.args: --gpu-memory-utilization is from 0 to 1, and not '{share}'.")
+    usable = float(share) * card.memory_gib * GIB
     free = usable - weights.bytes / cards - RESERVED_GIB * GIB
     blocks = int(free * _holders(weights, cards) / layout.block_bytes)
-    context = engine.max_context or number(engine.args, "--max-model-len") or layout.block_size
+    adapts = flag(engine.args, "--max-model-len") in ("auto", "-1")
+    context = engine.max_context or (not adapts and number(engine.args, "--max-model-len")) or 1
     if blocks <= (needed := layout.blocks_for(context)):
         cache_gib = needed * layout.block_bytes / _holders(weights, cards) / GIB
         raise BadInput(
             f"{study.model} does not fit {cards} x {card.name}. Each card needs "
-            f"{weights.bytes / cards / GIB:.1f} GiB for the weights, {RESERVED_GIB} GiB to work in "
-            f"and {cache_gib:.1f} GiB for a context of {context:,} tokens, and vLLM may use "
-            f"{usable / GIB:.1f} GiB. Try a quantized model, a shorter --max-context, or "
-            "--set 'engine.args=--tensor-parallel-size 2'."
+            f"{weights.bytes / cards / GIB:.1f} GiB for the weights, {RESERVED_GIB} GiB to work in"
+            + f", {cache_gib:.1f} GiB more for a context of {context:,} tokens"
+            * (context > 1)
+            + f", and vLLM may use {usable / GIB:.1f} GiB. Try a smaller model or context, or "
+            f"--set 'engine.args=--tensor-parallel-size {2 * cards}'."
+        )
+    if (asked := max([layout.blocks or 0, *study.protocol.blocks])) > blocks:
+        raise BadInput(
+            f"a cache of {asked:,} blocks does not fit {cards} x {card.name}, which has room for "
+            f"{blocks:,}, or {blocks * layout.block_bytes / GIB:.1f} GiB."
         )
     return replace(layout, blocks=layout.blocks or blocks)
 
@@ -185,6 +199,7 @@ def _unmeasured(study: Study, shape: Shape, weights: Weights) -> list[str]:
         "hybrid models": shape.layers["state"],
         "sliding windows": shape.layers["window"],
         "weights of under 16 bits": weights.bits < 16,
-        "an 8-bit cache": (flag(study.engine.args, "--kv-cache-dtype") or "").startswith("fp8"),
+        "an 8-bit cache": has_8_bit_cache(study.engine.args),
+        f"this kind of model, which is put at {weights.bytes / 1e9:.0f} GB": weights.doubtful,
     }
     return [kind for kind, applies in kinds.items() if applies]

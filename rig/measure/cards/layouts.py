@@ -25,9 +25,17 @@ NOT_MODELLED = (
 )
 
 
+def has_8_bit_cache(args: list[str]) -> bool:
+    return (flag(args, "--kv-cache-dtype") or "").startswith(("fp8", "int8"))
+
+
+def cards_in(args: list[str]) -> int:
+    return number(args, "--tensor-parallel-size", "-tp") or 1
+
+
 def shape_for(study: Study, config: dict[str, Any]) -> Shape:
     args = study.engine.args
-    if (flag(args, "--kv-cache-dtype") or "").startswith("fp8"):
+    if has_8_bit_cache(args):
         return Shape(config, value_bytes=1)
     return Shape(
         config, 4 if (flag(args, "--dtype") or study.engine.dtype) in ("float32", "float") else 2
@@ -150,7 +158,9 @@ def _block_size(study: Study, shape: Shape, known: Layout | None) -> int:
     if known and not asked:
         return known.block_size
     if "state" in shape.groups:
-        least = max(shape.least_block_size() or GUESSED_STATE_BLOCK, asked or 0)
+        least = max(
+            shape.least_block_size(cards_in(engine.args)) or GUESSED_STATE_BLOCK, asked or 0
+        )
         unit = math.lcm(asked or 1, STATE_ALIGNMENT) if (asked or 0) < least else 1
         return -(-least // unit) * unit
     return asked or (64 if "window" in shape.groups else engine.block_size)

@@ -17,8 +17,8 @@ Amount = Annotated[float, Field(gt=0, le=1e6, strict=True)]
 class Sheet(Section):
     name: str = ""
     """As the driver calls it."""
-    memory_gib: Amount
-    memory_gb_s: Amount
+    memory_gib: Annotated[Amount, Field(le=1024)]  # these two limits catch MiB and TB/s
+    memory_gb_s: Annotated[Amount, Field(ge=20)]
     tflops: Amount
     """With 16-bit numbers, added up in 32 bits, and without sparsity."""
     fp8_tflops: Amount | None = None

@@ -9,6 +9,15 @@ from rig.core.errors import BadInput
 
 SCALES = 0.5  # bits for each weight of 4 bits, for the scale of its group
 UNGATED = ("starcoder2", "gpt2", "gpt_neox", "opt", "phi", "nemotron", "nemotron_h")
+SHARED_WIDTH = "shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"
+ATTENTION_LEFT_WHOLE = r'(self_|\*)attn(\.\*)?"'  # among the modules that are not quantized
+# The kinds of model whose count a test holds against that of transformers.
+CHECKED = (
+    *("llama", "llama4_text", "mistral", "ministral3", "mixtral", "gemma2", "gemma3_text", "phi3"),
+    *("qwen2", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "gpt_oss"),
+    *("deepseek_v2", "deepseek_v3", "glm4_moe", "glm4_moe_lite", "minimax_m2", "ernie4_5_moe"),
+    *("granite", "granitemoehybrid", "jamba", "olmo3", "seed_oss", "smollm3", "starcoder2"),
+)
 
 
 class Weights:
@@ -28,35 +37,21 @@ class Weights:
         self.kv_heads = (
             1 if self._get("kv_lora_rank") else self._get("num_key_value_heads") or self.heads
         )
-        types, experts = (
-            shape.layer_types,
-            self._get("num_experts", "num_local_experts", "n_routed_experts"),
-        )
-        apart = [kind for kind in types if kind in ("mlp", "moe")]  # else each layer has its own
-        mlps = len(apart) or len(types)
-        routed = apart.count("moe") or (mlps - self._get("first_k_dense_replace")) * bool(experts)
-        wide = self._get("intermediate_size", "n_inner") or 4 * self.width
-        narrow = self._get("moe_intermediate_size") or wide
-        shared = self._get("shared_expert_intermediate_size") or narrow * self._get(
-            "n_shared_experts"
-        )
-        each = self.width * (2 if config.get("model_type") in UNGATED else 3)
-        self.layers = len(types)
-        self.experts = routed * experts * narrow * each
-        self.expert_share = (self._get("num_experts_per_tok", "experts_per_token") or 1) / (
-            experts or 1
-        )
-        self.dense: float = (
-            (mlps - routed) * wide + routed * shared
-        ) * each + routed * experts * self.width
-        self.dense += (shape.layers["full"] + shape.layers["window"]) * self._attention()
-        self.dense += shape.layers["state"] * self._state()
+        self.layers = self._get("num_hidden_layers", "n_layer")
+        self.doubtful = config.get("model_type") not in CHECKED
+        self.experts, self.expert_share, mlps = self._mlps(shape.layer_types)
+        mixing = (shape.layers["full"] + shape.layers["window"]) * self._attention()
+        mixing += shape.layers["state"] * self._state()
+        self.dense = mlps + mixing
         self.head = self._get("vocab_size") * self.width
         self.embedding = 0 if config.get("tie_word_embeddings") else self.head
         described = json.dumps(config.get("quantization_config") or quantization or "").lower()
         self.bits = _bits(described)
-        self.dense_bits = 16 if "mxfp4" in described else self.bits  # which packs only experts
+        whole = mixing if re.search(ATTENTION_LEFT_WHOLE, described) else 0
+        whole = self.dense if "mxfp4" in described else whole  # which packs only experts
+        self.dense_bits = self.bits + (16 - self.bits) * whole / self.dense
         self.computes_in_fp8 = self.bits == 8 and bool(re.search(r'fp8|"float"', described))
+        self.computes_in_int8 = self.bits == 8 and '"int-quantized"' in described
 
     @property
     def bytes(self) -> float:
@@ -74,6 +69,24 @@ class Weights:
     def _get(self, *keys: str) -> int:
         found = next((self._config[key] for key in keys if self._config.get(key)), 0)
         return int(max(found) if isinstance(found, list) else found)
+
+    def _mlps(self, types: list[str]) -> tuple[float, float, float]:
+        """The experts' weights, the share of them that a token needs, and those that all need."""
+        get = self._get
+        experts = get("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+        apart = [kind for kind in types if kind in ("mlp", "moe")]  # else each layer has its own
+        layers = len(apart) or self.layers
+        routed = layers - get("first_k_dense_replace", "moe_layer_start_index")
+        routed //= get("expert_layer_period", "interleave_moe_layer_step") or 1
+        routed = apart.count("moe") if apart else routed * bool(experts)
+        usual = get("intermediate_size", "n_inner") or 4 * self.width
+        wide, narrow = get("intermediate_size_mlp") or usual, get("moe_intermediate_size") or usual
+        shared = get("n_shared_experts", "moe_num_shared_experts", "num_shared_expert") * narrow
+        shared = get(*SHARED_WIDTH) or shared or narrow * bool(get("intermediate_size_mlp"))
+        each = self.width * (2 if self._config.get("model_type") in UNGATED else 3)
+        dense = ((layers - routed) * wide + routed * shared) * each + routed * experts * self.width
+        used = get("num_experts_per_tok", "experts_per_token", "moe_k", "moe_topk") or 1
+        return routed * experts * narrow * each, used / (experts or 1), dense
 
     def _attention(self) -> float:
         if rank := self._get("kv_lora_rank"):  # through narrow matrices

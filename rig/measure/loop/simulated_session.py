@@ -48,7 +48,7 @@ class SimulatedSession(Session):
     ) -> None:
         super().__init__(study, workload, store, checks, card)
         checks.do("the cache's model", lambda: check_modelled(study, self.tokenizer.model_config))
-        self._idle_w = None
+        self._idle_w, self.engine.one_history = None, workload.one_history
         if self.engine.scheduled:
             self.meters = meters = SimulatedMeters(self.engine)
             self._idle_w = meters.idle_w

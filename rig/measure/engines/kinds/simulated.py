@@ -25,6 +25,8 @@ from rig.tokens.tokenizer import Tokenizer
 class SimulatedEngine(Engine):
     takes = set(ONLY_FOR)
     clock: Simulation
+    one_history = False
+    """Whether each attempt is a single conversation."""
 
     def __init__(self, study: Study, tokenizer: Tokenizer, log: Path) -> None:
         super().__init__(study, tokenizer, log)
@@ -97,10 +99,11 @@ class SimulatedEngine(Engine):
 
     def reset(self) -> bool:
         layout = replace(self._layout, caching=False) if self.uncached else self._layout
-        # One agent by itself only loses what it has left behind, so its card's cache can be taken
-        # for one that never fills, which is much quicker. A prompt must still fit.
+        # One conversation by itself only loses what it has left behind, so its card's cache can be
+        # taken for one that never fills, which is much quicker. A prompt must still fit.
         by_card = self._known and self._known.roofline and not self._sized
-        self._fills = layout.blocks and not (by_card and max(self._study.protocol.concurrency) == 1)
+        alone = self.one_history and max(self._study.protocol.concurrency) == 1
+        self._fills = layout.blocks and not (by_card and alone)
         self._cache = Scheduler(layout) if self._fills else unbounded(layout)
         if self.scheduled:
             self.clock.reset(layout)
