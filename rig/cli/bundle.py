@@ -15,7 +15,7 @@ from rig.record.bundles import ABOUT, hash_of, start_in
 from rig.record.clean import Clean
 from rig.record.reader import Record, read_lines
 from rig.record.trajectories import Packer
-from rig.record.whole import read_record
+from rig.record.whole import read_record, shards_in
 from rig.report.export import table_files
 from rig.report.for_programs import load
 
@@ -34,6 +34,8 @@ Files = Iterator[tuple[str, str]]
 
 def bundle(folder: Path, out: Path, text: bool) -> dict[str, Any]:
     """Write the zip file, and give what its bundle.json says."""
+    if (shards := shards_in(folder)) != [folder]:
+        raise BadInput(f"a bundle holds one shard. Make one of each, such as {shards[0]}.")
     record = read_record(folder)
     if out.exists() and start_in(out) not in [start.start for start in record.starts]:
         raise BadInput(

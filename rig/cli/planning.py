@@ -15,7 +15,7 @@ from rig.measure.loop.job import Job
 from rig.record.reader import Record
 from rig.record.schema import TaskEntry
 from rig.record.standing import GATE_MIN_SUCCESSES, GATE_MIN_TASKS
-from rig.record.whole import read_merged
+from rig.record.whole import read_merged, shards_in
 from rig.results.power import POWER, Outlook, plausible_disagreements
 from rig.results.projection import Difference, hours_of, widest_difference
 from rig.results.quality import (
@@ -59,7 +59,11 @@ def plan(
         outlook.tasks_to_show(loss),
         plausible_disagreements(seen.by_task) if seen else [],
     )
-    hours = hours_of(study, pace, len(job.tasks), len(job.tasks) / len(tasks)) / engines
+
+    def hours_for(count: int) -> float:
+        return hours_of(study, pace, count, count / len(job.workload.tasks), engines)
+
+    hours = hours_for(len(job.tasks))
     power = {
         "source": "pilot" if seen else "assumed",
         "loss_points": loss,
@@ -68,10 +72,10 @@ def plan(
         "tasks_needed": needed,
         "tasks_needed_ci": [replace(outlook, disagreement=e).tasks_to_show(loss) for e in ends]
         or None,
-        "hours_needed": needed and hours_of(study, pace, needed) / engines,
+        "hours_needed": needed and hours_of(study, pace, needed, 1, engines),
         "tasks_to_pass_gate": outlook.tasks_to_pass(),
         "study_tasks": len(tasks),
-        "study_hours": hours_of(study, pace, len(tasks)) / engines,
+        "study_hours": hours_for(len(tasks)),
         "least_loss_shown": outlook.least_loss_shown(len(tasks)),
         "chance_to_show_loss": outlook.chance_to_show(loss, len(tasks)),
         "chance_to_pass_gate": outlook.chance_to_pass(len(tasks)),
@@ -125,7 +129,7 @@ def _in_words(job: Job, power: dict[str, Any], hours: float, engines: int) -> st
 
 
 def _read_pilot(folder: Path, study: Study) -> Record:
-    record = read_merged([folder])
+    record = read_merged(shards_in(folder))
     kind = record.manifest.study.get("tasks", {}).get("kind", "patch")
     if record.manifest.source not in ("measured", "scripted"):
         raise BadInput(f"--pilot: {folder} holds {record.manifest.source} turns, and no tasks.")

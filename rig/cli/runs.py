@@ -16,6 +16,8 @@ from rig.record.claim import differences
 from rig.record.folder import RunFolder
 from rig.record.reader import read_attempts, read_manifest
 from rig.record.schema import MANIFEST
+from rig.record.standing import seeded_order
+from rig.record.whole import shards_in
 from rig.report.for_programs import Results, load
 from rig.settings.load import find_study, load_study, override
 from rig.settings.study import PreloadSettings, Study
@@ -39,7 +41,10 @@ def make_job(
     if loaded.engine.kind == "simulated":
         raise BadInput("a run needs a real engine. For the simulated one, use rig predict.")
     workload = _workload(loaded, fetch=not only_to_plan)
-    tasks = [task.id for task in workload.tasks][:limit][shard[0] - 1 :: shard[1]]
+    tasks = [task.id for task in workload.tasks]
+    if limit and loaded.protocol.design == "fast":  # so that a pilot is the start of the study
+        tasks = seeded_order(tasks, loaded.protocol.seed)
+    tasks = tasks[:limit][shard[0] - 1 :: shard[1]]
     if not tasks:
         raise BadInput(f"shard {shard[0]} of {shard[1]} is empty: there are too few tasks.")
     job = Job(plain(find_study(study).stem), loaded, workload, tasks)
@@ -86,6 +91,12 @@ def prepare(job: Job) -> dict[str, Any]:
 
 def grade(folder: Path, settings: Mapping[str, Any]) -> Results:
     """Grade what a folder's run left ungraded. `settings` say where things are on this machine."""
+    for shard in shards_in(folder):
+        _grade(shard, settings)
+    return load(folder)
+
+
+def _grade(folder: Path, settings: Mapping[str, Any]) -> None:
     manifest = read_manifest(folder)
     if manifest.source not in ("measured", "scripted"):
         raise BadInput(f"{folder} holds {manifest.source} turns, which have no patches.")
@@ -101,4 +112,3 @@ def grade(folder: Path, settings: Mapping[str, Any]) -> Results:
         workload.check(attempted, Checklist(stop_at_failure=True))
         workload.take_over(folder)
         workload.grade(store)
-    return load(folder)

@@ -10,8 +10,20 @@ from rig.record.claim import changed_conditions, differences
 from rig.record.halves import join_halves
 from rig.record.proxy_calls import proxied_record
 from rig.record.reader import Record, read_attempts, read_lines, read_manifest
-from rig.record.schema import ArmEntry, Block, Burst, Call, Grade, Preload, Replay, Start, Wait
+from rig.record.schema import (
+    MANIFEST,
+    ArmEntry,
+    Block,
+    Burst,
+    Call,
+    Grade,
+    Preload,
+    Replay,
+    Start,
+    Wait,
+)
 
+# Each shard holds all arms of its tasks, so pairs stay on one card. The report warns of a mix.
 MAY_DIFFER = ("gpus", "device")
 
 
@@ -48,6 +60,12 @@ def read_record(folder: Path) -> Record:
         waits=list(read_lines(folder, Wait)),
         bursts=list(read_lines(folder, Burst)),
     )
+
+
+def shards_in(folder: Path) -> list[Path]:
+    """The runs' folders inside it, unless it is one itself."""
+    inside = [] if (folder / MANIFEST).exists() else sorted(folder.glob(f"*/{MANIFEST}"))
+    return [file.parent for file in inside] or [folder]
 
 
 def read_merged(folders: Sequence[Path]) -> Record:

@@ -50,7 +50,7 @@ def missed_hits(name: str, rows: list[Row], record: Record) -> Iterator[str]:
     )
 
 
-def slowed_machine(rows: list[Row]) -> Iterator[str]:
+def withheld_times(rows: list[Row]) -> Iterator[str]:
     if slowed := sum(row["slowed"] for row in rows):
         timed = sum(row["timed"] for row in rows)
         rest = f"rest on the other {counted(timed, 'attempts')}" if timed else "none is left"
@@ -58,6 +58,11 @@ def slowed_machine(rows: list[Row]) -> Iterator[str]:
             f"The machine was busy or the engine was slowed during {slowed} of {len(rows)} "
             "attempts. Time and energy are withheld for their tasks in every arm, and "
             f"{rest}. Token counts are not affected."
+        )
+    if apart := {row["task"] for row in rows if row["on_two_cards"]}:
+        yield (
+            f"The arms of {counted(len(apart), 'tasks')} were timed on different cards, so their "
+            "time and energy are withheld. Token counts are not affected."
         )
 
 

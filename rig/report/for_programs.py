@@ -12,8 +12,8 @@ from rig.record.clean import Clean
 from rig.record.prices import Prices, listed_prices, load_prices
 from rig.record.profile import Profile, load_profile
 from rig.record.reader import Record
-from rig.record.schema import MANIFEST, Call
-from rig.record.whole import read_merged
+from rig.record.schema import Call
+from rig.record.whole import read_merged, shards_in
 from rig.report.summary import summarize
 from rig.results.choice import more_calls
 from rig.results.document import Summary
@@ -155,12 +155,7 @@ def load(
     if not folders:
         raise BadInput("name at least one folder.")
     paths = [folder_of(Path(folder)) for folder in folders]
-    paths = [each for path in paths for each in _shards_in(path)]
+    paths = [each for path in paths for each in shards_in(path)]
     table = load_prices(prices) if prices else None
     fitted = load_profile(profile) if profile else None
     return Results(read_merged(paths), baseline, intervals, table, fitted, paths)
-
-
-def _shards_in(folder: Path) -> list[Path]:
-    inside = [] if (folder / MANIFEST).exists() else sorted(folder.glob(f"*/{MANIFEST}"))
-    return [file.parent for file in inside] or [folder]

@@ -85,24 +85,24 @@ def pace_of(record: Record) -> Pace | None:
 
 def _crowded_s(record: Record) -> float:
     """The time for which each engine had any task, over all the attempts."""
-    starts, spans = (
-        {b.task: b.start for b in record.blocks},
-        defaultdict[str | None, list[float]](list),
-    )
-    for attempt in (attempt for attempt in record.attempts if attempt.crowded_s):
-        spans[starts.get(attempt.task)] += attempt.crowded_s or ()
+    starts = {(block.task, block.start_s): block.start for block in record.blocks}
+    spans = defaultdict[str | None, list[float]](list)
+    for attempt in record.attempts:
+        if span := attempt.crowded_s:
+            spans[starts.get((attempt.task, span[0]))] += span
     return sum(max(each) - min(each) for each in spans.values()) / len(record.attempts)
 
 
-def hours_of(study: Study, pace: Pace, tasks: int, share: float = 1) -> float:
-    """On one engine, if no arm is stopped early. A shard has a `share` of the timed tasks."""
+def hours_of(study: Study, pace: Pace, tasks: int, share: float = 1, engines: int = 1) -> float:
+    """If no arm is stopped early. A part of the study has its `share` of the timed tasks."""
     protocol, first_s = study.protocol, 0.0
     if protocol.design == "fast":
-        first_s = tasks * len(pace.attempt_s) * (pace.crowded_s or 0)
+        first_s = tasks * len(pace.attempt_s) * (pace.crowded_s or 0) / engines
         tasks = min(tasks, math.ceil(share * protocol.timed_tasks))
-    opening_s = count_shards(study, tasks) * pace.opening_s
-    once_s = sum(opening_s + tasks * seconds for seconds in pace.attempt_s.values())
-    return (first_s + once_s * protocol.repeats * len(protocol.loads)) / 3600
+    shards = count_shards(study, tasks)
+    round_s = sum(pace.opening_s + tasks / shards * each for each in pace.attempt_s.values())
+    in_a_row = math.ceil(shards * protocol.repeats / engines)  # a round stays on one card
+    return (first_s + in_a_row * round_s * len(protocol.loads)) / 3600
 
 
 def study_hours(record: Record) -> float | None:

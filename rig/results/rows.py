@@ -66,6 +66,7 @@ class Row(Averages, total=False):
     _redone: dict[str, float]
     _rate: Rate
     slowed: bool
+    on_two_cards: bool
     timed: bool
     _first_tokens_s: list[float | None]
     start_s: Number
@@ -122,11 +123,14 @@ def attempt_rows(
     cards = {start.start: start.details.get("card") for start in record.starts}
     for each in rows:
         key, block = (each["task"], each["repeat"], each["load"]), blocks.get(each["block"])
-        places[key].add(block and cards.get(block.start))
-        if len(places[key] - {None}) > 1 or (record.manifest.is_fast and each["start_s"] is None):
+        if record.manifest.is_fast and each["start_s"] is None:
             withheld.add(key)
+        elif block and (card := cards.get(block.start)):
+            places[key].add(card)
     for each in rows:
-        each["timed"] = (each["task"], each["repeat"], each["load"]) not in withheld
+        key = each["task"], each["repeat"], each["load"]
+        each["on_two_cards"] = len(places[key]) > 1
+        each["timed"] = key not in withheld and not each["on_two_cards"]
     add_expected(rows, record.manifest)
     return rows
 

@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import httpx
@@ -21,7 +21,9 @@ from rig.core.betting import bounds, decide
 from rig.core.errors import Disturbed
 from rig.record.standing import decision, seeded_order
 from rig.record.views import unpack
+from rig.record.whole import read_record
 from rig.results.power import Outlook
+from rig.results.projection import pace_of
 from rig.study.tasks import workspaces
 
 FAST = ("--set", "protocol.design=fast")
@@ -123,6 +125,15 @@ def test_what_an_arm_does_after_the_split_stays_its_own(on_fake, fake, bubblewra
     assert patches["mask-2"].split() == split * 2
 
 
+def test_a_replay_writes_as_many_tokens_as_the_model_did(on_fake, fake, bubblewrap):
+    Replies(fake, lambda messages: "ls" if len(messages) < 6 else SUBMIT)
+    assert on_fake(*LIVE, "--set", "tasks.grade=false", "--json").json
+    written = defaultdict(list)
+    for call in lines("run/calls.jsonl"):
+        written[call["source"]] += [call["output_tokens"]] * (call["kind"] == "agent")
+    assert sorted(written["replayed"]) == sorted(written["measured"]) != []
+
+
 @pytest.fixture
 def many_tasks(tmp_path):
     """Each is resolved by a patch that makes a file."""
@@ -174,6 +185,25 @@ def test_a_hopeless_arm_is_dropped_and_the_run_ends_once_all_are_decided(
     calls = len(fake.requests)
     assert on_fake(*LIVE, *many_tasks, *arms, "--json").json == ran.json
     assert len(fake.requests) == calls
+
+
+def test_a_pilot_is_the_start_of_the_study_and_a_later_arm_does_not_slow_its_pace(
+    on_fake, fake, many_tasks, bubblewrap
+):
+    Replies(fake, lambda _: SUBMIT)
+    asked = *LIVE, *many_tasks, "--limit", 2, "--policy", "mask-1", "--json"
+    assert on_fake(*asked).json
+    first = seeded_order([f"t{n}" for n in range(40)], 0)[:2]
+    assert {line["task"] for line in lines("run/attempts.jsonl")} == set(first)
+    assert on_fake(*asked, "--policy", "mask-2").json
+    record = read_record(Path("run"))
+    before = pace_of(record).crowded_s
+    for line in [*record.blocks, *record.attempts]:
+        if line.arm == "mask-2" and getattr(line, "crowded_s", None):
+            line.crowded_s = tuple(each + 86400 for each in line.crowded_s)
+        elif line.arm == "mask-2" and line.task:
+            line.start_s += 86400
+    assert pace_of(record).crowded_s == pytest.approx(before, abs=1e-3)
 
 
 def test_a_policy_that_hangs_does_not_use_up_the_baselines_time(on_fake):
@@ -291,6 +321,16 @@ def test_two_cards_give_the_counts_of_one_also_if_one_dies(on_cards, monkeypatch
     assert max((rows["energy_j"] / rows["wall_s"] > 200).groupby(rows["task"]).nunique()) == 1
 
 
+@pytest.mark.parametrize("design", [(), FAST], ids=["rotated", "fast"])
+def test_an_arm_that_is_added_is_timed_on_the_card_that_timed_the_others(on_cards, design):
+    assert on_cards(*design, "--limit", 3, "--policy", "eager", "--devices", "1", "--out", "r").json
+    found = on_cards(*design, "--limit", 3, "--devices", "all", "--out", "r").json
+    assert [arm["timed_attempts"] for arm in found["arms"]] == [3, 3]
+    arms = ("--policy", "mask-2", "--policy", "mask-3")
+    found = on_cards(*design, "--limit", 3, *arms, "--devices", "0", "--out", "r").json
+    assert "3 tasks were timed on different cards" in str(found["warnings"])
+
+
 @pytest.mark.parametrize("devices", ["0,2", "0,0", "one"])
 def test_cards_that_are_not_there_are_refused(on_cards, devices):
     assert "some of 0,1" in on_cards("--devices", devices).err
@@ -300,7 +340,10 @@ def test_shards_pick_their_folders_and_one_report_takes_the_parent(cli, study):
     for shard in ("1/2", "2/2"):
         assert cli("run", study, *TASKS, "--policy", "eager", "--shard", shard).status == 0
     assert Path("runs/study/shard-2-of-2/manifest.json").exists()
-    assert cli("report", "runs/study", "--json").arms["eager"]["attempts"] == 2
+    for command in ("report", "grade"):
+        assert cli(command, "runs/study", "--json").arms["eager"]["attempts"] == 2
+    assert "pilot's pace" in cli("run", study, "--dry-run", "--pilot", "runs/study").text
+    assert "runs/study/shard-1-of-2" in cli("bundle", "runs/study").err
 
 
 def test_the_page_is_written_as_the_run_goes(on_fake, fake, monkeypatch):
@@ -365,6 +408,8 @@ def test_the_plan_knows_the_design_the_load_the_shard_and_the_cards(cli, smol, t
     assert hours(*rotated, "--concurrency", 16) < hours(*rotated) / 2
     assert hours("--shard", "1/4") == pytest.approx(hours() / 4, rel=0.05)
     assert hours("--devices", "0,1") == pytest.approx(hours() / 2)
+    assert hours("--devices", "0,1,2,3,4,5,6,7") > hours() / 7  # the timed tasks make two rounds
+    assert hours("--limit", 25) == pytest.approx(hours() / 20, rel=0.05)
     assert hours("--card", "h100") < hours("--card", "h100", *rotated) / 5
     text = plan("--loss", 1, *rotated).out
     assert text.startswith("This takes about")

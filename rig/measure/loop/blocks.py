@@ -36,6 +36,8 @@ class Loop:
     arms: Mapping[str, Arm]
     deadline: Deadline
     between_blocks: Callable[[], None] = lambda: None
+    other_cards: Callable[[], set[str]] = set
+    """Those that are at work beside this one."""
     start_id: str = ""
     _longest_s: float = 0.0
     _faults: int = 0
@@ -47,7 +49,7 @@ class Loop:
     def run(self, rounds: Todo[list[PlannedBlock]]) -> None:
         while not rounds.over:
             self._go_on()
-            if (blocks := rounds.take()) is None:
+            if (blocks := rounds.take(lambda each: each[0].card not in self.other_cards())) is None:
                 time.sleep(POLL_S)
                 continue
             try:
@@ -89,6 +91,7 @@ class Loop:
                 self.progress.say(f"Leaving out {failure.task} under {planned.arm}: {failure}")
                 todo.remove(str(failure.task))
             except (EngineFault, Disturbed) as fault:
+                self._go_on()  # a stop ends the engine's calls, and that is no fault
                 self.progress.say(f"Invalid, under {planned.arm}: {fault}")
                 if self._waits_out(fault):
                     continue

@@ -57,7 +57,8 @@ class _Task(threading.Thread):
                 with GRADERS:
                     self.grades += self._loop.workload.grade_one(self._loop.store, self.task, patch)
             with self.trunk.changed:
-                if not self.trunk.stopped:  # or else the task has gone back on the list
+                cut_off = self.faults and not self._loop.deadline.allows(0)
+                if not self.trunk.stopped and not cut_off:  # else the task is still to be done
                     self._loop.store.commit(*lines)
                     self.lines = lines
         except BaseException as fault:
@@ -99,7 +100,8 @@ class _Task(threading.Thread):
         flags = sorted(play.conversations.shared.flags)
         line = runner.line(play, play.fault, found | {"flags": flags, "together": len(self.arms)})
         line.crowded_s, line.start_s, line.end_s = (self.begun_s, now_s()), None, None
-        line.tool_s = None
+        line.tool_s, preload = None, runner.arm.preloads.get(self.task)
+        line.preload = preload.sha256 if preload else None
         return line
 
 
@@ -130,6 +132,8 @@ class Crowd:
         try:
             while not self._night.tasks.over:
                 for task in [each for each in self._running if not each.is_alive()]:
+                    if task.faults and not self._loop.deadline.allows(0):
+                        raise TimeUp  # a stop ends the engine's calls, and that is no fault
                     self._running.remove(task)
                     self._settle(task)
                 if not self._admit():

@@ -3,13 +3,16 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Generic, TypeVar
 
 from rig.core.errors import BadInput, RigError
 from rig.core.terminal import say
-from rig.measure.cards.layouts import number
+from rig.measure.cards.layouts import cards_in, number
 from rig.measure.meters.nvml import find_cards
 from rig.policies.view import PolicyFailed
+from rig.record.reader import read_attempts, read_lines
+from rig.record.schema import Attempt, Block, Start
 from rig.settings.study import Study
 
 T = TypeVar("T")
@@ -22,10 +25,12 @@ class Todo(Generic[T]):
     def __init__(self, items: Iterable[T]) -> None:
         self._items, self._taken, self._turn = deque(items), 0, threading.Lock()
 
-    def take(self) -> T | None:
+    def take(self, may: Callable[[T], bool] = lambda _: True) -> T | None:
         with self._turn:
-            self._taken += bool(self._items)
-            return self._items.popleft() if self._items else None
+            if (item := next(filter(may, self._items), None)) is not None:
+                self._items.remove(item)
+                self._taken += 1
+            return item
 
     def done(self, left: T | None = None) -> None:
         with self._turn:
@@ -36,6 +41,13 @@ class Todo(Generic[T]):
     def over(self) -> bool:
         with self._turn:
             return not self._items and not self._taken
+
+
+def cards_of(folder: Path, kind: type[Attempt]) -> dict[tuple[str, int], str | None]:
+    """By task and repeat, the card on which an arm has been timed. The other arms go there too."""
+    cards = {start.start: start.details.get("card") for start in read_lines(folder, Start)}
+    blocks = {block.block: cards.get(block.start) for block in read_lines(folder, Block)}
+    return {(a.task, a.repeat): blocks.get(a.block) for a in read_attempts(folder, kind) if a.valid}
 
 
 def studies_on(devices: str, study: Study) -> dict[str, Study]:
@@ -69,8 +81,8 @@ def studies_on(devices: str, study: Study) -> dict[str, Study]:
 
 
 def group_size(study: Study) -> int:
-    tensor = number(study.engine.args, "--tensor-parallel-size", "-tp") or 1
-    return tensor * (number(study.engine.args, "--pipeline-parallel-size", "-pp") or 1)
+    args = study.engine.args
+    return cards_in(args) * (number(args, "--pipeline-parallel-size", "-pp") or 1)
 
 
 def on_each(names: Sequence[str], work: Callable[[str], None], stop: Callable[[], None]) -> None:

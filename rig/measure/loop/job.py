@@ -21,7 +21,7 @@ from rig.measure.loop.attempts import Arm
 from rig.measure.loop.blocks import Loop
 from rig.measure.loop.crowd import Crowd
 from rig.measure.loop.deadline import Deadline, TimeUp
-from rig.measure.loop.devices import Todo, on_each
+from rig.measure.loop.devices import Todo, cards_of, on_each
 from rig.measure.loop.metered_session import MeteredSession
 from rig.measure.loop.night import Night
 from rig.measure.loop.plan import PlannedBlock, in_rounds, plan_blocks
@@ -47,11 +47,11 @@ from rig.record.schema import (
     UNCACHED,
     VERSION,
     ArmEntry,
+    Attempt,
     Line,
     Manifest,
 )
 from rig.record.store import MemoryStore, Store, record_of
-from rig.record.trajectories import Trajectories
 from rig.settings.study import ArmSettings, EngineSettings, Load, Study, count_shards
 
 PACK_ABOVE = 500  # attempts of a prediction, whose trajectories would be mostly copies
@@ -227,8 +227,15 @@ class Job:
         if self.workload.source != "predicted":
             say(f"Starting {self.study.model}; the record goes to {store.folder}.")
         planned = night.to_attempt() if night else (b.arm for b in blocks for _ in b.tasks)
-        progress, rounds = Progress(self.workload.source, planned), Todo(in_rounds(blocks))
-        sessions: list[Session] = []
+        begun = cards_of(store.folder, Attempt) if len(self.cards) > 1 else {}
+        progress, rounds = Progress(self.workload.source, planned), Todo(in_rounds(blocks, begun))
+        sessions, working = list[Session](), set(self.cards)
+
+        def work_while_sound(card: str) -> None:
+            try:
+                work(card)
+            finally:
+                working.remove(card)
 
         def work(card: str) -> None:
             study, own = self.cards[card], checks
@@ -238,7 +245,7 @@ class Job:
             with self._session(study, self.workload, store, own, card) as session:
                 sessions.append(session)
                 about = study, self.workload, session, store, progress, arms, deadline
-                (loop := Loop(*about, self.between_blocks)).start()
+                (loop := Loop(*about, self.between_blocks, lambda: working - {card})).start()
                 if night:
                     self._both_halves(loop, night)
                 else:
@@ -252,7 +259,7 @@ class Job:
                 session.engine.stop()
 
         with progress:
-            on_each(list(self.cards), work, stop)
+            on_each(list(self.cards), work_while_sound, stop)
 
     def _both_halves(self, loop: Loop, night: Night) -> None:
         Crowd(loop, night).run()
@@ -260,7 +267,7 @@ class Job:
         rounds, plain = night.rounds(), load_policy("eager")
         loop.progress.expect((b.arm for b in night.to_time() for _ in b.tasks), night.decided)
         arms = {name: replace(arm, policy=plain) for name, arm in loop.arms.items()}
-        replays = Replays(night.attempts, Trajectories(loop.store.folder))
+        replays = Replays(night.attempts, loop.store.folder)
         replace(loop, workload=replays, arms=arms).run(rounds)
 
     def _manifest(self) -> Manifest:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rig.core.betting import Decision
-from rig.measure.loop.devices import Todo
+from rig.measure.loop.devices import Todo, cards_of
 from rig.measure.loop.plan import PlannedBlock, in_rounds, plan_blocks
 from rig.record.reader import read_attempts, read_lines
 from rig.record.schema import ALONE, Attempt, Grade, Replay
@@ -20,6 +20,7 @@ class Night:
         self._arms = [arm.name for arm in study.arms]
         self._order = seeded_order(tasks, study.protocol.seed)
         self._sample = -(-study.protocol.timed_tasks * len(tasks) // len(all_tasks))
+        self._shard = all_tasks.index(tasks[0])  # so that each begins with another arm
         lines = list(read_attempts(folder))
         self.attempts = {(line.arm, line.task): line for line in lines if line.valid}
         self._grades = {(line.task, line.patch): line for line in read_lines(folder, Grade)}
@@ -65,11 +66,12 @@ class Night:
         done |= {
             (a, t, 1, ALONE) for a in self._arms for t in sample if (a, t) not in self.attempts
         }
-        return plan_blocks(self._study, len(sample), sample, done) if sample else []
+        return plan_blocks(self._study, len(sample), sample, done, self._shard) if sample else []
 
     def rounds(self) -> Todo[list[PlannedBlock]]:
         with self._turn:
-            self._rounds = self._rounds or Todo(in_rounds(self.to_time()))
+            if not self._rounds:
+                self._rounds = Todo(in_rounds(self.to_time(), cards_of(self._folder, Replay)))
             return self._rounds
 
     def left(self) -> int:

@@ -1,9 +1,10 @@
 """The order in which attempts are made, and which calls lose their cache on purpose."""
 
 import math
-from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import count, groupby, product
+from collections import defaultdict
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import count, product
 from typing import TypeVar
 
 from rig.core.ids import digest
@@ -22,10 +23,16 @@ class PlannedBlock:
     concurrency: int
     blocks: int | None
     tasks: list[str]
+    card: str | None = None
+    """Where its tasks' other arms were timed."""
 
 
 def plan_blocks(
-    study: Study, all_tasks: int, tasks: Sequence[str], done: Container[object] = ()
+    study: Study,
+    all_tasks: int,
+    tasks: Sequence[str],
+    done: Container[object] = (),
+    first_turn: int = 0,
 ) -> list[PlannedBlock]:
     """The blocks still to be run. `done` holds the keys of valid attempts.
 
@@ -37,7 +44,7 @@ def plan_blocks(
     arms = [arm.name for arm in study.arms]
     blocks = []
     rounds = product(range(1, study.protocol.repeats + 1), range(shards))
-    for turn, (repeat, shard) in enumerate(rounds):
+    for turn, (repeat, shard) in enumerate(rounds, first_turn):
         part = tasks[shard * len(tasks) // shards : (shard + 1) * len(tasks) // shards]
         for load, arm in product(_turned(study.protocol.loads, turn), _turned(arms, turn)):
             if todo := [task for task in part if (arm, task, repeat, load) not in done]:
@@ -45,9 +52,17 @@ def plan_blocks(
     return blocks
 
 
-def in_rounds(blocks: Sequence[PlannedBlock]) -> list[list[PlannedBlock]]:
-    """A round has all the arms of some tasks, and stays on one card."""
-    return [list(each) for _, each in groupby(blocks, lambda block: (block.repeat, block.shard))]
+def in_rounds(
+    blocks: Sequence[PlannedBlock], begun: Mapping[tuple[str, int], str | None]
+) -> list[list[PlannedBlock]]:
+    """A round has all the arms of some tasks, and stays on the card on which those were `begun`."""
+    rounds: dict[object, list[PlannedBlock]] = defaultdict(list)
+    for block in blocks:
+        cards = [begun.get((task, block.repeat)) for task in block.tasks]
+        for card in dict.fromkeys(cards):
+            tasks = [task for task, on in zip(block.tasks, cards, strict=True) if on == card]
+            rounds[block.repeat, block.shard, card].append(replace(block, tasks=tasks, card=card))
+    return list(rounds.values())
 
 
 def _turned(items: list[T], turn: int) -> list[T]:
