@@ -19,7 +19,7 @@ EVERY_POLICY = [
     *("eager", "compact", "mask-2", "mask:keep=2,every=3", "thrifty:keep=1", "hindsight:keep=1"),
     *("clear:trigger=300,keep=1", "truncate:budget=400", "trim:head=40,tail=40"),
     *("summary:trigger=400,length=20", "reset:trigger=400,length=20", "offload:over=99,preview=9"),
-    *("frugal:keep=1", "lean:length=20,doubt=0", "superseded:ratio=1"),
+    *("frugal:keep=1", "lean:keep=1,length=20,doubt=0", "superseded:ratio=1"),
     *("subagent:over=99,length=20", "split:every=3,length=20", "fold-tools:at=end"),
     *("forget:delay=2", "forget:unit=turns", "trim:head=40+summary:trigger=400,length=20+mask-1"),
 ]

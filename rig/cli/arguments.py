@@ -67,9 +67,7 @@ def make_parser() -> ArgumentParser:
     add = _with_cache(
         command("explain", "show what lost hits cost, why they were lost, and what to change")
     )
-    add(
-        "--top", metavar="N", type=int, default=5, help="how many breaks and conversations to print"
-    )
+    add("--top", metavar="N", type=int, help="how many breaks and conversations to print")
 
     _with_study(command("prepare", "fetch a study's weights and images, and build its indexes"))
     _with_study(command("doctor", "find what would waste the night"), optional=True)

@@ -115,7 +115,7 @@ def explain(args: Namespace) -> None:
 
     with redirect_stdout(STDERR):
         document = explain_paths(_paths(args), args.policy, _settings(args))
-    print(_json(document) if args.json else plain("\n".join(explanation_text(document, args.top))))
+    print(_json(document) if args.json else plain(explanation_text(document, args.top)))
 
 
 def proxy(args: Namespace) -> None:

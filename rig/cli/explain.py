@@ -71,7 +71,7 @@ def _as_it_ran(
     calls = (each for talk in talks for each in talk.calls)
     if uncounted := len(found.calls) - sum(each.call.kind != "aside" for each in calls):
         warnings.append(
-            f"The logs lack the counts of {counted(uncounted, 'calls')}, which are left out."
+            f"The bill leaves out {counted(uncounted, 'calls')} whose counts the logs lack."
         )
     arms = [describe_arm(name, talks, prices)]
     return {"source": "billed", "arms": arms, "notes": notes, "warnings": warnings}

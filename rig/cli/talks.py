@@ -1,7 +1,9 @@
 """Turns logs, or a prediction from them, into the calls that `results/losses.py` judges."""
 
 import json
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import takewhile
 from pathlib import PureWindowsPath
 from typing import Any
@@ -21,10 +23,24 @@ UNRECORDED: dict[str, Any] = dict.fromkeys(("attempt_id", "block", "arm", "start
 def as_billed(trace: Trace) -> list[Talk]:
     """The calls that have the provider's counts."""
     talks = _of_requests(trace) if trace.requests else [_of_turns(trace)]
-    for aside in trace.asides:
-        call = _call(trace.id, 0, aside.usage, aside.model, aside.at_s, "aside")
-        talks[0].calls.append(Billed(call))
+    asides = (_call(trace.id, 0, a.usage, a.model, a.at_s, "aside") for a in trace.asides)
+    apart = [each for each in map(Billed, asides) if not _joins(each, talks[0].calls)]
+    talks[0].calls += apart
     return [talk for talk in talks if talk.calls]
+
+
+def _joins(aside: Billed, calls: list[Billed]) -> bool:
+    """One that sent the history again after a long pause met that loss in the next call's place."""
+    at = bisect_right(calls, aside.call.logged_s or 0, key=lambda each: each.call.logged_s or 0)
+    if not at or (before := calls[at - 1]).call.model != aside.call.model:
+        return False
+    aside = replace(aside, before=before, options=before.options)
+    if aside.prompt < before.prompt or aside.pause_s <= before.sure_life_s:
+        return False
+    for each in (each for each in calls[at:] if each.before is before):
+        each.before, each.rewound_to = aside, before.prompt
+    calls.insert(at, aside)
+    return True
 
 
 def as_predicted(trace: Trace, calls: Sequence[Call], sent: Iterable[Exchange]) -> list[Talk]:
@@ -55,11 +71,10 @@ def _talk(trace: Trace) -> Talk:
 def _call(
     task: str, number: int, usage: Usage, model: str | None, at_s: float | None, kind: Any
 ) -> Call:
-    counts = {key: value for key, value in vars(usage).items() if key.endswith("_tokens")}
     named = model and plain(str(model))
     return Call(
         **UNRECORDED,
-        **counts,
+        **usage.counts,
         task=task,
         call=number,
         kind=kind,
@@ -81,7 +96,7 @@ def _of_turn(call: Call, turn: Turn, of: Trace) -> Billed:
 
 
 def _of_turns(trace: Trace) -> Talk:
-    talk, latest = _talk(trace), dict[str, Billed]()
+    talk, latest, lengths = _talk(trace), dict[str, Billed](), dict[str, int]()
     for of in trace.conversations:  # a fork goes on from a call that is counted with its parent
         if (turn := of.copied_last) and turn.usage:
             call = _call(trace.id, 0, turn.usage, turn.model, turn.at_s, "agent")
@@ -92,6 +107,8 @@ def _of_turns(trace: Trace) -> Talk:
             call = _call(trace.id, number, turn.usage, turn.model, turn.at_s, "agent")
             talk.calls.append(each := _of_turn(call, turn, of))
             each.before, latest[of.name] = latest.get(of.name), each
+            each.new_results = turn.history - lengths.get(of.name, turn.history) - 1
+            lengths[of.name] = turn.history
             talk.fixed_tokens += min(each.prompt, fixed[of.name])
     return talk
 
@@ -117,6 +134,7 @@ def _of_requests(log: Trace, predicted: Sequence[Call] = ()) -> list[Talk]:
             talk, each.before = placed[last]
             before, now = (Exchange(r.messages, r.tools) for r in (requests[last], request))
             each.change = change_between(before, now, by_policy=bool(request.unedited))
+            each.new_results = len(now.prompt or ()) - len(before.prompt or ()) - 1
         else:
             name = call.task if request.origin else f"{log.id}, conversation {len(talks) + 1}"
             talks.append(talk := Talk(str(name), None, []))

@@ -114,6 +114,11 @@ class Usage:
             for name in ("cached_tokens", "written_tokens", "long_written_tokens"):
                 object.__setattr__(self, name, None)
 
+    @property
+    def counts(self) -> dict[str, Any]:
+        """By the names that a call's line has for them."""
+        return {key: value for key, value in vars(self).items() if key.endswith("_tokens")}
+
 
 @dataclass(frozen=True)
 class Options:

@@ -3,11 +3,14 @@
 import os
 import re
 import sys
+import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO, cast
 
 if TYPE_CHECKING:
     from rich.console import Console
+
+WIDTH = 100
 
 
 def plain(text: str) -> str:
@@ -43,3 +46,11 @@ def plain_console(stderr: bool = False) -> "Console":
     from rich.console import Console  # here, so that an error's message does not wait for it
 
     return Console(file=STDERR if stderr else None, markup=False, emoji=False, highlight=False)
+
+
+def wrapped(text: str, lead: str = "", width: int = WIDTH) -> list[str]:
+    """Further lines are indented as far as the first, behind its `lead`."""
+    indent = " " * (len(lead) + len(text) - len(text.lstrip(" ")))
+    return textwrap.wrap(
+        lead + text, width, subsequent_indent=indent, break_on_hyphens=False, break_long_words=False
+    )

@@ -147,15 +147,8 @@ class Builder:
         else:
             self.say(role, text)
 
-    def add_all(self, pieces: list[Piece]) -> None:
-        """The messages of an agent's history. Each stays at its index."""
-        # Where tools are called, a user message is a person's, even after a block of code.
-        text_actions = not any("tool_calls" in piece.message for piece in pieces)
-        for piece in pieces:
-            self.add(piece.message, None, text_actions, 1 if piece.failed else None)
-
     def add_request(self, pieces: list[Piece], has_tools: bool) -> None:
-        """As `add_all`, where a user may be a person. A reply with a block of code is then a
+        """A request's messages. Since a user may be a person, a reply with a block of code is a
         command only if all replies so far have had one, or if an exit status answers it."""
         self._always_acts &= not has_tools
         for piece in pieces:

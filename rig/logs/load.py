@@ -19,6 +19,7 @@ from rig.logs.formats import Stored, all_formats
 from rig.logs.requests import NO_REPLY, log_of, untangled
 from rig.logs.threads import Prefixes
 from rig.logs.trace import Trace, Turn
+from rig.logs.zeros import fill_in_zeros
 from rig.record.reader import read_attempts, read_manifest
 from rig.record.schema import MANIFEST, Attempt
 from rig.record.trajectories import Trajectories
@@ -121,6 +122,7 @@ def load_recordings(
         reasons = reasons or [f"No file there ends in {', '.join(SUFFIXES)}."]
         raise BadInput("\n  ".join([f"found no recorded model call in {where}.", *reasons[:10]]))
     found.traces[-1].asides += homeless
+    fill_in_zeros(found.traces)
     found.gaps = +found.gaps
     return found
 

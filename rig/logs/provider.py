@@ -31,6 +31,8 @@ class _Followed:
     whole: Prompt = field(default_factory=Prompt)
     shown: Prompt = field(default_factory=Prompt)
     """Its latest prompt as it was logged, and as the policy had it."""
+    logged: int = 0
+    """The tokens of its latest prompt that has counts."""
     long: bool = False
     """Whether it last wrote to the cache for the longer lifetime."""
 
@@ -78,6 +80,7 @@ class OwnProvider:
             hit = min(hit, self._after_real_loss(usage))
         if kind == "agent" and usage:
             found = self._as_counted(usage, prompt, before, hit)
+            talk.logged = usage.prompt_tokens
         elif kind == "agent" and talk.counted and not turn.usage:
             found = Usage(0, 0, 0)
         else:
@@ -108,7 +111,11 @@ class OwnProvider:
         unsent = saved_up_to(opening + dropped) - saved_up_to(opening)
         tokens = max(1, prompt - (whole.tokens - shown.tokens - unsent))
         if cached > opening:
-            kept = cached - (saved_up_to(whole.tokens - (prompt - cached)) - unsent)
+            # A hit is rounded down to a step, and that of the edited prompt is rounded anew.
+            step = self._rules.step_tokens
+            same = max(cached, min(cached + step - 1, self._talk.logged))
+            kept = same - (saved_up_to(whole.tokens - (prompt - same)) - unsent)
+            kept -= kept % step if same > cached else 0
         else:
             kept = whole.place_in(shown, cached)
         if hit > opening:

@@ -1,15 +1,17 @@
 """A log of requests: as it stands, or untangled into conversations for a policy to be tried on."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from rig.core.errors import BadInput
-from rig.core.messages import MAIN, Aside, Message, Request
+from rig.core.messages import MAIN, Aside, Message, Request, rough_tokens
 from rig.logs.builder import Builder, seconds_between
 from rig.logs.threads import KnownKeys, Prefixes, Thread, Untangler
 from rig.logs.trace import Trace, Turn
+from rig.record.unedited import AS_IF_UNEDITED, Unedited
 from rig.wire.base import Piece
+from rig.wire.providers import rules_of
 
 OPENING_CHARS = 200
 NO_REPLY = "requests without their reply, which therefore is not cached"
@@ -40,18 +42,24 @@ def untangled(log: Trace) -> list[Trace]:
             f"{log.id} holds no text, so no policy can be tried on it. Leave out --policy."
         )
     untangler, key = Untangler(), KnownKeys()
+    edited = sum(bool(request.unedited) for request in log.requests)
     attempts: dict[str, list[tuple[Thread, Request]]] = {}
-    for logged in (request for request in log.requests if not request.by_policy):
-        request = logged
-        if unedited := logged.unedited:  # the usage is that of the edited prompt
-            request = replace(logged, messages=unedited.messages, tools=unedited.tools, usage=None)
+    unedited = defaultdict[Thread, Unedited](Unedited)
+    for sent in (request for request in log.requests if not request.by_policy):
+        own = sent.unedited or sent
+        request = replace(sent, messages=own.messages, tools=own.tools)
         thread = untangler.place(Prefixes(request.messages or [], request.tools, request.salt, key))
+        if sent.usage and edited:
+            received, size = (sum(map(rough_tokens, r.messages or ())) for r in (own, sent))
+            life_s = rules_of(sent.model, sent.options).expiry_s
+            usage = unedited[thread].of(sent.usage, received, size, sent.sent_s, life_s)
+            request = replace(request, usage=usage)
         thread.reply = request.reply
         attempts.setdefault(thread.attempt, []).append((thread, request))
     traces = [_attempt(calls) for calls in attempts.values()]
     for number, trace in enumerate(traces, 1):
         trace.id = trace.repo = f"{log.id}, conversation {number}"
-    traces[0].asides = log.asides
+    traces[0].asides, traces[0].gaps[AS_IF_UNEDITED] = log.asides, edited
     return traces
 
 

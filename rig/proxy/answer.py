@@ -7,7 +7,7 @@ import httpx
 from rig.core.errors import WRONG_SHAPE
 from rig.proxy.recorder import ProxyCall
 from rig.proxy.routes import Route
-from rig.wire.anthropic import DROPPED
+from rig.wire.anthropic import DROPPED, model_of, other_passes
 from rig.wire.stream import Stream
 
 MOST_BYTES = 64_000_000
@@ -42,7 +42,8 @@ class Answer:
                 stream.add(data.content + b"\n\n")
             whole = self._wire.assembled(stream.events) if self._streamed else data.json()
             call.usage, call.reply = self._wire.usage(whole), self._wire.reply(whole, None)
-            call.answer_id, call.model = whole.get("id"), call.model or whole.get("model")
+            call.answer_id, call.model = whole.get("id"), model_of(whole)
+            call.passes = other_passes(whole, None)
             changes = whole.get(DROPPED) or ()
             call.dropped = [each for each in changes if each["type"] == "thinking_dropped"]
             if whole.get("error"):

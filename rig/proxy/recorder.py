@@ -9,7 +9,7 @@ from typing import Any, Literal
 from rig.core.clock import now_s
 from rig.core.errors import WRONG_SHAPE
 from rig.core.ids import digest
-from rig.core.messages import NO_OPTIONS, Message, Options, Usage
+from rig.core.messages import NO_OPTIONS, Aside, Message, Options, Usage
 from rig.core.recent import Recent
 from rig.core.terminal import plain, say
 from rig.logs.threads import KEY_BYTES, Prefixes, Thread, Untangler, key_of
@@ -18,7 +18,7 @@ from rig.record.proxy_text import as_copies
 from rig.record.schema import Call, Line, RequestText, TrialCall, Unrecorded
 from rig.wire.base import Parsed
 from rig.wire.parts import Json
-from rig.wire.providers import UNNAMED
+from rig.wire.providers import UNNAMED, billed_model
 
 MOST_CONVERSATIONS = 1024
 MOST_KEYS = 200_000
@@ -51,7 +51,7 @@ class Prompt:
 class ProxyCall:
     """One call to the server, filled in as it goes."""
 
-    kind: Literal["agent", "policy"] = "agent"
+    kind: Literal["agent", "policy", "aside"] = "agent"
     sent: Prompt | None = None
     edited: bool = False
     start_s: float = field(default_factory=now_s)
@@ -67,6 +67,13 @@ class ProxyCall:
     error: str | None = None
     flags: list[str] = field(default_factory=list)
     trial: TrialCall | None = None
+    passes: list[Aside] = field(default_factory=list)
+    """Those through a model that the provider billed beside this call's own."""
+
+    @property
+    def asides(self) -> list["ProxyCall"]:
+        times: dict[str, Any] = {"start_s": self.start_s, "end_s": self.end_s}
+        return [ProxyCall("aside", usage=p.usage, model=p.model, **times) for p in self.passes]
 
 
 class Recorder:
@@ -120,10 +127,10 @@ class Recorder:
         thread.reply, thread.failed = last.reply, bool(last.error)
         for name in filter(None, [held, last.answer_id]):
             self._by_answer.put(str(name), thread)
-        model = plain(str(model or last.model or UNNAMED))[:200]
         for call in calls:
             thread.counts["calls"] += 1
-            line = RequestText(attempt_id=thread.attempt, call=thread.counts["calls"], model=model)
+            name = plain(billed_model(model, call.model or last.model) or UNNAMED)[:200]
+            line = RequestText(attempt_id=thread.attempt, call=thread.counts["calls"], model=name)
             line.flags, line.edited = list(map(plain, call.flags)), call.edited
             line.options = self.options(received) if received else NO_OPTIONS
             line.miss_reason = call.usage.miss_reason if call.usage else None

@@ -11,7 +11,7 @@ from starlette.types import Send
 
 from rig.core.clock import now_s
 from rig.core.errors import WRONG_SHAPE, RigError
-from rig.core.messages import Options
+from rig.core.messages import NO_OPTIONS, Options
 from rig.core.terminal import say
 from rig.proxy.answer import Answer
 from rig.proxy.binding import BETA, Binding, asks_to_drop
@@ -24,6 +24,7 @@ from rig.record.schema import EDIT_REFUSED, POLICY_BEHIND, POLICY_FAILED
 from rig.wire.anthropic import as_read
 from rig.wire.base import Parsed
 from rig.wire.parts import Json
+from rig.wire.providers import rules_of
 
 INVALID = (400, 422)  # the statuses of a request that is refused for what it says
 UNREADABLE = "a request was not a conversation in a known form, and passed unread and unedited"
@@ -75,8 +76,11 @@ class Relay:
             if not reads_first:  # what only the record needs waits until the client has its answer
                 self._read(route)
             self._conclude(route, editor, None if EDIT_REFUSED in self._flags else edited)
+            self._calls = [each for call in self._calls for each in (*call.asides, call)]
+            options = recorder.options(self._received) if self._received else NO_OPTIONS
+            expiry_s = rules_of(self._model, options).expiry_s
             for call in self._calls:
-                call.trial = trial.seen(family, self._received, call) if trial else None
+                call.trial = trial.seen(family, self._received, call, expiry_s) if trial else None
             recorder.record(arm, self._received, self._held, self._model, self._calls)
 
     def _read(self, route: Route) -> None:

@@ -1,8 +1,8 @@
 """Gives each conversation one of several policies by lot, and its sub-agents the same one."""
 
 import json
+import math
 import re
-from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
 from itertools import takewhile
@@ -19,7 +19,7 @@ from rig.record.schema import TrialCall
 OWN = ("x-claude-code-session-id", "thread-id", "session-id", "session_id", "x-session-affinity")
 PARENT = ("x-codex-parent-thread-id", "x-parent-session-id")
 IN_METADATA = re.compile(r"session\D{0,8}?([0-9a-f-]{36})")
-SHORTEST_BRIEF, MOST_BRIEFS = 30, 1024
+BRIEF_CHARS = range(200, 29, -1)  # of the end by which a text that was given to a tool is known
 
 
 class Trial:
@@ -28,8 +28,6 @@ class Trial:
     ) -> None:
         """`shadows` have the arms' policies, and can neither call the model nor write a file."""
         self._arms, self._shadows, self._memo, self._seed = arms, shadows, memo, seed
-        self._briefs = deque[tuple[str, str]](maxlen=MOST_BRIEFS)
-        """The texts that agents have lately given to a tool, each with the agent's family."""
 
     def family_of(self, headers: Mapping[str, str], prompt: Prompt | None) -> str:
         """A family is a conversation with its sub-agents. Without a name, its opening names it."""
@@ -44,7 +42,8 @@ class Trial:
             family = self._memo.get(f"family {digest(parent)}") or digest(parent)
         else:
             task = "".join(asked[-1:]).rstrip()
-            family = next((of for text, of in reversed(self._briefs) if task.endswith(text)), own)
+            briefs = (f"brief {digest(task[-length:])}" for length in BRIEF_CHARS)
+            family = next(filter(None, map(self._memo.get, briefs)), own)
         self._memo.put(f"family {own}", family)
         return str(family)
 
@@ -65,11 +64,16 @@ class Trial:
             if body is not prompt.parsed.body:
                 self._memo.put(f"acted {family}", True)
 
-    def seen(self, family: str, received: Prompt | None, call: ProxyCall) -> TrialCall:
+    def seen(
+        self, family: str, received: Prompt | None, call: ProxyCall, expiry_s: float
+    ) -> TrialCall:
         acts = bool(self._memo.get(f"acted {family}")) or call.edited or call.kind == "policy"
         line = TrialCall(family=family, acts=acts, flags=call.flags)
         if received and call.sent and call.kind == "agent":
+            for shadow in () if acts or call.error else self._shadows.values():
+                shadow.answered(received.prefixes, call.usage)
             history = received.prefixes.messages
+            line.expiry_s = expiry_s if expiry_s < math.inf else None
             line.received = sum(map(rough_tokens, history))
             line.sent = sum(map(rough_tokens, call.sent.prefixes.messages))
             earlier = {made for message in history for made in _tool_calls(message)}
@@ -81,12 +85,9 @@ class Trial:
     def _note_briefs(self, arguments: str, family: str) -> None:
         with suppress(*WRONG_SHAPE):
             for key, text in json.loads(arguments).items():
-                if (
-                    key != "command"
-                    and isinstance(text, str)
-                    and len(text.strip()) >= SHORTEST_BRIEF
-                ):
-                    self._briefs.append((text.strip()[-1000:], family))
+                end = text.strip()[-BRIEF_CHARS[0] :] if isinstance(text, str) else ""
+                if key != "command" and len(end) in BRIEF_CHARS:
+                    self._memo.put(f"brief {digest(end)}", family)
 
 
 def _tool_calls(message: Message) -> list[tuple[str, str]]:

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 from functools import cache
 from typing import Any
 
-from rig.wire.providers import own_name, rules_of
+from rig.wire.providers import FAST, own_name, rules_of
 
 KEYS = {
     "uncached": "input_mtok",
@@ -20,7 +20,7 @@ def list_prices(model: str, at_s: float) -> dict[str, Any] | None:
     """In dollars for a million tokens, as a price table has them."""
     if (entry := _entry(model)) is None:
         return None
-    context = {"speed": "fast"} if model.endswith("(fast)") else None
+    context = {"speed": "fast"} if model.endswith(FAST) else None
     listed = entry.get_prices(datetime.fromtimestamp(at_s, UTC), context)
     prices = {
         ours: price for ours, key in KEYS.items() if (price := getattr(listed, key)) is not None
@@ -47,8 +47,8 @@ def _for_prompts_above(price: Any, tokens: int) -> float:
 
 @cache
 def _entry(model: str) -> Any:
-    """A name with a slash, or that of open weights, may be served by anyone at any price."""
-    if not (name := own_name(model)) and ("/" in model or "oss" in model):
+    """A name with a slash or Ollama's tag, or of open weights, may be served at any price."""
+    if not (name := own_name(model)) and any(sign in model for sign in ("/", ":", "oss")):
         return None
     from genai_prices.data_snapshot import get_snapshot
 

@@ -61,6 +61,7 @@ def proxied_record(folder: Path, manifest: Manifest) -> Record:
     for attempt_id, mine in places.items():
         calls = [every[i] for i in mine]
         first, seen = calls[0], [lines[str(call.attempt_id), call.call] for call in calls]
+        asked = [line for call, line in zip(calls, seen, strict=True) if call.kind != "aside"]
         energy_j = None if math.isnan(total := float(joules[mine].sum())) else total
         idle_w = blocks[str(first.block)].idle_w
         attempts.append(
@@ -75,14 +76,14 @@ def proxied_record(folder: Path, manifest: Manifest) -> Record:
                 valid=not left_out[mine[0]],
                 invalid_reason=left_out[mine[0]],
                 flags=sorted({flag for line in seen for flag in line.flags}),
-                calls=len(calls),
+                calls=len(asked),
                 changed_prompts=sum(line.edited for line in seen),
                 start_s=min(call.start_s or 0 for call in calls),
                 end_s=max(call.end_s or 0 for call in calls),
                 tool_s=None,
                 energy_j=energy_j,
                 net_energy_j=energy_j and idle_w and energy_j - idle_w * float(busy_s[mine].sum()),
-                trajectory=RequestText.file if all(line.sent for line in seen) else None,
+                trajectory=RequestText.file if all(line.sent for line in asked) else None,
             )
         )
     starts = list(read_lines(folder, Start))

@@ -105,7 +105,8 @@ class Requests:
                 request = self._request(line, call, sent, received)
                 self._by_attempt[line.attempt_id].append((call, request))
             else:
-                self.without_text += 1
+                self.without_text += call.kind != "aside"
+                self._by_attempt[line.attempt_id] += [(call, Request())] * (call.kind == "aside")
                 if usage := usage_of(call):
                     self.asides.append(Aside(usage, line.model, call.start_s))
 
@@ -132,7 +133,7 @@ class Requests:
         )
 
     def __iter__(self) -> Iterator[Request]:
-        return (request for calls in self._by_attempt.values() for _, request in calls)
+        return (r for calls in self._by_attempt.values() for _, r in calls if r.messages)
 
     def trajectory(self, attempt_id: str) -> dict[str, Any]:
         """Of the calls that are in the attempt's totals."""

@@ -314,6 +314,8 @@ class TrialCall(Line):
     received: int = 0
     sent: int = 0
     """The rough tokens of the agent's request, and of that which was sent on."""
+    expiry_s: float | None = None
+    """The lifetime of its cache, where that has one."""
     repeats: int = 0
     """The reply's tool calls that the agent had made before."""
     flags: list[str] = []

@@ -1,8 +1,8 @@
 """The report on one screen: the answer, one table, what would change it, and the next command."""
 
-import textwrap
-from typing import Any
+from functools import partial
 
+from rig.core import terminal
 from rig.core.grammar import counted
 from rig.report.caveats import MATTER
 from rig.report.sentences import about_elsewhere, about_progress
@@ -11,22 +11,19 @@ from rig.report.trial import trial_rows
 from rig.results.document import Arm, Point, Summary, difference
 from rig.results.figures import EXPECTED, UNKNOWN, Compared, Key, figure
 
-MOST_LINES, WIDTH = 25, 100
+MOST_LINES = 25
 MOST_ARMS, WIDEST_NAME = 8, 44
 Rows = list[list[str]]
 
 
-def brief(summary: Summary, width: int = WIDTH) -> list[str]:
-    def wrapped(text: str, lead: str = "") -> list[str]:
-        options: dict[str, Any] = {"break_on_hyphens": False, "break_long_words": False}
-        return textwrap.wrap(lead + text, width, subsequent_indent=" " * len(lead), **options)
-
+def brief(summary: Summary, width: int = terminal.WIDTH) -> list[str]:
+    wrapped = partial(terminal.wrapped, width=width)
     found, (rows, caption) = summary["recommendation"], _table(summary)
     top = [*wrapped(found["answer"]), "", *_aligned(rows, width), *wrapped(caption), ""]
     end = wrapped(about_elsewhere(summary["estimate"])) if summary["estimate"] else []
     end += [f"Next: {found['next']}"] * bool(found["next"])
     points = [f"Warning: {text}" for text in summary["warnings"]] + list(about_progress(summary))
-    if invalid := summary["invalid"]:
+    if (invalid := summary["invalid"]) and not summary["proxied"]:  # a proxy warns of its own
         reason = str(invalid[0]["reason"]).partition("\n")[0][:120]
         points.append(f"{counted(len(invalid), 'attempts are')} invalid, and not counted: {reason}")
     notes = [note for note in summary["notes"] if any(words in note for words in MATTER)]
@@ -61,8 +58,10 @@ def _table(summary: Summary) -> tuple[Rows, str]:
         ]
         return rows, f"The change in expected {figure(by).name} against {base}.{rest}"
     # Logs are one person's real work, so their sum means something. Tasks are a sample.
-    times = arms[0]["attempts"] if summary["recordings"] or summary["proxied"] else 1
-    times = times if len({arm["attempts"] for arm in arms}) == 1 else 1
+    whole = (summary["recordings"] or summary["proxied"]) and len(
+        {a["attempts"] for a in arms}
+    ) == 1
+    times = arms[0]["attempts"] if whole else 1
     columns = {_heading(summary, by): [_amount(summary, arm, by, times) for arm in shown]}
     if summary["contrasts"]:
         columns["Change"] = [_change(summary, arm["name"], by) for arm in shown]
@@ -81,15 +80,13 @@ def _table(summary: Summary) -> tuple[Rows, str]:
     for key in beside:
         if key != by and any(arm[key] is not None for arm in shown):
             columns[_heading(summary, key)] = [_amount(summary, arm, key, times) for arm in shown]
-    ran = " (as it ran)" * summary["own_provider"]
+    ran = " (as it ran)" * summary["as_it_ran"]
     names = [arm["name"] + ran * (arm["policy"] == "eager") for arm in shown]
     rows = [
         list(row)
         for row in zip(["Arm", *names], *([k, *v] for k, v in columns.items()), strict=True)
     ]
-    caption = (
-        f"Totals of {counted(times, 'conversations')}." if times > 1 else "Means for an attempt."
-    )
+    caption = f"Totals of {counted(times, 'conversations')}." if whole else "Means for an attempt."
     caption += " Expected adds what a live agent would redo." * expects
     return rows, caption + rest
 

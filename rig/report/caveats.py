@@ -14,9 +14,10 @@ from rig.report.doubts import (
     energy_meters,
     idle_drift,
     missed_hits,
-    slowed_machine,
+    withheld_times,
 )
 from rig.results.document import Caveats
+from rig.results.quality import gate_of
 from rig.results.rows import Row
 from rig.settings.policy_text import links
 from rig.settings.study import Load
@@ -37,13 +38,14 @@ SOURCES = {
     ),
 }
 OWN_PROVIDER = (
-    "The unedited history is your agent as it ran, with the provider's own counts. A policy's "
+    "The figures of the unedited history come from the provider's own counts. A policy's "
     "figures are those counts plus a predicted difference. The turns are held fixed, so they "
     "cannot show what the agent would do differently."
 )
 MATTER: tuple[str, ...] = (
     "so tokens are those of",
     "The logs lack the hits",
+    "The gate rests on only",
     "binds its thinking",
     "are estimated",
 )
@@ -92,7 +94,7 @@ def caveats(
         warnings.append("The folders were measured on different hardware, which the means mix.")
     every = [row for rows in arms.values() for row in rows]
     warnings += [text for name, rows in arms.items() for text in missed_hits(name, rows, record)]
-    warnings += [*slowed_machine(every), *energy_meters(every), *idle_drift(record)]
+    warnings += [*withheld_times(every), *energy_meters(every), *idle_drift(record)]
     if record.waits:
         seconds = sum(wait.seconds for wait in record.waits)
         notes.append(
@@ -124,6 +126,12 @@ def _about_halves(
 ) -> Iterator[str]:
     rows = [row for each in arms.values() for row in each]
     calls = [call for row in rows for call in record.calls.get(row["attempt_id"], ())]
+    tasks = {row["task"] for row in rows}
+    if (judged := len(tasks & set(gate_of(record).order or ()))) < len(tasks):
+        yield (
+            f"The gate rests on only {judged:,} of the {len(tasks):,} tasks so far: in the seeded "
+            "order, the next one has begun and not ended."
+        )
     if not any(row["start_s"] for row in rows):
         yield "Seconds and joules will rest on replays, and no attempt has been replayed yet."
         return

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rig.core.grammar import counted
+from rig.core.terminal import wrapped
 
 LIST_PRICES = (
     "Dollars are the list prices of each call's model on its date, from genai-prices, for tokens "
@@ -29,16 +30,24 @@ def about_frozen(spikes: list[Json]) -> list[str]:
     return [warning] * bool(frozen)
 
 
-def explanation_text(document: Json, top: int) -> Iterator[str]:
-    billed = document["billed"]
+def explanation_text(document: Json, top: int | None) -> str:
+    """Without `top`, a bill's explanation shows only as much as fits a screen."""
+    lines = "\n".join(_lines(document, top)).split("\n")
+    return "\n".join(each for line in lines for each in wrapped(line) or [""])
+
+
+def _lines(document: Json, top: int | None) -> Iterator[str]:
+    billed, as_billed = document["billed"], document["source"] == "billed"
+    conversations, breaks = (top, top) if top is not None else (3, 1 if as_billed else 5)
     if billed["calls"]:
-        yield from _about_bill(billed, top)
+        yield from _about_bill(billed, conversations)
     for arm in document["arms"]:
-        if document["source"] != "billed":
+        if not as_billed:
             yield from _split(arm, document["source"])
         elif arm["breaks"]:
-            yield "The largest losses:"
-        yield from _breaks(arm, top, billed["currency"])
+            yield "The calls that lost most:"
+        yield from _breaks(arm, breaks, billed["currency"])
+        yield from [""] * (not as_billed)
     yield from (f"Warning: {warning}" for warning in document["warnings"])
     yield from (f"Note: {note}" for note in document["notes"])
 
@@ -68,11 +77,11 @@ def _about_bill(billed: Json, top: int) -> Iterator[str]:
         unit = " in the price table's units" * (currency is None)
         yield f"Your agent as it ran cost {money(cost, currency)}{unit}{scope}: {ran}."
     if not billed["causes"]:
-        yield "It lost no cache hits.\n"
+        yield "It lost no cache hits."
     elif cost:
-        yield f"Lost cache hits caused {money(lost, currency)} of that, or {lost / cost:.0%}:\n"
+        yield f"Lost cache hits caused {money(lost, currency)} of that, or {lost / cost:.0%}:"
     else:
-        yield f"It paid again for {billed['lost_tokens']:,} tokens whose hits were lost:\n"
+        yield f"It paid again for {billed['lost_tokens']:,} tokens whose hits were lost:"
     for each in billed["causes"]:
         amount = "" if each["cost"] is None else money(each["cost"], currency)
         size = f"{each['tokens']:,} tokens in {counted(each['calls'], 'calls')}"
@@ -90,7 +99,7 @@ def _about_bill(billed: Json, top: int) -> Iterator[str]:
                 amount = " of ".join(money(each[key], currency) for key in ("lost_cost", "cost"))
             where = "  ".join(filter(None, [each["date"], each["project"], each["name"]]))
             yield f"  {amount:>20}  {where}"
-    yield from [""] * bool(billed["causes"] or billed["remedies"])
+    yield ""
 
 
 def _remedy(found: Json) -> str:
@@ -121,7 +130,7 @@ def _breaks(arm: Json, top: int, currency: str | None) -> Iterator[str]:
             f"{found['tokens']:,} tokens{cost}"
         )
         for label, key in (("after", "before"), ("was", "was"), ("now", "after")):
-            if found[key] is not None:
+            if found[key] or (found[key] == "" and key != "before"):
                 yield f"    {label:>5} {found[key]!r}"
     yield from _rest(arm["breaks"], top, "breaks")
     for fact in arm["lost_facts"][:top]:
@@ -130,7 +139,6 @@ def _breaks(arm: Json, top: int, currency: str | None) -> Iterator[str]:
             f"and used at call {fact['used']}"
         )
     yield from _rest(arm["lost_facts"], top, "lost facts")
-    yield ""
 
 
 def _rest(items: list[Any], top: int, what: str) -> Iterator[str]:

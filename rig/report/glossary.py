@@ -38,9 +38,9 @@ def title(summary: Summary) -> str:
     return f"{named} against {summary['baseline']}, on {model}"
 
 
-def describe_policy(text: str, own_provider: bool = False) -> str:
+def describe_policy(text: str, as_it_ran: bool = False) -> str:
     """A built-in policy's own first line, with the values of its settings filled in."""
-    if own_provider and text == "eager":
+    if as_it_ran and text == "eager":
         return "This is your agent as it ran."
     return " Then: ".join(map(_describe_link, links(text)))
 

@@ -39,7 +39,7 @@ def page(summary: Summary, clean: Clean) -> str:
         terms=TERMS,
         labels=LABELS,
         policies={
-            arm.name: describe_policy(arm.policy, summary["own_provider"])
+            arm.name: describe_policy(arm.policy, summary["as_it_ran"])
             for arm in record.manifest.arms
         },
         load=next((row["load"] for row in rows if load_of(row) == record.manifest.loads[0]), None),

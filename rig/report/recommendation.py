@@ -70,7 +70,11 @@ def recommend(summary: Summary, record: Record, loads: Mapping[Load, Rows]) -> R
     found: dict[str, Any] = {"tied": contest.tied}
     if saving:
         found |= {"saving": saving.share, "saving_ci": saving.bounds, "saving_range": saving.range}
-    if winner and saving:
+    if winner and 2 * wins[winner] <= len(every):
+        advice, worth = "keep", _over_sweep(summary, every, winner)
+        answer, winner = f"Keep {base}, unless your load suits {winner}: {worth}", None
+        found = {}
+    elif winner and saving:
         arm = contest.arms[winner]
         tried = winner in record.manifest.live_calls and saving.range[0] > 0
         proven = contest.live or tried or arm["hides"] is False

@@ -6,6 +6,7 @@ from rig.core.errors import BadInput, unknown
 from rig.record.prices import Prices, load_prices
 from rig.record.profile import Profile
 from rig.record.reader import Record
+from rig.record.unedited import AS_IF_UNEDITED
 from rig.report.caveats import about_estimate, caveats
 from rig.report.findings import about_marks, about_models
 from rig.report.recommendation import advice_of, cheapest_settings, recommend
@@ -79,6 +80,7 @@ def summarize(
         found["notes"] += about_marks(arm)
     for each in contrasts:
         each["facts_kept"] = next(a["facts_kept"] for a in described if a["name"] == each["name"])
+    logs = manifest.setup.details.get("recordings") if manifest.setup else None
     summary: Summary = {
         "recommendation": advice_of(None, ranked_by, None, []),
         "study": manifest.name,
@@ -87,6 +89,7 @@ def summarize(
         "engine": manifest.setup.conditions["engine"] if manifest.setup else None,
         "source": manifest.source,
         "own_provider": manifest.own_provider,
+        "as_it_ran": manifest.own_provider and AS_IF_UNEDITED not in (logs or {}).get("gaps", ()),
         "proxied": manifest.proxied,
         "fingerprint": manifest.fingerprint,
         "prices": prices.model_dump() if prices else None,
@@ -99,7 +102,7 @@ def summarize(
             for key in FIGURES
             for each in [figure(key, prices.model_dump() if prices else None)]
         },
-        "recordings": manifest.setup.details.get("recordings") if manifest.setup else None,
+        "recordings": logs,
         "baseline": baseline,
         "arms": described,
         "contrasts": contrasts,
@@ -129,6 +132,7 @@ def summarize(
         ],
         **found,
     }
+    summary["planned_attempts"] -= sum(len(manifest.tasks) - len(arms[name]) for name in dropped)
     if contrasts and all(each["decision"] for each in contrasts):
         summary["planned_attempts"] = summary["valid_attempts"]
     if manifest.is_trial:

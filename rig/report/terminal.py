@@ -6,8 +6,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from rig.core.terminal import plain, plain_console
-from rig.report.brief import WIDTH, brief
+from rig.core.terminal import WIDTH, plain, plain_console
+from rig.report.brief import brief
 from rig.report.findings import about_sweep
 from rig.report.glossary import TERMS, describe_policy, title
 from rig.report.sentences import about_caching, about_elsewhere, about_the_run, costs, sentence
@@ -49,7 +49,7 @@ def print_report(summary: Summary, details: bool = True) -> None:
             answer["arm"],
             summary["baseline"],
         ):
-            say(f"  {arm['name']}: {describe_policy(arm['policy'], summary['own_provider'])}")
+            say(f"  {arm['name']}: {describe_policy(arm['policy'], summary['as_it_ran'])}")
     if summary["trial"]:
         print_table(console, trial_rows(summary["trial"]), words="Arm")
     if "ranking" in found:

@@ -10,7 +10,7 @@ from rig.results.trial import FEWEST
 
 AT_ANY_TIME = "This is measured on your live agent, and the interval holds however often you look."
 AT_USUAL_PRICES = (
-    " The model has no known price, so a cached token counts 0.1 and an output token 5."
+    " Not every call has a known price, so a cached token counts 0.1 and an output token 5."
 )
 
 
@@ -38,8 +38,8 @@ def recommend_from(trial: dict[str, Any], summary: Summary) -> Recommendation:
         need = f"about {counted(more, 'more conversations')} would" if more else "no number may"
         advice, answer = "trial", f"Not settled: so far {name} {amount}, and {need} settle it."
     doubts = [
-        f"On the same turns it saves {best['saving_on_same_turns']:.1%}, and it changes the calls "
-        f"by {_span(best, 'more_calls')}.",
+        f"It changes the bill of the same turns by {-best['saving_on_same_turns']:+z.1%}, and the "
+        f"number of calls by {_span(best, 'more_calls')}.",
         f"It repeated {best['repeated_share']:.1%} of its tool calls against "
         f"{base['repeated_share']:.1%}, with {counted(best['errors'], 'errors')} against "
         f"{base['errors']}. Nothing was graded.",

@@ -188,6 +188,8 @@ class Summary(Point, Caveats):
     engine: str | None
     source: Source
     own_provider: bool
+    as_it_ran: bool
+    """Whether the unedited history's figures are the provider's counts, and no estimate."""
     """Whether the unedited history has the counts of the logs' own provider."""
     proxied: bool
     fingerprint: str

@@ -22,6 +22,7 @@ NONCE = "system prompt changed at every call, as by a nonce"
 HEADER = "system prompt changed in Claude Code's billing header"
 COMPACTION = "the agent's own compaction"
 BREAKPOINT = "a cache breakpoint that is missing, or was not moved"
+LOOK_BACK = "more tool calls in one turn than the cache looks back over"
 PROVIDER = "the provider alone, as far as the log shows"
 REASONS = {"model_changed": MODEL, "system_changed": SYSTEM, "tools_changed": TOOLS}
 SHRUNK = 0.8  # dropped thinking alone seldom shortens a prompt to less than this
@@ -37,6 +38,9 @@ class Billed:
     miss_reason: str | None = None
     before: "Billed | None" = None
     """The call that it goes on from."""
+    rewound_to: int | None = None
+    """If that call was taken back, the prompt tokens of the one before it."""
+    new_results: int = 0
     change: Change | None = None
     after_summary: bool = False
     salt: str | None = None
@@ -55,6 +59,11 @@ class Billed:
     @property
     def cached(self) -> int:
         return self.call.cached_tokens or 0
+
+    @property
+    def earlier(self) -> int:
+        """The prompt tokens that it goes on from."""
+        return self.rewound_to or (self.before or self).prompt
 
     @property
     def rules(self) -> Rules:
@@ -92,11 +101,11 @@ def judge(calls: Sequence[Billed], prices: Prices | None, usual: str | None) -> 
         each.long = is_long(usage, call.model, each.options, bool(before and before.long))
         if prices and (table := prices.of(call.model, usual, call.logged_s)):
             each.rates, each.cost = table.at(each.prompt), prices.bill([call], usual)["cost"]
-        if call.kind != "agent":
+        if call.kind == "policy" or (call.kind == "aside" and not before):
             each.cause = POLICY_CALL if call.kind == "policy" else ASIDE
             each.lost = each.prompt - each.cached
         elif before or each.after_summary:
-            sent = min(before.prompt, each.prompt) if before else each.prompt
+            sent = min(each.earlier, each.prompt)
             if each.change:
                 sent = min(sent, round(each.change.old_share * each.prompt))
             each.lost, rules = max(0, sent - each.cached), each.rules
@@ -129,13 +138,16 @@ def _cause(each: Billed, header_counts: bool) -> str:
         return NONCE
     if change and change.cause != EDITED:
         return change.cause
-    if each.prompt < SHRUNK * before.prompt:
+    expired = each.pause_s > before.sure_life_s
+    if each.prompt < SHRUNK * each.earlier and (change or not expired):
         return COMPACTION
     if change or each.miss_reason == "messages_changed":
         return EDITED
     written = before.call.written_tokens if each.rules.breakpoints else None
     if written is not None and each.cached >= before.cached + written - each.rules.slack:
         return BREAKPOINT
-    if each.pause_s > before.sure_life_s:
+    if expired:
         return PAUSE
-    return EDITED if each.prompt < before.prompt else PROVIDER
+    if each.rules.breakpoints and 2 * each.new_results > each.rules.look_back:  # each has its call
+        return LOOK_BACK
+    return EDITED if each.prompt < each.earlier else PROVIDER

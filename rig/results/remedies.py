@@ -6,7 +6,7 @@ Each gives a saving for `per_tokens` tokens, which is below zero where it would 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from rig.results.losses import PAUSE, Billed
+from rig.results.losses import ASIDE, PAUSE, POLICY_CALL, Billed
 from rig.wire.providers import rules_of
 
 PING_AT = 0.9  # of the lifetime
@@ -16,7 +16,7 @@ SUMMARY_TOKENS = 4000
 
 def remedies(calls: Sequence[Billed], per_tokens: int) -> list[dict[str, Any]]:
     """The best comes first. Those that do not apply to these providers are left out."""
-    priced = [each for each in calls if each.rates and each.call.kind == "agent"]
+    priced = [each for each in calls if each.rates and each.cause not in (ASIDE, POLICY_CALL)]
     found = [*_other_lifetime(priced), *_keep_alive(priced), *_compact(priced)]
     found = [each | {"saving": each["saving"] / per_tokens} for each in found]
     return sorted(found, key=lambda each: -each["saving"])
@@ -74,6 +74,5 @@ def _compact(calls: Sequence[Billed]) -> Iterator[dict[str, Any]]:
             spared = max(0, each.lost - max(0, first[each] - each.cached) - SUMMARY_TOKENS)
             summary = (each.lost + each.cached) * rates.cache_read + SUMMARY_TOKENS * rates.output
             savings.append(spared * (each.premium + rates.cache_read) - summary)
-    if savings:
-        paying = [saving for saving in savings if saving > 0]
+    if paying := [saving for saving in savings if saving > 0]:
         yield {"remedy": "compact", "saving": sum(paying), "pauses": len(paying)}

@@ -8,6 +8,7 @@ that of those unedited turns to the baseline's, which shows any extra calls.
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,14 +16,15 @@ import numpy as np
 
 from rig.core.arrays import Floats
 from rig.record.prices import Prices
+from rig.record.proxy_text import usage_of
 from rig.record.reader import Record
 from rig.record.schema import EDIT_REFUSED, POLICY_FAILED, Call, TrialCall
+from rig.record.unedited import Unedited
 from rig.results.intervals import student_t
 
 ERROR_RATE = 0.05
 FEWEST = 5  # conversations of each arm
 TIGHTEST_AT = 200  # conversations of both
-DENSEST = 1.5  # real tokens for a rough one. The rest of a prompt is tools and framing
 NEWTON_STEPS = 6
 MOST_FORESEEN = 100_000
 
@@ -45,7 +47,7 @@ class Family:
 
 def families(record: Record, prices: Prices, model: str | None) -> list[Family]:
     found: dict[str, Family] = {}
-    lines: dict[tuple[str | None, str], list[tuple[Call, TrialCall]]] = defaultdict(list)
+    lines: list[tuple[Call, TrialCall]] = []
     valid = {attempt.attempt_id for attempt in record.attempts if attempt.valid}
     for attempt_id, calls in record.calls.items():
         for call in calls:
@@ -53,12 +55,11 @@ def families(record: Record, prices: Prices, model: str | None) -> list[Family]:
                 family = found.setdefault(seen.family, Family(str(call.arm)))
                 family.errors += bool(call.error or {EDIT_REFUSED, POLICY_FAILED} & {*seen.flags})
                 if attempt_id in valid:
-                    lines[attempt_id, call.conversation].append((call, seen))
-    every = (each for calls in lines.values() for each in _as_unedited(calls))
-    for call, seen, unedited in sorted(every, key=lambda each: each[0].start_s or 0):
+                    lines.append((call, seen))
+    for call, seen, unedited in _as_unedited(sorted(lines, key=lambda each: each[0].start_s or 0)):
         family = found[seen.family]
         family.cost += (cost := prices.bill([call], model)["cost"])
-        family.unedited += prices.bill([unedited], model)["cost"] if call.kind == "agent" else 0
+        family.unedited += prices.bill([unedited], model)["cost"] if call.kind != "policy" else 0
         family.acted |= seen.acts
         family.before += 0 if family.acted else cost
         family.calls += call.kind == "agent"
@@ -68,25 +69,19 @@ def families(record: Record, prices: Prices, model: str | None) -> list[Family]:
 
 
 def _as_unedited(calls: list[tuple[Call, TrialCall]]) -> Iterator[tuple[Call, TrialCall, Call]]:
-    """A call with a new edit would have hit the whole prompt before. Any other keeps its luck."""
-    last_prompt, last_cut, last_removed = 0, 0, 0
+    threads = defaultdict[object, dict[object, Unedited]](dict)
     for call, seen in calls:
-        if call.kind != "agent" or not call.prompt_tokens:
+        if call.kind != "agent" or not (usage := usage_of(call)):
             yield call, seen, call
             continue
-        prompt, cached, cut = call.prompt_tokens, call.cached_tokens or 0, seen.received - seen.sent
-        removed = last_removed + round((cut - last_cut) * min(prompt / (seen.sent or 1), DENSEST))
-        whole = max(1, prompt + removed)
-        if cut != last_cut:
-            cached = max(cached, last_prompt)
-        elif 2 * cached > prompt:
-            cached += removed
-        counts = {"prompt_tokens": whole, "cached_tokens": (cached := max(0, min(cached, whole)))}
-        if call.written_tokens and (cut or last_cut):
-            counts["written_tokens"] = whole - cached
-            counts["long_written_tokens"] = (whole - cached) * bool(call.long_written_tokens)
-        yield call, seen, call.model_copy(update=counts)
-        last_prompt, last_cut, last_removed = whole, cut, removed
+        known, name = threads[seen.family, call.model], (call.attempt_id, call.conversation)
+        if name not in known:  # after a restart or a rewind, it goes on from one of its family
+            edited = seen.sent != seen.received
+            earlier = (each for each in known.values() if edited and each.received <= seen.received)
+            known[name] = copy(max(earlier, key=lambda each: each.received, default=Unedited()))
+        life_s = seen.expiry_s or math.inf
+        usage = known[name].of(usage, seen.received, seen.sent, call.start_s, life_s)
+        yield call, seen, call.model_copy(update=usage.counts)
 
 
 def radius(count: float, error_rate: float) -> float:

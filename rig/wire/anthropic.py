@@ -22,6 +22,7 @@ from rig.wire.parts import (
     with_marks,
     with_text,
 )
+from rig.wire.providers import FAST
 
 THOUGHTS = ("thinking", "redacted_thinking")
 DROPPED = "input_transformations"
@@ -165,11 +166,8 @@ class Anthropic(Wire):
         return read_reply(blocks_of(response["content"]), gaps) if "content" in response else None
 
     def usage(self, response: Json) -> Usage | None:
-        usage = response.get("usage") or {}
-        # A compaction on the server is paid for too, and is counted only among the iterations.
-        parts = [usage, *(i for i in usage.get("iterations") or () if i["type"] == "compaction")]
         reason = (response.get("diagnostics") or {}).get("cache_miss_reason") or {}
-        return _summed(parts, reason.get("type"))
+        return _usage(_passes(response)[0], reason.get("type"))
 
     def options(self, body: Json, pieces: list[Piece]) -> Options:
         effort = [body.get("thinking"), (body.get("output_config") or {}).get("effort")]
@@ -217,34 +215,41 @@ class Anthropic(Wire):
         return str(earlier) if earlier else None
 
 
-def _summed(parts: list[Json], miss_reason: str | None = None) -> Usage | None:
-    def total(name: str, within: Iterable[Json] = parts) -> int | None:
-        known = [n for part in within if (n := count(part, name)) is not None]
-        return sum(known) if known else None
+def _passes(response: Json) -> list[Json]:
+    """The counts of each pass through a model, with the one that read the request first.
 
-    if (fresh := total("input_tokens")) is None:
+    A response's totals add up its own model's passes, and leave out a compaction and an advisor.
+    """
+    total = response.get("usage") or {}
+    passes = total.get("iterations") or ()
+    own = [each for each in passes if each.get("type") == "message"]
+    others = [each for each in passes if each.get("type") in ("compaction", "advisor_message")]
+    return (own if own[1:] else [total]) + others
+
+
+def _usage(part: Json, miss_reason: str | None = None) -> Usage | None:
+    if (fresh := count(part, "input_tokens")) is None:
         return None
-    read, written = total("cache_read_input_tokens"), total("cache_creation_input_tokens")
-    long = total("ephemeral_1h_input_tokens", [part.get("cache_creation") or {} for part in parts])
+    read, written = (count(part, f"cache_{how}_input_tokens") for how in ("read", "creation"))
+    long = count(part.get("cache_creation") or {}, "ephemeral_1h_input_tokens")
     prompt = fresh + (written or 0) + (read or 0)
     long = long and min(long, written or 0)
-    return Usage(prompt, read, total("output_tokens"), written, long, miss_reason)
+    return Usage(prompt, read, count(part, "output_tokens"), written, long, miss_reason)
 
 
 def model_of(response: Json) -> str | None:
     """A fast model has its own prices and its own cache, and so counts as another."""
     fast = (response.get("usage") or {}).get("speed") == "fast"
-    return response.get("model") and f"{response['model']}{' (fast)' * fast}"
+    return f"{response['model']}{FAST * fast}" if response.get("model") else None
 
 
-def advisors(response: Json, at_s: float | None) -> list[Aside]:
-    """The calls of other models that a reply consulted. Its own counts leave them out."""
-    parts = enumerate((response.get("usage") or {}).get("iterations") or ())
+def other_passes(response: Json, at_s: float | None) -> list[Aside]:
+    """Each has a prompt of its own, so each is priced as a call."""
     name = response.get("id")
     return [
-        Aside(usage, part.get("model"), at_s, name and f"{name}, advisor {number}")
-        for number, part in parts
-        if part["type"] == "advisor_message" and (usage := _summed([part]))
+        Aside(usage, part.get("model") or model_of(response), at_s, name and f"{name}, pass {n}")
+        for n, part in enumerate(_passes(response))
+        if n and (usage := _usage(part))
     ]
 
 

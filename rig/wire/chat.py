@@ -57,7 +57,12 @@ def openai_usage(usage: Any) -> Usage | None:
     written = count(details, "cache_creation_tokens") if written is None else written
     lifetimes = details.get("cache_creation_token_details") or usage.get("cache_creation") or {}
     long = min(count(lifetimes, "ephemeral_1h_input_tokens") or 0, written or 0)
-    return Usage(prompt, cached, count(usage, "completion_tokens"), written, long or None)
+    output, cache = count(usage, "completion_tokens"), (cached or 0, written or 0)
+    # xAI and Gemini count reasoning only in the total. Some gateways do so with the cache's tokens.
+    apart = (count(usage, "total_tokens") or 0) - prompt - (output or 0)
+    if output is not None and apart > 0 and apart not in (*cache, sum(cache)):
+        output += apart
+    return Usage(prompt, cached, output, written, long or None)
 
 
 class Chat(Wire):

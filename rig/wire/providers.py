@@ -8,7 +8,8 @@ from functools import cache
 
 from rig.core.messages import NO_OPTIONS, Options, Usage
 
-UNNAMED = "an unnamed model"
+UNNAMED, FAST = "an unnamed model", " (fast)"
+RELEASE_DATE = re.compile(r"-(20\d\d-?\d\d-?\d\d|latest)$")
 # A provider's own name for its model, within one such as us.anthropic.claude-sonnet-4-5-v1:0.
 # Open weights, such as gpt-oss or deepseek-ai/DeepSeek-V3, are served by anyone.
 OWN_NAME = re.compile(
@@ -75,6 +76,13 @@ def own_name(model: str | None) -> str | None:
     """None unless the name shows a provider whose rules are known."""
     found = OWN_NAME.search((model or "").lower())
     return found[1] if found else None
+
+
+def billed_model(asked: str | None, answered: str | None) -> str | None:
+    """The request's name, unless a gateway or a faster mode has answered as another model."""
+    ours, theirs = (RELEASE_DATE.sub("", own_name(name) or "") for name in (asked, answered))
+    other = theirs and (ours != theirs or str(answered).endswith(FAST))
+    return answered if other or not asked else asked
 
 
 @cache

@@ -7,23 +7,11 @@ from contextlib import closing
 
 import pytest
 from helpers import SHARED
+from log_files import read, write
 
 from rig.core.messages import Usage
-from rig.logs.load import load_recordings
 
 START_S = 1_800_000_000
-
-
-def write(path, *values):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("".join(json.dumps(value) + "\n" for value in values))
-    return path
-
-
-def read(path):
-    found = load_recordings([path], 10**6, estimate_prefix=False)
-    assert found.problems == []
-    return found
 
 
 @pytest.fixture

@@ -5,30 +5,18 @@ import sqlite3
 from contextlib import closing
 
 import pytest
+from log_files import read, write
 
 from rig.core.errors import BadInput
 from rig.core.messages import Usage
-from rig.logs.load import RESTARTED, load_recordings
+from rig.logs.load import RESTARTED
 
 START_S = 1_800_000_000
 REWOUND = "messages that were rewound, left out"
 
 
-def write(path, *values):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("".join(json.dumps(value) + "\n" for value in values))
-    return path
-
-
-def read(path):
-    found = load_recordings([path], 10**6, estimate_prefix=False)
-    assert found.problems == []
-    return found
-
-
 @pytest.fixture
 def load(tmp_path):
-    """Reads a file with these lines."""
     return lambda *values: read(write(tmp_path / "log.jsonl", *values))
 
 

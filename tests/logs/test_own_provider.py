@@ -198,3 +198,16 @@ def test_a_prediction_is_near_what_a_stand_in_provider_charges_through_the_proxy
         case, trace.messages, ["thrifty", "summary:trigger=9000"]
     ).values():
         assert predicted == pytest.approx(charged, abs=0.03)
+
+
+def test_an_edited_prompts_hit_is_rounded_to_the_providers_step_anew(tmp_path):
+    lines = claude_log(
+        [
+            {"model": "gemini-2.5-pro", "read": (9000 + 1000 * n) // 2048 * 2048 * bool(n)}
+            for n in range(30)
+        ]
+    )
+    calls = rig.predict(saved(tmp_path, lines), policies=["trim:head=99,tail=99"]).calls
+    trimmed = calls[calls["arm"] != "eager"]
+    ought = trimmed["prompt_tokens"].shift(fill_value=0) // 2048 * 2048
+    assert list(trimmed["cached_tokens"]) == list(ought)

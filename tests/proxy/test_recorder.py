@@ -17,6 +17,7 @@ import rig
 from rig.proxy.routes import route_of
 from rig.record.proxy_text import Requests
 from rig.wire import ANTHROPIC, CHAT, RESPONSES
+from rig.wire.providers import billed_model
 
 PATH = "/v1/chat/completions"
 
@@ -245,13 +246,43 @@ def test_a_model_without_cached_counts_stays_in_the_totals(server, post, tmp_pat
     assert (arm["prompt_tokens"], arm["uncached_tokens"]) == ((9000 + PROMPT) / 2, None)
 
 
-def test_a_compaction_on_the_server_and_a_count_of_writes_are_read():
-    own = {"input_tokens": 2000, "output_tokens": 100}
-    compaction = {"type": "compaction", "input_tokens": 180_000, "output_tokens": 3500}
-    usage = ANTHROPIC.usage(
-        {"usage": own | {"iterations": [compaction, own | {"type": "message"}]}}
-    )
-    assert (usage.prompt_tokens, usage.output_tokens) == (182_000, 3600)
+def test_every_pass_that_the_provider_bills_is_recorded_at_its_own_models_price(
+    server, tmp_path, cli
+):
+    def counts(kind, tokens):
+        used = {"input_tokens": tokens, "output_tokens": 0, "cache_read_input_tokens": 0}
+        return used | {"type": kind, "cache_creation_input_tokens": 0}
+
+    advice = counts("advisor_message", 1000) | {"model": "claude-opus-4-6"}
+    passes = [counts("compaction", 150_000), *[counts("message", 120_000)] * 2, advice]
+    usage = counts("message", 240_000) | {"iterations": passes}
+    reply = {"model": "claude-sonnet-4-5-20250929", "content": [{"type": "text", "text": "Done."}]}
+    body = {"model": "our-alias", "messages": [{"role": "user", "content": "Go."}]}
+    server.instead = JSONResponse(reply | {"usage": usage})
+    with proxy(server.url, tmp_path / "run") as running:
+        httpx.post(f"{running.url}/v1/messages", json=body).raise_for_status()
+    dollars = pytest.approx(390_000 * 3e-6 + 1000 * 5e-6)  # and none at the long context's price
+    assert [(arm["cost"], arm["calls"]) for arm in running.summary["arms"]] == [(dollars, 1)]
+    assert cli("explain", "run", "--json").json["billed"]["cost"] == dollars
+    assert cli("predict", "run", "--policy", "trim", "--json").arms["trim"]["cost"] == dollars
+    assert cli("report", "run", "--html", "page.html").status == 0
+
+
+@pytest.mark.parametrize(
+    ("asked", "answered", "billed"),
+    [
+        ("gpt-5", "gpt-5-2025-08-07", "gpt-5"),
+        ("gpt-5", "gpt-5-mini-2025-08-07", "gpt-5-mini-2025-08-07"),
+        ("claude-opus-4-6", "claude-opus-4-6 (fast)", "claude-opus-4-6 (fast)"),
+        ("Qwen/Qwen3-8B", "local", "Qwen/Qwen3-8B"),
+        ("", "local", "local"),
+    ],
+)
+def test_a_call_is_billed_as_the_model_that_answered_it(asked, answered, billed):
+    assert billed_model(asked, answered) == billed
+
+
+def test_a_count_of_writes_is_read():
     for wire, name in ((CHAT, "prompt_tokens"), (RESPONSES, "input_tokens")):
         counts = {name: 900, f"{name}_details": {"cached_tokens": 0, "cache_write_tokens": 40}}
         assert wire.usage({"usage": counts}).written_tokens == 40

@@ -1,14 +1,18 @@
 """A trial: the proxy's lots, and the statistics of its report."""
 
 import json
+import time
 import uuid
 
+import httpx
 import numpy as np
 import pytest
-from helpers import lines
+from helpers import conversation, lines
 from proxying import ARMS, proxy, talk, upstream, with_a_cache
 from starlette.responses import JSONResponse
 
+from rig.core.messages import Usage
+from rig.record.unedited import Unedited
 from rig.results.trial import Family, compare
 
 
@@ -75,12 +79,53 @@ def test_an_unnamed_sub_agent_is_known_by_the_brief_that_it_was_given(tmp_path):
     call = {"name": "task", "arguments": json.dumps({"prompt": brief})}
     reply = {"role": "assistant", "content": "", "tool_calls": [{"id": "c", "function": call}]}
     usage = {"prompt_tokens": 9, "completion_tokens": 1, "cached_tokens": 0}
-    with upstream() as server, proxy(server.url, tmp_path / "run", *ARMS) as running:
-        server.instead = JSONResponse({"choices": [{"message": reply}], "usage": usage})
-        for task in ("Fix it.", f"Be careful.\n{brief}", "Another task."):
-            talk(running.url, 0, 0, task=task)
+    with upstream() as server:
+        for tasks in (["Fix it."], [f"Be careful.\n{brief}", "Another task."]):  # with a restart
+            with proxy(server.url, tmp_path / "run", *ARMS) as running:
+                server.instead = JSONResponse({"choices": [{"message": reply}], "usage": usage})
+                for task in tasks:
+                    talk(running.url, 0, 0, task=task)
     parent, child, other = (line["family"] for line in lines(tmp_path / "run/trial.jsonl"))
     assert parent == child != other
+
+
+def test_a_recording_with_edits_is_predicted_as_if_it_had_none(tmp_path, cli):
+    with upstream() as server:
+        server.instead, ran = with_a_cache(server), {}
+        for policy in ("eager", "mask-2"):
+            with proxy(server.url, tmp_path / policy, "--policy", policy) as running:
+                talk(running.url, 0, turns=8)
+            ran[policy] = running.summary["arms"][0]
+    found = cli("predict", "mask-2", "--policy", "mask-2", "--json")
+    assert not found.json["as_it_ran"]
+    for key in ("prompt_tokens", "cached_tokens"):
+        assert found.arms["eager"][key] == pytest.approx(ran["eager"][key], rel=0.1)
+
+
+def test_every_arm_notes_when_a_pause_would_make_a_policy_act(tmp_path):
+    arms = "--policy", "eager", "--policy", "thrifty:keep=1", "--expiry", "0.5"
+    messages, _ = conversation([(f"cat {i}", 0, "word " * 1500) for i in range(2)])
+    with upstream() as server, proxy(server.url, tmp_path / "run", *arms) as running:
+        for length in (2, 4, 6):
+            time.sleep(0.6 * (length == 6))
+            for number in range(8):
+                asked = [
+                    messages[0],
+                    {"role": "user", "content": f"Task {number}."},
+                    *messages[2:length],
+                ]
+                body = {"model": "claude-sonnet-4-6", "messages": asked}
+                httpx.post(f"{running.url}/v1/chat/completions", json=body).raise_for_status()
+    assert [line["acts"] for line in lines(tmp_path / "run/trial.jsonl")][-8:] == [True] * 8
+    assert 0 < sum(trimmed(server)) < 8
+
+
+@pytest.mark.parametrize(("pause_s", "cached"), [(100, 20_000), (400, 0)])
+def test_an_edit_is_not_blamed_for_a_cache_that_had_expired(pause_s, cached):
+    unedited = Unedited()
+    unedited.of(Usage(20_000, 0, 1), 20_000, 20_000, 1000, 300)
+    found = unedited.of(Usage(6000, 0, 1), 21_000, 6000, 1000 + pause_s, 300)
+    assert found == Usage(21_000, cached, 1)
 
 
 def test_the_same_policy_twice_is_no_trial(cli):

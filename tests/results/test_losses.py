@@ -119,3 +119,69 @@ def test_with_no_path_it_finds_the_logs_and_needs_no_tokenizer(tmp_path):
     assert 0 < ran.stdout.index("2026-05-28  blog") < ran.stdout.index("2026-05-28  shop")
     assert rig("predict", "--policy", "thrifty").returncode == 0
     assert "found no logs" in rig("explain", home=tmp_path / "nobody").stderr
+
+
+def test_a_loss_that_a_rewound_call_met_is_still_the_pauses(explained):
+    lines = claude_log([{}, {}, LOST | {"pause_s": 3000}])
+    again = claude_log([{}, {}, {"pause_s": 3020}], name="b")[-2:]
+    again[0]["parentUuid"] = lines[3]["uuid"]
+    billed = explained(lines + again)["billed"]
+    assert [(each["cause"], each["tokens"]) for each in billed["causes"]] == [
+        (losses.PAUSE, 11_000)
+    ]
+    lifetime = next(each for each in billed["remedies"] if each["remedy"] == "lifetime")
+    assert lifetime["saving"] == pytest.approx(11_000 * (LONG - READ) - 24_000 * (LONG - WRITE))
+
+
+def requests(model, usages, results=1):
+    """A request log of one conversation, in which each turn has so many results."""
+    messages = [{"role": "user", "content": "Fix it."}]
+    for n, usage in enumerate(usages):
+        counts = {"prompt_tokens": 10_000 + 1000 * n, "completion_tokens": 10} | usage
+        yield {
+            "request": {"model": model, "messages": list(messages)},
+            "response": {"usage": counts, "choices": []},
+        }
+        calls = [
+            {"id": f"{n}.{i}", "function": {"name": "f", "arguments": "{}"}} for i in range(results)
+        ]
+        messages.append({"role": "assistant", "content": "", "tool_calls": calls})
+        messages += ({"role": "tool", "tool_call_id": c["id"], "content": "ok"} for c in calls)
+
+
+def test_a_miss_that_is_logged_as_no_count_is_paid_for(explained):
+    bills = (
+        explained(requests("gemini-2.5-pro", [miss, {"cached_tokens": 8192}, miss]))["billed"]
+        for miss in ({}, {"cached_tokens": 0})
+    )
+    assert next(bills) == next(bills)
+
+
+def test_claude_without_caching_pays_no_premium(explained):
+    billed = explained(requests(SONNET, [{"cached_tokens": 0}] * 2))["billed"]
+    assert billed["cost"] == pytest.approx(21_000 * 3e-6 + 20 * 15e-6)
+
+
+@pytest.mark.parametrize(("total", "output"), [(10_010, 10), (10_910, 910), (14_106, 10)])
+def test_reasoning_that_is_only_in_the_total_is_output(explained, total, output):
+    log = requests("gemini-2.5-pro", [{"cached_tokens": 4096, "total_tokens": total}])
+    assert explained(log)["billed"]["output_tokens"] == output
+
+
+def test_too_many_calls_in_one_turn_are_a_cause(explained):
+    usages = [{"cached_tokens": 0, "cache_creation_input_tokens": n} for n in (10_000, 11_000)]
+    (cause,) = explained(requests(SONNET, usages, results=12))["billed"]["causes"]
+    assert cause["cause"] == losses.LOOK_BACK
+
+
+def test_a_local_model_has_no_providers_price(explained):
+    log = requests("deepseek-r1:14b", [{"cached_tokens": 0}])
+    assert explained(log)["billed"]["cost"] is None
+
+
+def test_the_explanation_fits_a_screen(cli):
+    for name in "abcdefgh":
+        calls = [{}, {"grow": 90_000}, LOST | {"pause_s": 500}, LOST | {"effort": "low"}]
+        saved(Path("logs"), claude_log(calls, name), f"{name}.jsonl")
+    shown = cli("explain", "logs").out.splitlines()
+    assert len(shown) <= 25 and max(map(len, shown)) <= 100

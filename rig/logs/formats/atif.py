@@ -54,7 +54,8 @@ def _add_step(log: Builder, step: Step, results: list[Step]) -> None:
         message = assistant_message(text, text_of(step.get("reasoning_content"), log.gaps), calls)
         made = 1 if step.get("llm_call_count") is None else step["llm_call_count"]
         log.gaps["calls that share a step with another, not counted"] += max(0, made - 1)
-        usage = openai_usage(step.get("metrics")) if made == 1 else None
+        metrics = step.get("metrics") or {}
+        usage = openai_usage((metrics.get("extra") or {}) | metrics) if made == 1 else None
         log.trace.after_summary |= bool(step.get("is_copied_context"))
         log.reply(message, usage, is_call=made > 0 and not step.get("is_copied_context"))
     for result in results:

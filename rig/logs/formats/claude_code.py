@@ -9,7 +9,7 @@ from rig.logs.builder import Builder, time_of
 from rig.logs.formats import Lines, any_object_has
 from rig.logs.trace import Trace
 from rig.wire import ANTHROPIC
-from rig.wire.anthropic import advisors, blocks_of, model_of, read_reply
+from rig.wire.anthropic import blocks_of, model_of, other_passes, read_reply
 from rig.wire.parts import text_of
 
 Event = dict[str, Any]
@@ -101,7 +101,7 @@ def _conversation(events: list[Event], agents: Agents) -> Trace:
             log.options = Options(event["effort"]) if event.get("effort") else log.options
             log.reply(read_reply(event["parts"], log.gaps), ANTHROPIC.usage(last))
             log.trace.turns[-1].unique_id = _unique(reply_id)
-            log.trace.asides += advisors(last, log.now_s)
+            log.trace.asides += other_passes(last, log.now_s)
         log.trace.project = log.trace.project or event.get("cwd")
     for theirs in waiting:
         log.add_child(_conversation(theirs, {}))
@@ -109,7 +109,7 @@ def _conversation(events: list[Event], agents: Agents) -> Trace:
         message, log.now_s = event["message"], time_of(event.get("timestamp"))
         log.model = model_of(message)
         log.set_aside(ANTHROPIC.usage(message), _unique(message.get("id")))
-        log.trace.asides += advisors(message, log.now_s)
+        log.trace.asides += other_passes(message, log.now_s)
     return log.finish()
 
 

@@ -10,7 +10,7 @@ from rig.logs.builder import Builder, time_of
 from rig.logs.formats import Document
 from rig.logs.trace import Trace
 from rig.wire import ANTHROPIC, RESPONSES, body_of, wire_of
-from rig.wire.anthropic import has_thinking
+from rig.wire.anthropic import has_thinking, other_passes
 from rig.wire.chat import openai_usage
 from rig.wire.parts import Json, count
 
@@ -48,6 +48,8 @@ def read_messages(data: Any) -> Trace:
         about = raw.get("modelInfo") or {}
         log.answered_by(raw.get("model") or about.get("modelId") or about.get("id"))
         usage = _usage(raw) or _clines_usage(raw, log.model, _provider(raw) in apart)
+        if isinstance(raw.get("usage"), dict):
+            log.trace.asides += other_passes(raw | {"model": log.model}, log.now_s)
         log.add(piece.message, usage, text_actions, 1 if piece.failed else None)
     log.trace.may_be_snapshot = True
     return log.finish()

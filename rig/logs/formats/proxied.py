@@ -13,9 +13,8 @@ from rig.record.schema import MANIFEST, RequestText
 
 def read_proxied(folder: Path) -> list[Trace]:
     if not (requests := list(recorded := Requests(folder))):
-        raise BadInput(
-            f"{folder} holds no answered call with its text. Was it made with --no-text?"
-        )
+        why = "Was it made with --no-text?" if recorded.without_text else "See rig report."
+        raise BadInput(f"{folder} holds no answered call with its text. {why}")
     gaps = Counter({"calls whose text the proxy could not read, left out": recorded.without_text})
     gaps["calls that the proxy could not write down, left out"] = unrecorded(folder)
     return [log_of(requests, gaps, recorded.asides)]

@@ -15,9 +15,10 @@ from rig.logs.formats.messages import unpacked
 from rig.logs.requests import log_of
 from rig.logs.trace import Trace
 from rig.wire import ANTHROPIC, RESPONSES, body_of, wire_of, wire_of_response
-from rig.wire.anthropic import advisors
+from rig.wire.anthropic import model_of, other_passes
 from rig.wire.chat import openai_usage
 from rig.wire.parts import count
+from rig.wire.providers import billed_model
 
 Line = dict[str, Any]
 AROUND_BODY = ("proxy_server_request", "request", "request_body", "body")
@@ -125,14 +126,18 @@ class RequestLog:
         if any("... (litellm_truncated" in message["content"] for message in messages):
             raise ValueError("LiteLLM has cut its text. Raise MAX_STRING_LENGTH_PROMPT_IN_DB")
         usage = answer.usage(response) or openai_usage(line.get("usage") or line)
-        self._asides += advisors(response, time_of(line.get("startTime", line.get("timestamp"))))
+        self._asides += other_passes(
+            response, time_of(line.get("startTime", line.get("timestamp")))
+        )
         said, options = answer.reply(response, self._gaps), wire.options(body, pieces)
-        return Request(messages, wire.tools(body), reply=said, usage=usage, options=options)
+        found = Request(messages, wire.tools(body), reply=said, usage=usage, options=options)
+        return replace(found, model=model_of(response))
 
     def _add(self, line: Line, body: Line, request: Request) -> None:
         salt = None if body.get("cache_salt") is None else str(body["cache_salt"])
         sent_s = time_of(line.get("startTime", line.get("timestamp")))
-        model, end_s = body.get("model") and str(body["model"]), time_of(line.get("endTime"))
+        model = billed_model(body.get("model") and str(body["model"]), request.model)
+        end_s = time_of(line.get("endTime"))
         self._requests.append(replace(request, salt=salt, model=model, sent_s=sent_s, end_s=end_s))
 
     def traces(self) -> Iterator[Trace]:
