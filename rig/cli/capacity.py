@@ -17,6 +17,7 @@ from rig.logs.workload import TraceWorkload
 from rig.measure.cards.estimate import profile_for
 from rig.measure.cards.sheets import bundled_sheets, load_sheet
 from rig.measure.engines.readings import Served, between
+from rig.measure.loop.devices import group_size
 from rig.measure.loop.job import Job
 from rig.measure.loop.session import Session
 from rig.record.profile import load_profile
@@ -156,6 +157,7 @@ def capacity(
                 {
                     "policy": case.arms[0].name,
                     "card": case.card and Path(case.card).stem,
+                    "cards": group_size(case),
                     "cache_dtype": dtype or None,
                     "blocks": layout.blocks,
                     "cache_gib": size.get("gib") or _gib(layout.blocks, layout),

@@ -211,5 +211,6 @@ def _cache(each: dict[str, Any]) -> str:
     size = f"{each['cache_gib']:.3g} GiB" if each["cache_gib"] else size
     size += f" of {each['cache_dtype']}" if each["cache_dtype"] else ""
     size += f" + {each['offload_gib']:.3g} offloaded" if each["offload_gib"] else ""
-    size += f" on {each['card']}" if each["card"] else ""
+    several = f"{each['cards']} x " if each["cards"] > 1 else ""
+    size += f" on {several}{each['card']}" if each["card"] else ""
     return size + (f", {each['replicas']} replicas" if each["replicas"] > 1 else "")

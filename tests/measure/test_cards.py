@@ -190,6 +190,11 @@ def test_capacity_compares_cards_cache_types_and_replicas(cli, llama, tmp_path):
     assert rows["l40s", "fp8", 1]["blocks"] > 1.9 * one["blocks"]
 
 
+def test_capacity_says_how_many_cards_a_server_has(cli, llama, logs):
+    asked = ("--card", "l40s", "--set", "engine.args=[-tp, '2']", "--max-agents", 1)
+    assert "on 2 x l40s" in cli("capacity", logs, *llama, *asked, "--policy", "eager").out
+
+
 def test_a_run_can_end_with_an_estimate_that_stays_apart(cli, study, bubblewrap):
     other = "also_estimate={card: rtx-4090, model: cyankiwi/Qwen3-Coder-30B-A3B-Instruct-AWQ-4bit}"
     ran = cli("run", study, "--set", other, "--out", "run")

@@ -19,6 +19,7 @@ from real_vllm import TOOLS, serving
 import rig
 from rig.core.betting import bounds, decide
 from rig.core.errors import Disturbed
+from rig.measure.loop.devices import on_each
 from rig.record.standing import decision, seeded_order
 from rig.record.views import unpack
 from rig.record.whole import read_record
@@ -334,6 +335,19 @@ def test_an_arm_that_is_added_is_timed_on_the_card_that_timed_the_others(on_card
 @pytest.mark.parametrize("devices", ["0,2", "0,0", "one"])
 def test_cards_that_are_not_there_are_refused(on_cards, devices):
     assert "some of 0,1" in on_cards("--devices", devices).err
+
+
+def test_a_stop_on_one_card_lets_the_others_finish_their_work():
+    stopped, finished = threading.Event(), []
+
+    def work(card):
+        if card == "0":
+            raise KeyboardInterrupt
+        finished.append(not stopped.wait(0.2))
+
+    with pytest.raises(KeyboardInterrupt):
+        on_each(["0", "1"], work, stopped.set)
+    assert finished == [True]
 
 
 def test_shards_pick_their_folders_and_one_report_takes_the_parent(cli, study):
