@@ -5,6 +5,7 @@ from functools import partial
 from rig.core import terminal
 from rig.core.grammar import counted
 from rig.report.caveats import MATTER
+from rig.report.explanation import condensed
 from rig.report.sentences import about_elsewhere, about_progress
 from rig.report.table import LOADS, cell, in_order
 from rig.report.trial import trial_rows
@@ -22,7 +23,8 @@ def brief(summary: Summary, width: int = terminal.WIDTH) -> list[str]:
     top = [*wrapped(found["answer"]), "", *_aligned(rows, width), *wrapped(caption), ""]
     end = wrapped(about_elsewhere(summary["estimate"])) if summary["estimate"] else []
     end += [f"Next: {found['next']}"] * bool(found["next"])
-    points = [f"Warning: {text}" for text in summary["warnings"]] + list(about_progress(summary))
+    points = [f"Warning: {text}" for text in condensed(summary["warnings"])]
+    points += about_progress(summary)
     if (invalid := summary["invalid"]) and not summary["proxied"]:  # a proxy warns of its own
         reason = str(invalid[0]["reason"]).partition("\n")[0][:120]
         points.append(f"{counted(len(invalid), 'attempts are')} invalid, and not counted: {reason}")

@@ -5,6 +5,7 @@ from typing import Any
 
 from rig.core.grammar import counted
 from rig.core.terminal import wrapped
+from rig.record.schema import NOT_READ
 
 LIST_PRICES = (
     "Dollars are the list prices of each call's model on its date, from genai-prices, for tokens "
@@ -17,6 +18,15 @@ def without_price(models: list[str]) -> str:
     return (
         f"No price is known for {', '.join(models)}, so the whole bill is unknown. Give --prices."
     )
+
+
+def condensed(warnings: list[str]) -> list[str]:
+    """A real folder of logs has many damaged files. On one screen, the first stands for all."""
+    damaged = [text for text in warnings if text.startswith(NOT_READ)]
+    if not damaged[1:]:
+        return warnings
+    first = f"{damaged[0]} This is one of {len(damaged):,} such warnings."
+    return [*(text for text in warnings if not text.startswith(NOT_READ)), first]
 
 
 def about_frozen(spikes: list[Json]) -> list[str]:
@@ -48,7 +58,8 @@ def _lines(document: Json, top: int | None) -> Iterator[str]:
             yield "The calls that lost most:"
         yield from _breaks(arm, breaks, billed["currency"])
         yield from [""] * (not as_billed)
-    yield from (f"Warning: {warning}" for warning in document["warnings"])
+    warnings = condensed(document["warnings"]) if top is None else document["warnings"]
+    yield from (f"Warning: {warning}" for warning in warnings)
     yield from (f"Note: {note}" for note in document["notes"])
 
 

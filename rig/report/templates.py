@@ -7,6 +7,8 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
+from rig.report.explanation import condensed
+
 ASSETS = Path(__file__).with_name("assets")
 
 
@@ -18,7 +20,7 @@ def render(template: str, **values: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    jinja.filters["folding"] = _folding
+    jinja.filters |= {"folding": _folding, "condensed": condensed}
     jinja.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     return jinja.get_template(template).render(asset=_asset, **values)
 

@@ -179,6 +179,22 @@ def test_a_local_model_has_no_providers_price(explained):
     assert explained(log)["billed"]["cost"] is None
 
 
+def test_many_damaged_logs_take_one_warning_on_a_screen_and_are_all_named_on_request(cli):
+    for name in "abcdefgh":
+        saved(Path("logs"), claude_log([{}] * 3, name), f"{name}.jsonl")
+        with open(f"logs/{name}.jsonl", "a") as log:
+            log.write('\n{"type": "user", "mess')
+    predict = ("predict", "logs", "--policy", "mask-1")
+    for short, more in ((("explain", "logs"), ("--top", 3)), (predict, ("--details",))):
+        shown = " ".join(cli(*short).out.split())
+        assert shown.count("Not read in full") == 1 and "one of 8 such" in shown
+        assert cli(*short, *more).out.count("Not read in full") == 8
+    cli(*predict, "--out", "run")
+    first, _, rest = Path("run/report.html").read_text().partition("More warnings")
+    folded = rest.partition("</details>")[0]
+    assert (first.count("Not read in full"), folded.count("Not read in full")) == (1, 8)
+
+
 def test_the_explanation_fits_a_screen(cli):
     for name in "abcdefgh":
         calls = [{}, {"grow": 90_000}, LOST | {"pause_s": 500}, LOST | {"effort": "low"}]
