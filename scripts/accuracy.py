@@ -58,6 +58,7 @@ deletions' results in view.
 ## The data
 
 - Providers' calls: the public logs of entireio/cli, EntityProcess/agentv and mini-swe-agent runs.
+  Of a conversation's several logs, the longest is taken.
 - Runs on GPUs: LLMServingSim, by the CASYS Lab at KAIST, and the ML.ENERGY leaderboard.
 - Live calls: "The Complexity Trap". Deletions: "The Hidden Costs of Forgetting" (arXiv 2610.35496),
   at second hand.
