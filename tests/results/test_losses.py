@@ -182,7 +182,7 @@ def test_a_local_model_has_no_providers_price(explained):
 def test_many_damaged_logs_take_one_warning_on_a_screen_and_are_all_named_on_request(cli):
     for name in "abcdefgh":
         saved(Path("logs"), claude_log([{}] * 3, name), f"{name}.jsonl")
-        with open(f"logs/{name}.jsonl", "a") as log:
+        with Path(f"logs/{name}.jsonl").open("a") as log:
             log.write('\n{"type": "user", "mess')
     predict = ("predict", "logs", "--policy", "mask-1")
     for short, more in ((("explain", "logs"), ("--top", 3)), (predict, ("--details",))):
