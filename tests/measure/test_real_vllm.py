@@ -105,6 +105,7 @@ def test_attached_and_live(cli, smol_vllm, live):
     assert counters(smol_vllm) - before == recorded("run")
 
 
+@pytest.mark.exhaustive
 def test_scripted_turns_hit_as_real_replies_would(cli, study, tiny_vllm):
     ran = cli("run", study, *THREE, *attached(tiny_vllm), "--out", "run", "--json")
     check_scripted(ran, cli, study, *THREE)
@@ -346,6 +347,7 @@ def test_a_sweep_of_rho_crosses_at_rho_star(cli, recordings, tiny_vllm):
     assert crossings["model_s"]["verdict"] != "unknown"
 
 
+@pytest.mark.exhaustive
 def test_attempts_that_take_turns_evict_as_predicted(cli, tiny, vllm_program, at_stop):
     recordings = write_recordings("four", 4, turns=6, words=110), "--model", tiny
     both = (*recordings, "--policy", "mask-2", "--concurrency", 3, "--blocks", 65, "--json")
