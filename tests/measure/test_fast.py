@@ -28,6 +28,7 @@ from rig.results.projection import pace_of
 from rig.study.tasks import workspaces
 
 FAST = ("--set", "protocol.design=fast")
+ROTATED = pytest.param((), marks=pytest.mark.exhaustive)
 TASKS = ("--set", "tasks.ids=[billsplit-lost-cents, logscan-size-dash]")
 ARMS = ("--policy", "mask-3", "--policy", "mask-99", "--policy", "summary:trigger=2500,length=20")
 
@@ -306,7 +307,7 @@ def on_cards(cli, study, tmp_path, monkeypatch):
     return lambda *args: cli("run", study, *options, "--limit", 4, "--json", *args)
 
 
-@pytest.mark.parametrize("design", [(), (*FAST, "--concurrency", 1)], ids=["rotated", "fast"])
+@pytest.mark.parametrize("design", [ROTATED, (*FAST, "--concurrency", 1)], ids=["rotated", "fast"])
 def test_two_cards_give_the_counts_of_one_also_if_one_dies(on_cards, monkeypatch, design):
     one = counts(on_cards(*design, "--devices", "1", "--out", "one").json)
     assert counts(on_cards(*design, "--devices", "all", "--out", "two").json) == one
@@ -322,7 +323,7 @@ def test_two_cards_give_the_counts_of_one_also_if_one_dies(on_cards, monkeypatch
     assert max((rows["energy_j"] / rows["wall_s"] > 200).groupby(rows["task"]).nunique()) == 1
 
 
-@pytest.mark.parametrize("design", [(), FAST], ids=["rotated", "fast"])
+@pytest.mark.parametrize("design", [ROTATED, FAST], ids=["rotated", "fast"])
 def test_an_arm_that_is_added_is_timed_on_the_card_that_timed_the_others(on_cards, design):
     assert on_cards(*design, "--limit", 3, "--policy", "eager", "--devices", "1", "--out", "r").json
     found = on_cards(*design, "--limit", 3, "--devices", "all", "--out", "r").json

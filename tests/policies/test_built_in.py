@@ -209,6 +209,7 @@ def test_a_bill_and_its_break_even(cli, recordings):
     assert "Did you mean 'cached'" in cli(*predict, "--prices", "cache").err
 
 
+@pytest.mark.exhaustive
 def test_the_ticket_shows_who_loses_the_port(cli, tiny):
     model = (
         "--model",

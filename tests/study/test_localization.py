@@ -280,18 +280,13 @@ REAL_TARGETS = {
 
 
 @pytest.mark.slow
-def test_real_rows(on_fake, shared, minutes, everything):
+@pytest.mark.exhaustive
+def test_real_rows(on_fake, shared):
     source = ("--tasks", shared / "data/swebench/runnable.jsonl")
-    checked = list(REAL_TARGETS)[: None if everything else 2]
-    source += () if everything else ("--set", f"tasks.ids=[{', '.join(checked)}]")
     ran = on_fake(*LOCALIZE, *source, "--policy", "eager", "--json")
-    assert (ran.arms["eager"]["attempts"], ran.arms["eager"]["score"]) == (
-        18 if everything else 2,
-        1,
-    )
+    assert (ran.arms["eager"]["attempts"], ran.arms["eager"]["score"]) == (18, 1)
     found = {grade["task"]: grade["targets"] for grade in lines("run/grades.jsonl")}
-    for task in checked:
-        files = REAL_TARGETS[task]
+    for task, files in REAL_TARGETS.items():
         assert found[task] == [f"{path}::{name}" for path in files for name in files[path]]
 
 
