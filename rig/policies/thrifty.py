@@ -64,7 +64,7 @@ def masked_when_it_pays(
     if now:
         hidden.update(map(history.origin, now))
         judged.update(map(history.origin, stale))
-        state["rent"], shown = 0, _with(shown, now)
+        state["rent"], shown = 0, with_masked(history, history.observations_from(hidden))
     if learns:
         sent = history.cache.outlook(shown) if now else unedited
         losses.foreseen, losses.edited = sent.cached / (sent.tokens or 1) * (not expired), bool(now)
