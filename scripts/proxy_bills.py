@@ -32,6 +32,7 @@ Json = dict[str, Any]
 POLICIES = [
     *("mask-5", "mask:keep=5,every=10", "compact", "clear:trigger=12000", "truncate:budget=10000"),
     *(
+        "lean",
         "trim",
         "offload",
         "summary:trigger=12000",

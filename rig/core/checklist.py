@@ -23,10 +23,13 @@ class Checklist:
     """A run stops at the first failure; `rig doctor` goes on, to show them all."""
 
     def __init__(
-        self, stop_at_failure: bool, show: Callable[[Finding], None] = lambda _: None
+        self,
+        stop_at_failure: bool,
+        show: Callable[[Finding], None] = lambda _: None,
+        quiet: bool = False,
     ) -> None:
         """`show` is given each finding at once, since the next check may take minutes."""
-        self._show = show
+        self._show, self._quiet = show, quiet
         self._stop_at_failure = stop_at_failure
         self.findings: list[Finding] = []
 
@@ -45,7 +48,7 @@ class Checklist:
             return False
         if isinstance(detail, Caution):
             self._found(Finding(name, "warning", detail))
-            if self._stop_at_failure:
+            if self._stop_at_failure and not self._quiet:
                 say(f"Warning: {detail}")
         elif detail:
             self._found(Finding(name, "ok", detail))

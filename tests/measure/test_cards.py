@@ -195,6 +195,11 @@ def test_capacity_says_how_many_cards_a_server_has(cli, llama, logs):
     assert "on 2 x l40s" in cli("capacity", logs, *llama, *asked, "--policy", "eager").out
 
 
+def test_capacity_gives_a_warning_once_and_not_at_each_load(cli, smol, logs):
+    ran = cli("capacity", logs, "--model", smol, "--policy", "eager", "--max-agents", 4)
+    assert (ran.err + ran.out).count("drops tool calls") == 1
+
+
 def test_a_run_can_end_with_an_estimate_that_stays_apart(cli, study, bubblewrap):
     other = "also_estimate={card: rtx-4090, model: cyankiwi/Qwen3-Coder-30B-A3B-Instruct-AWQ-4bit}"
     ran = cli("run", study, "--set", other, "--out", "run")

@@ -128,7 +128,9 @@ class Job:
 
         def predict(some: Sequence[list[PlannedBlock]]) -> list[Line]:
             store, planned = MemoryStore(exchanges), list(chain.from_iterable(some))
-            self._measure(planned, store, Checklist(stop_at_failure=True), Deadline(None))
+            # A search asks for one load after another, and gives the warnings once, at its end.
+            checks = Checklist(stop_at_failure=True, quiet=only is not None)
+            self._measure(planned, store, checks, Deadline(None))
             return store.lines
 
         large = sum(len(block.tasks) for block in blocks) > SPREAD_ABOVE
