@@ -114,6 +114,12 @@ class Policy:
         return digest([link.fingerprint for link in self.links])
 
     @property
+    def versions(self) -> dict[str, int]:
+        """Return the version of each built-in link, which a run stores for `--live` to check."""
+        functions = [link.function for link in self.links]
+        return {name: VERSIONS[name] for name, known in BUILT_IN.items() if known in functions}
+
+    @property
     def built_in(self) -> bool:
         """Return whether every link is the rig's own, and so is trusted to change no message in
         place.

@@ -38,6 +38,14 @@ def migrate(manifest: Manifest, folder: Path) -> None:
         manifest.version = VERSION
 
 
+def version_that_ran(arm: ArmEntry, name: str) -> int:
+    """Return the version of one of an arm's built-in policies.
+
+    An earlier release did not store it. There it is the least that the policy can have had.
+    """
+    return arm.versions.get(name, 2 if name in SECOND_VERSION else 1)
+
+
 def count_crashes(
     attempts: list[Attempt], grades: dict[tuple[str, str], Grade], manifest: Manifest
 ) -> None:

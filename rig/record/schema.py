@@ -465,6 +465,8 @@ class ArmEntry(BaseModel):
     fingerprint: str
     edits: bool
     """Whether the policy is meant to change prompts."""
+    versions: dict[str, int] = {}
+    """The version of each built-in policy in it. An older folder has none."""
     added_later: bool = False
     sources: str | None = None
     """The fingerprint under which its files were stored, if a migration has given it another."""

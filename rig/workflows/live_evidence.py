@@ -6,8 +6,10 @@ from typing import Any
 from rig.core.files import read_text
 from rig.core.ids import code_of
 from rig.core.terminal import say
+from rig.policies.spec import VERSIONS
 from rig.record.bundles import folder_of
 from rig.record.load import shards_in
+from rig.record.migration import version_that_ran
 from rig.record.reader import read_manifest
 from rig.record.schema import ArmEntry, policy_file
 from rig.report.api import load
@@ -22,7 +24,7 @@ def live_evidence(path: str) -> dict[str, Any]:
     arms = read_manifest(folder).arms
     changed = {arm.policy for arm in arms if _has_changed(arm, folder)}
     for policy in sorted(changed):
-        say(f"Warning: {policy} is not the code that ran in {path}, so --live tells nothing of it.")
+        say(f"Warning: {policy} has changed since {path} ran, so --live tells nothing of it.")
     extra_calls = evidence["extra_calls"]
     return {
         "extra_calls": {policy: extra_calls[policy] for policy in extra_calls.keys() - changed},
@@ -33,13 +35,17 @@ def live_evidence(path: str) -> dict[str, Any]:
 
 
 def _has_changed(arm: ArmEntry, folder: Path) -> bool:
-    """Tell whether a user's policy, or a module beside it, differs from the run's stored copy.
+    """Tell whether a built-in policy has another version now, or a user's policy other code.
 
-    It compares text and runs nothing, since the run may be a stranger's.
+    It compares the text of the user's files with the run's copies, and runs nothing, since the run
+    may be a stranger's.
     """
     for index, link in enumerate(links(arm.policy)):
         stem, names_a_file, _ = link.partition(".py:")
         if not names_a_file:
+            name = link.partition(":")[0]
+            if version_that_ran(arm, name) != VERSIONS.get(name, 1):
+                return True
             continue
         file = Path(f"{stem}.py").expanduser()
         stored = folder / policy_file(arm.sources or arm.fingerprint, index)

@@ -176,7 +176,12 @@ def _arm_entry(
     # An arm that never edits gets no editor, so its requests are only relayed.
     edits = name != "eager"
     return ArmEntry(
-        name=name, policy=name, settings=policy.settings, fingerprint=fingerprint, edits=edits
+        name=name,
+        policy=name,
+        settings=policy.settings,
+        fingerprint=fingerprint,
+        edits=edits,
+        versions=policy.versions,
     )
 
 

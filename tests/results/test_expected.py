@@ -10,9 +10,11 @@ from helpers import ROOT, bash, conversation, write_recordings
 from made_up_run import write_made_up_run
 
 import rig
+from rig.policies.spec import load_policy
 from rig.results.expected import RATES, Rate, Redone
 from rig.results.pairs import Pairs
 from rig.results.saving import held_out
+from rig.workflows.live_evidence import live_evidence
 
 LONG = "some plain words\n" * 200
 
@@ -236,3 +238,18 @@ def test_a_pass_holds_only_for_the_code_and_the_model_that_passed(predict, tmp_p
     assert advice("another/model") == "trial"
     (tmp_path / "mine.py").write_text(code.replace("900", "0"))
     assert advice(tiny) == "trial"
+
+
+def test_a_pass_of_a_built_in_policy_holds_only_for_its_version(tmp_path):
+    arms = ("eager", "lean", "compact", "mask-5")
+    live = write_made_up_run(tmp_path / "live", 200, arms, lambda *_: True)
+    manifest = json.loads((live / "manifest.json").read_text())
+
+    def passed(versions):
+        manifest["arms"][1]["versions"] = versions
+        (live / "manifest.json").write_text(json.dumps(manifest))
+        return set(live_evidence(str(live))["as_good"])
+
+    assert passed(load_policy("lean").versions) == {"lean", "compact", "mask-5"}
+    assert passed({"lean": 1}) == {"compact", "mask-5"}
+    assert passed({}) == {"compact", "mask-5"}  # An earlier release stored none.

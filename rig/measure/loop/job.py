@@ -302,7 +302,7 @@ class Job:
         earlier = read_attempts(store.folder) if isinstance(store, RunFolder) else ()
         crashes = Crashes(self.study.protocol.max_tries, earlier)
         if not self.workload.kind.is_predicted:
-            say(f"Starting {self.study.model}; the record goes to {store.folder}.")
+            say(f"Starting {self.study.model}; the results go to {store.folder}.")
         arms_to_run = schedule.to_attempt() if schedule else _arm_of_each_attempt(blocks)
         begun = cards_of(store.folder, Attempt) if several_cards else {}
         progress = Progress(self.workload.kind, arms_to_run)
@@ -438,6 +438,7 @@ class Job:
             policy=arm.policy,
             settings=policy.settings,
             fingerprint=digest(identity) + uncached,
+            versions=policy.versions,
             edits=any(link.function is not eager for link in policy.links),
         )
 
