@@ -1,13 +1,13 @@
 """Declares the command line's commands and flags, and parses the flags' values.
 
-The order of the declarations is the order in --help.
+The order of a command's flags is their order in --help.
 
 Each `_declare_NAME` adds the flags of `rig NAME`. The functions that take `text` are argparse
 types, so a bad value is refused with the usage before any work begins.
 """
 
 import re
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, RawDescriptionHelpFormatter
 from datetime import datetime, time
 from pathlib import Path
 
@@ -17,23 +17,57 @@ PRICES_HELP = "flat, cached, write-premium, write-premium-1h, or a YAML file (de
 PROFILE_HELP = "what rig calibrate wrote, for predicted time and energy"
 COMMANDS_WITH_A_REPORT = ("run", "replay", "predict", "capacity", "proxy", "report", "grade")
 MAX_PORT = 65535
+COMMANDS = {
+    "Measure, on your own card": {
+        "run": "run a study, which is a model on some tasks under some policies",
+        "prepare": "download a study's model and tasks before it runs",
+        "doctor": "check that a study can run on this machine",
+        "verify": "check that the rig's figures are right on this card",
+        "grade": "run the tests of the patches that a run left ungraded",
+        "replay": "measure policies by sending your agent's logged calls to an engine",
+        "calibrate": "time an engine's calls, so that predictions have its seconds and joules",
+    },
+    "Predict, from your agent's logs": {
+        "explain": "show your bill, and why cache hits were lost",
+        "predict": "predict your bill under other policies",
+        "capacity": "predict how many agents one server can serve",
+        "breakeven": "from token totals alone, find on which caches a policy saves prefill",
+    },
+    "Try a policy on your live agent": {
+        "proxy": "pass the agent's calls on to its server, and compare policies on them",
+    },
+    "Read and share results": {
+        "report": "print a stored run's report, or write its page and its tables",
+        "bundle": "pack a run into a zip file that a reviewer can check",
+        "repeat": "run a bundle again, and compare the counts",
+    },
+    "Look up": {
+        "policies": "list the built-in policies, which are the ways to shorten a history",
+        "cards": "list the GPUs that --card knows",
+    },
+}
 
 
 def make_parser() -> ArgumentParser:
     """Return the parser of the whole command line."""
     parser = ArgumentParser(
         prog="rig",
-        description="Measure what a context policy costs in prefill, time and energy.",
-        epilog="To begin: rig run demo",
+        usage="rig [-h] [--version] COMMAND ...",
+        description=_overview(),
+        epilog="To begin: rig run demo. For a command's flags: rig COMMAND --help",
+        formatter_class=RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"prefix-rig {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(
+        dest="command", required=True, metavar="COMMAND", prog="rig", help=SUPPRESS
+    )
+    summaries = {name: text for group in COMMANDS.values() for name, text in group.items()}
 
-    def add_command(name: str, summary: str) -> ArgumentParser:
+    def add_command(name: str) -> ArgumentParser:
         """Add a command with the flags that choose its output, and return its parser."""
         # Flags cannot be abbreviated: a later flag could make one ambiguous, and break a script.
-        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command = commands.add_parser(name, description=summaries[name], allow_abbrev=False)
         command.add_argument("--json", action="store_true", help="print one JSON document")
         if name in COMMANDS_WITH_A_REPORT:
             command.add_argument(
@@ -41,36 +75,33 @@ def make_parser() -> ArgumentParser:
             )
         return command
 
-    _declare_run(add_command("run", "run a study, or go on with it"))
-    _declare_replay(
-        add_command("replay", "measure policies on a real engine, with the turns of your logs")
-    )
-    _declare_predict(
-        add_command("predict", "predict your bill under other policies, from your agent's logs")
-    )
-    _declare_capacity(add_command("capacity", "find how many agents one server can serve"))
-    _declare_explain(
-        add_command("explain", "show what cache misses cost in your agent's logs, and why")
-    )
-    _declare_prepare(
-        add_command("prepare", "fetch a study's weights and images, and build its indexes")
-    )
-    _declare_doctor(add_command("doctor", "check the machine and a study before a long run"))
-    _declare_verify(add_command("verify", "test the rig's figures on this card, engine and model"))
-    _declare_calibrate(
-        add_command("calibrate", "measure an engine's seconds and joules for a call")
-    )
-    _declare_proxy(add_command("proxy", "record any agent's calls to its server, under a policy"))
-    add_command("cards", "list the cards that --card knows")
-    add_command("policies", "list the built-in policies and their settings")
-    _declare_report(add_command("report", "print the table and verdicts of a run"))
-    _declare_bundle(add_command("bundle", "pack a run into a zip file that a reviewer can check"))
-    _declare_repeat(add_command("repeat", "run a bundle's study again, with its code, and compare"))
-    _declare_grade(add_command("grade", "grade the patches that a run left ungraded"))
-    _declare_breakeven(
-        add_command("breakeven", "find when a policy pays, from prompt and cached token totals")
-    )
+    _declare_run(add_command("run"))
+    _declare_replay(add_command("replay"))
+    _declare_predict(add_command("predict"))
+    _declare_capacity(add_command("capacity"))
+    _declare_explain(add_command("explain"))
+    _declare_prepare(add_command("prepare"))
+    _declare_doctor(add_command("doctor"))
+    _declare_verify(add_command("verify"))
+    _declare_calibrate(add_command("calibrate"))
+    _declare_proxy(add_command("proxy"))
+    _declare_report(add_command("report"))
+    _declare_bundle(add_command("bundle"))
+    _declare_repeat(add_command("repeat"))
+    _declare_grade(add_command("grade"))
+    _declare_breakeven(add_command("breakeven"))
+    add_command("cards")
+    add_command("policies")
     return parser
+
+
+def _overview() -> str:
+    """Return what the rig is for, and its commands in their groups."""
+    lines = ["Measure what shortening a coding agent's history saves in money, time and energy."]
+    for heading, group in COMMANDS.items():
+        lines += ["", f"{heading}:"]
+        lines += [f"  {name:11}{summary}" for name, summary in group.items()]
+    return "\n".join(lines)
 
 
 def _declare_run(parser: ArgumentParser) -> None:

@@ -210,7 +210,11 @@ def doctor(args: Namespace) -> int:
         findings = [vars(finding) for finding in checks.findings]
         print(_json({"passed": checks.passed, "checks": findings}))
     else:
-        print("No check failed." if checks.passed else "Mend what failed, and run this again.")
+        print(
+            "No check failed, so you can go on to rig run."
+            if checks.passed
+            else "Mend what failed, and run this again."
+        )
     return exit_status.DONE if checks.passed else exit_status.FAILED
 
 
@@ -284,14 +288,13 @@ def repeat(args: Namespace) -> int:
 
 def calibrate(args: Namespace) -> None:
     """Measure an engine's seconds and joules for a call, and print the profile fitted to them."""
-    from rig.report.answer.calibration import about_profile
+    from rig.report.terminal.calibration import profile_text
     from rig.workflows.calibration import calibrate
 
     with redirect_stdout(STDERR):
         profile = calibrate(args.paths, Path(args.out), args.minutes, _settings(args))
     document = profile.model_dump() | {"ratio": profile.ratio}
-    lines = about_profile(document, args.out)
-    print(_json(document) if args.json else plain("\n".join(lines)))
+    print(_json(document) if args.json else plain(profile_text(document, args.out)))
 
 
 def policies(args: Namespace) -> None:
@@ -317,12 +320,16 @@ def cards(args: Namespace) -> None:
 
 
 def grade(args: Namespace) -> None:
-    """Grade the patches that a run left ungraded, and print its report."""
+    """Grade the patches that a run left ungraded, and print each arm's grades."""
+    from rig.report.terminal.plan import grades_text
     from rig.workflows.overrides import without_task_ids
     from rig.workflows.runs import grade
 
     results = grade(Path(args.folder), without_task_ids(_settings(args)))
-    _print_summary(args, results.summary)
+    if args.json or args.details:
+        _print_summary(args, results.summary)
+    else:
+        print(grades_text(results.summary, args.folder))
 
 
 def breakeven(args: Namespace) -> None:
@@ -360,7 +367,7 @@ def _finish_and_print(args: Namespace, job: "Job") -> "Summary":
     `finish` writes or resumes the run's folder. The summary is returned for --against to check.
     """
     from rig.measure.loop.deadline import next_time
-    from rig.workflows.finish import Incomplete, finish
+    from rig.workflows.finish import PAGE_FILE, Incomplete, finish, folder_of
 
     until = getattr(args, "until", None)  # Only `rig run` has this flag.
     until_s = next_time(until, datetime.now()) if until else None
@@ -371,6 +378,8 @@ def _finish_and_print(args: Namespace, job: "Job") -> "Summary":
         _print_summary(args, incomplete.results.summary)
         raise
     _print_summary(args, results.summary)
+    if folder := folder_of(job, args.out):
+        say(f"The report is also a web page: {folder / PAGE_FILE}")
     return results.summary
 
 

@@ -60,11 +60,15 @@ class Checklist:
             return False
         if isinstance(detail, Caution):
             self._found(Finding(name, "warning", detail))
-            if self._stop_at_failure and not self._quiet:
-                say(f"Warning: {detail}")
+            self.tell(f"Warning: {detail}")
         elif detail:
             self._found(Finding(name, "ok", detail))
         return True
+
+    def tell(self, text: str) -> None:
+        """Print a line in a run. `rig doctor` shows its findings in their place."""
+        if self._stop_at_failure and not self._quiet:
+            say(text)
 
     def _found(self, finding: Finding) -> None:
         """Keep a finding and show it at once, since the next check may take minutes."""

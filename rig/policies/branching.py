@@ -29,8 +29,8 @@ def subagent(
 ) -> list[Message]:
     """Leave bulky steps to a fresh context, which returns a report of `length` tokens at most.
 
-    The model may hand work over itself, for up to `calls` calls. An observation of more than `over`
-    characters is handed over in any case.
+    An observation of more than `over` characters always goes there. The model also gets a tool to
+    hand work over, and the fresh context may make up to `calls` calls for it.
     """
     at_least(1, over=over, length=length, calls=calls)
     opening = _opening(history)

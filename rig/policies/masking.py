@@ -180,9 +180,10 @@ def _remove_outdated(earlier_read: dict[str, str], read: dict[str, str], written
 def forget(
     history: History, scope: str = "both", unit: str = "tokens", amount: int = 50, delay: int = 0
 ) -> list[Message]:
-    """Delete `amount` percent of the `scope`, counted in `unit`, after a delay of `delay` turns.
+    """Delete `amount` percent of the `scope` from each turn, once it is `delay` turns old.
 
-    The `scope` is reasoning, output (of tools) or both. The `unit` is tokens or turns.
+    The `scope` is reasoning, output (of tools) or both. With `unit` set to tokens, each text loses
+    its end. With turns, that percentage of the turns, evenly spread, lose all of it.
     """
     if scope not in SCOPES:
         raise ValueError(f"scope is {' or '.join(SCOPES)}")

@@ -36,9 +36,10 @@ class _Server(TCPServer):
 def via(
     history: History, port: int = 8787, upstream: int = 8788, model: str = "gpt-4o"
 ) -> list[Message]:
-    """Send each turn through the proxy on `port`, whose upstream must be the port `upstream`.
+    """Measure someone else's proxy that edits histories, by sending it each turn on `port`.
 
-    This measures someone else's proxy that edits histories. The requests name the model `model`.
+    You start that proxy, and have it forward to the port `upstream`, where the rig listens. The
+    requests name the model `model`.
     """
     at_least(1, port=port, upstream=upstream)
     if not history:

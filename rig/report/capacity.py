@@ -21,7 +21,7 @@ from matplotlib.ticker import LogLocator
 
 from rig.core.files import write_whole
 from rig.core.grammar import counted
-from rig.core.terminal import WIDTH, plain, plain_console, wrapped
+from rig.core.terminal import plain, plain_console, wrapped
 from rig.record.sharing.redacted_record import redactor_for
 from rig.report.charts.data import Chart, Series, as_json, has_points, known
 from rig.report.charts.images import COLOURS, STYLE
@@ -29,7 +29,7 @@ from rig.report.glossary import describe_policy
 from rig.report.notes.wording import part_of_answer
 from rig.report.page.templates import render
 from rig.report.terminal.details import PIPED_WIDTH, print_table
-from rig.report.terminal.one_screen import aligned
+from rig.report.terminal.layout import aligned, legend
 from rig.results.figures import FIGURES, Key
 
 Json = dict[str, Any]
@@ -64,15 +64,16 @@ SHORT_HEADINGS = {
     "Cache": "Cache",
     "Most agents": "Most agents",
     "Agents": "Agents",
-    FIGURES["first_token_p95_s"].heading: "Wait (p95), s",
-    FIGURES["attempts_per_hour"].heading: "Attempts an hour",
+    FIGURES["first_token_p95_s"].heading: "Wait, s",
+    FIGURES["attempts_per_hour"].heading: "Finished an hour",
     "Hit rate": "Hit rate",
 }
-LEGEND = (
-    "Each row is simulated with its most agents at work, and with rereading. 95% of calls get "
-    "their first token within the wait. An attempt is one of your logged conversations. Hit rate "
-    "is the share of prompt tokens that were cached."
-)
+MEANINGS = {
+    "Most agents": "The most that meet the target. The other columns are with that many at work.",
+    "Wait, s": "95% of calls get their first token within this many seconds.",
+    "Finished an hour": "The conversations, like those in your logs, that all the agents finish.",
+    "Hit rate": "The share of prompt tokens that were cached.",
+}
 CHARTS = [
     _ChartKind("first_token_p95_s", "The long waits", "first token, 95th percentile, s"),
     _ChartKind("first_token_median_s", "The usual wait", "first token, median, s"),
@@ -90,7 +91,7 @@ def print_capacity(document: Json, details: bool) -> None:
     if details and not console.is_terminal:
         console.width = PIPED_WIDTH
     rows = _rows(document)
-    before = [f"{_heading(document)} [{document['source']}].", *_answers(document)]
+    before = [*_answers(document), f"{_heading(document)}. The figures are {document['source']}."]
     after = _remarks(document)
     after += [f"Warning: {text}" for text in document["warnings"]]
     if details:
@@ -99,12 +100,13 @@ def print_capacity(document: Json, details: bool) -> None:
         after += [f"Note: {text}" for text in document["notes"]]
         console.print(plain("\n".join(after)), soft_wrap=True)
         return
-    after += part_of_answer(document["caveats"])
-    after.insert(0, LEGEND if _is_timed(document) else "Hit rate is the share of tokens cached.")
-    after.append("For every figure and the notes, add --details.")
+    table = _main_columns(rows)
+    meanings = {heading: MEANINGS[heading] for heading in table[0] if heading in MEANINGS}
     lines = [line for text in before for line in wrapped(text)]
-    lines += ["", *aligned(_main_columns(rows), WIDTH)]
-    lines += [line for text in after for line in wrapped(text)]
+    lines += ["", *aligned(table), *legend(meanings), ""]
+    for text in [*after, *part_of_answer(document["caveats"])]:
+        lines += wrapped(text, "- ")
+    lines.append("For every figure and the notes, add --details.")
     print(plain("\n".join(lines)))
 
 
@@ -195,8 +197,8 @@ def _about_one_more(capacity: Json) -> Iterator[str]:
     point = min(beyond, key=lambda point: point["agents"], default=None)
     if point and point["first_token_p95_s"] is not None and point["hit_rate"] is not None:
         yield (
-            f"With {point['agents']} agents under {capacity['policy']}, the hit rate is "
-            f"{point['hit_rate']:.1%} and the wait {point['first_token_p95_s']:.1f} s."
+            f"With {point['agents']} agents, {capacity['policy']} misses the target: the wait is "
+            f"{point['first_token_p95_s']:.1f} s, and the hit rate {point['hit_rate']:.1%}."
         )
 
 
@@ -261,7 +263,7 @@ def _answers(document: Json) -> Iterator[str]:
         if not best["most_agents"]:
             yield f"{where} even one agent misses the target."
         elif best is not first:
-            yield f"{where} {_serves(best)}, where {_serves(first)}.{_less_work(best, first)}"
+            yield f"{where} {_serves(best)} at once, and {_serves(first)}.{_less_work(best, first)}"
         elif len(capacities) > 1 and not first["at_limit"]:
             yield f"{where} {_serves(first)}, and no other policy serves more."
         else:
@@ -277,8 +279,8 @@ def _less_work(best: Json, first: Json) -> str:
     if best_rate >= first_rate:
         return ""
     return (
-        f" But each agent is slower, and together they finish {1 - best_rate / first_rate:.0%} "
-        f"fewer attempts an hour. To get the most done, keep {first['policy']} with "
+        f" But those {best['most_agents']} are slower, and finish {1 - best_rate / first_rate:.0%} "
+        f"fewer conversations an hour. To get the most done, keep {first['policy']} with "
         f"{counted(first['most_agents'], 'agents')}, and queue the rest. "
         f"Use {best['policy']} only if more must run at once."
     )
@@ -296,6 +298,8 @@ def _serves(capacity: Json) -> str:
     agents = "1 agent" if most == 1 else f"{most} agents"
     if capacity["at_limit"]:
         agents = f"at least {agents}"
+    elif most > 1:
+        agents = f"about {agents}"
     if not most and any(point["overflows"] for point in capacity["points"]):
         agents = "none, since some conversations outgrow the model's context or the cache"
     return f"{capacity['policy']} serves {agents}"

@@ -25,9 +25,10 @@ LABELS |= {key: figure.label for key, figure in FIGURES.items()}
 # Beyond these numbers, a title counts the models or the arms and does not name them.
 MOST_NAMED_MODELS = 2
 MOST_NAMED_ARMS = 3
+WHAT_COMPACT_DOES = "Drops the early turns once. To compact as agents do, use summary or lean."
 ABOUT_COMPACT = (
-    "The policy compact drops the early turns once, and writes no summary. For what agents call "
-    "compacting, use summary or lean."
+    "The policy compact drops the early turns once, and writes no summary. To compact as agents "
+    "do, use the policy summary or lean."
 )
 
 
@@ -81,4 +82,4 @@ def _describe_link(text: str) -> str:
         return str(settings.get(quoted_name[1], quoted_name[1]))
 
     description = re.sub(r"`(\w+)`", value_of, policy["summary"])
-    return description.replace("after a delay of 0 turns", "at once")
+    return description.replace("once it is 0 turns old", "at once")

@@ -72,7 +72,7 @@ def _usable_attempts(record: Record) -> tuple[list[Attempt], list[str]]:
     if _count_tasks(steady) >= tasks_needed:
         attempts = steady
     elif slowed:
-        notes.append("The machine was slowed for much of the calibration. Calibrate again.")
+        notes.append("The machine was busy for much of the calibration. Repeat it on a quiet one.")
     attempts = [attempt for attempt in attempts if _answered_calls(record, attempt)]
     tasks = _count_tasks(attempts)
     if tasks < MIN_TASKS:

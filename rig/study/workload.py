@@ -80,7 +80,7 @@ class TaskWorkload(Workload):
                     check_parser(task)
             if self._needs_encoder:
                 check_encoder()
-            return f"{len(chosen)}, with all that they need installed"
+            return f"{len(chosen)} found, and all that they need is installed"
 
         def check_workspaces() -> str:
             """Fetch what local tasks need, note the digests of the images, and return a summary.

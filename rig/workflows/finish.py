@@ -56,6 +56,13 @@ class _Page:
         self._due_s = end_s + max(PAGE_S, (end_s - start_s) / PAGE_SHARE)
 
 
+def folder_of(job: Job, out: str | Path | None) -> Path | None:
+    """Return the folder of a job's record, or None for a prediction that stays in memory."""
+    if out:
+        return Path(out)
+    return None if job.workload.kind.is_predicted else Path("runs", job.name)
+
+
 def finish(job: Job, out: str | Path | None, until_s: float | None = None) -> Results:
     """Run the attempts that the folder `out` lacks, and return the results of all of them.
 
@@ -69,9 +76,9 @@ def finish(job: Job, out: str | Path | None, until_s: float | None = None) -> Re
     """
     baseline = job.study.arms[0].name
     is_predicted = job.workload.kind.is_predicted
-    if is_predicted and not out:
+    folder = folder_of(job, out)
+    if not folder:
         return Results(job.in_memory(), baseline)
-    folder = Path(out) if out else Path("runs", job.name)
     page = folder / PAGE_FILE
     if not is_predicted:
         job.between_blocks = _Page(folder).rewrite

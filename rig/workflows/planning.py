@@ -185,10 +185,10 @@ def _about_gate(study: Study, power: dict[str, Any]) -> str:
     """Return the sentence on what a study of this size can show."""
     tasks = counted(power["study_tasks"], "tasks")
     if power["study_tasks"] < GATE_MIN_TASKS:
-        return f"With {tasks} it can compare tokens, time and energy, but not tasks solved."
+        return f"With {tasks} it can compare tokens, time and energy, but not tasks resolved."
     text = (
         f"Its {tasks} have a chance of {power['chance_to_pass_gate']:.0%} to prove that a harmless "
-        f"policy solves as many, within {study.protocol.gate_points:g} percentage points (the "
+        f"policy resolves as many, within {study.protocol.gate_points:g} percentage points (the "
         "quality gate)"
     )
     least_loss = power["least_loss_shown"]
@@ -224,8 +224,8 @@ def _about_disagreement(
     """Return the sentences on where the plan's figure for the arms' disagreement is from."""
     if not pilot or not difference:
         return (
-            f"The number of tasks needed assumes that {ASSUMED_BY_TASK_KIND[study.tasks.kind]}, "
-            "and that running a task again gives the same outcome. A --pilot measures both."
+            f"The number of tasks needed assumes that {ASSUMED_BY_TASK_KIND[study.tasks.kind]}. "
+            "A --pilot measures that."
         )
     baseline = pilot.manifest.arms[0].name
     differing_tasks = (difference.by_task != 0).sum()
@@ -301,7 +301,7 @@ def assumed_outlook(study: Study, tasks: Sequence[TaskEntry]) -> PowerAssumption
 def gate_warnings(study: Study, outlook: PowerAssumptions) -> Iterator[str]:
     """Yield a warning for each reason why even a good arm would be unlikely to pass the gate."""
     tasks = len(outlook.repos)  # It has one entry for each task.
-    never = "This study cannot show that a policy solves as many tasks as the baseline"
+    never = "This study cannot show that a policy resolves as many tasks as the baseline"
     if study.source == "scripted":
         yield f"{never}: its replies are scripted, and only a live model's say anything of quality."
     if len(study.arms) == 1:
@@ -313,7 +313,7 @@ def gate_warnings(study: Study, outlook: PowerAssumptions) -> Iterator[str]:
         text = f"{never}: it has only {counted(tasks, 'tasks')}."
     elif tasks < fewest_to_pass(outlook.gate_points):
         text = (
-            f"{never}, unless it solves more: even if the two agree on every task, that takes "
+            f"{never}, unless it resolves more: even if the two agree on every task, that takes "
             f"{fewest_to_pass(outlook.gate_points)} tasks, and the study has {tasks}."
         )
     else:
@@ -326,8 +326,8 @@ def gate_warnings(study: Study, outlook: PowerAssumptions) -> Iterator[str]:
     enough_tasks = outlook.tasks_to_pass()
     if enough_tasks:
         text += (
-            f" To rule out a drop of over {outlook.gate_points:g} percentage points in tasks "
-            f"solved takes about {enough_tasks:,} tasks, which succeed {POWER:.0%} of the time if "
-            "the policy is as good."
+            f" To show it takes about {enough_tasks:,} tasks. With so many, {POWER:.0%} of "
+            f"studies would show a harmless policy to be within {outlook.gate_points:g} percentage "
+            "points."
         )
     yield text

@@ -156,9 +156,9 @@ def grade(folder: Path, settings: Mapping[str, Any]) -> Results:
         _grade_shard(shard, settings)
     newly_graded = len(read_merged(shards).grades) - graded_before
     if newly_graded:
-        say(f"Graded {counted(newly_graded, 'patches')}. This is the run's report now.")
+        say(f"Graded {counted(newly_graded, 'patches')}.")
     else:
-        say("Every patch was graded already. This is the run's report; --details has the grades.")
+        say("Every patch was graded already.")
     return load(folder)
 
 

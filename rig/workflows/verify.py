@@ -79,7 +79,7 @@ def _check_tool_call(study: Study, sender: Sender) -> Verdict:
         return Verdict("tool call", "left out", "the weights are random")
     tools = load_prompt(study.agent).tools
     if not tools:
-        why = "this study's agent writes its commands as text, so there is none to check"
+        why = "this study does not use the model's tool calls"
         return Verdict("tool call", "left out", why)
     live_sender = replace(sender, kind=LIVE_STUDY)
     checks = Checklist(stop_at_failure=False)
@@ -176,7 +176,7 @@ def _judge(study: Study, record: Record, summary: Summary, scratch: Path) -> Ite
     yield _against_estimate(study, record)
 
     why_no_energy = [
-        caveat["text"] for caveat in summary["caveats"] if caveat["kind"] == "no_energy"
+        caveat["facts"]["reason"] for caveat in summary["caveats"] if caveat["kind"] == "no_energy"
     ]
     if why_no_energy:
         for check in CHECKS_OF_ENERGY:

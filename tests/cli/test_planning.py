@@ -51,7 +51,7 @@ def test_without_a_pilot_the_assumptions_are_stated(plan):
     ("tasks", "more", "warning"),
     [
         (6, ("--set", "protocol.repeats=30"), "it has only 6 tasks. Repeats do not count"),
-        (50, (), "unless it solves more"),
+        (50, (), "unless it resolves more"),
         (100, (), "only about 3"),
         (400, ("--limit", 20), "it has only 20 tasks"),
         (400, ("--policy", "eager"), "it has only one arm"),

@@ -34,7 +34,12 @@ def test_a_scripted_study(cli, study, actions):
     assert [contrast["gate"] for contrast in ran.json["contrasts"]] == [None, None]
     assert cli("report", "runs/study", "--json").json == ran.json
     text = cli("report", "runs/study", "--details").out
-    for words in ("[scripted]", "one forward pass", "Energy was not measured", "Too few tasks"):
+    for words in (
+        "[scripted]",
+        "each prepared reply in one pass",
+        "Energy was not measured",
+        "Too few tasks",
+    ):
         assert words in text
     assert "left" in ran.err
     attempt = lines("runs/study/attempts.jsonl")[0]

@@ -383,7 +383,7 @@ def test_the_page_is_written_as_the_run_goes(on_fake, fake, monkeypatch):
 def test_a_terminal_shows_the_arms_and_the_end(on_fake, monkeypatch):
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
     shown = on_fake(*FAST).err
-    assert all(words in shown for words in ("Solved", "mask-2", "to end at about"))
+    assert all(words in shown for words in ("Resolved", "mask-2", "to end at about"))
 
 
 def studies(loss, count, tasks=500):

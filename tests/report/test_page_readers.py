@@ -164,7 +164,7 @@ def test_a_trial_says_if_it_is_settled_and_opens_on_a_call(tmp_path, read):
     assert sum(model["calls"] for model in results.summary["models"]) == len(results.calls)
     saving = results.summary["trial"]["arms"][1]["saving"]
     assert (
-        f"| {-saving:+.0%} ("
+        f"| {-saving:+.1%} ("
         in table_files(results.summary, read_record(tmp_path / "run"))["trial.md"]
     )
     page.locator("nav a[href*=calls]").first.click()

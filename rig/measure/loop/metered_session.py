@@ -15,7 +15,6 @@ from rig.core.clock import now_s
 from rig.core.errors import BadInput, RigError
 from rig.core.messages import Message, Tools
 from rig.core.notes import note
-from rig.core.terminal import say
 from rig.measure.call.sender import Sender
 from rig.measure.engines.base import EngineFacts, Refused
 from rig.measure.loop.plan import PlannedBlock
@@ -140,7 +139,7 @@ class MeteredSession(Session):
         cards = self.meters.cards
         notes = list(facts.notes)
         if self.meters.why_no_energy:
-            say(f"Energy will not be measured: {self.meters.why_no_energy}.")
+            self._checks.tell(f"Energy will not be measured: {self.meters.why_no_energy}.")
             notes.append(note("no_energy", reason=self.meters.why_no_energy))
         elif unreadable := self._placement.unreadable:
             self._checks.do("GPU", lambda: Caution(f"{unreadable}. Any work on it is not metered."))
@@ -200,7 +199,7 @@ class MeteredSession(Session):
                 raise RigError(complaint)
             listen_s = LISTEN_S
             time.sleep(listen_s)
-        return "none found"
+        return "nothing else is using the engine or its cards"
 
     def _other_work(self, listen_s: float) -> str | None:
         """Return a message about others' work on the GPU or the server, or None without any."""

@@ -119,7 +119,7 @@ class CacheProbe:
         attempt.
         """
         if not self._cached(self._prompts[0], new_id()):
-            return "each attempt can start with an empty cache, by a cache_salt of its own"
+            return "each attempt can start with an empty cache, since the engine honours cache_salt"
         if self._study.protocol.loads != [ALONE]:
             raise BadInput("the engine ignores cache_salt, which rho and concurrency rely on.")
         if arms := self._study.uncached_arms:

@@ -101,7 +101,7 @@ class Progress:
             self.say(f"It counts as a failure of {attempt.arm}: {attempt.failure}")
 
     def graded(self, grades: Iterable[Grade]) -> None:
-        """Keep the scores for the table's Solved column. Equal patches share a grade."""
+        """Keep the scores for the table's Resolved column. Equal patches share a grade."""
         with self._lock:
             for grade in grades:
                 self._grades[grade.task, grade.patch] = float(grade.score or grade.resolved or 0)
@@ -148,7 +148,7 @@ class Progress:
 
     def _table_of_arms(self) -> Table:
         """Return each arm's means so far. Replays count only for the seconds and the joules."""
-        table = Table("Arm", "Attempts", "Solved", "Calls", "Seconds", "Joules", "", box=None)
+        table = Table("Policy", "Attempts", "Resolved", "Calls", "Seconds", "Joules", "", box=None)
         for arm, lines in list(self._done.items())[:MOST_ARMS]:
             attempts = [line for line in lines if not isinstance(line, Replay)]
             grades = [self._grades.get((attempt.task, attempt.patch)) for attempt in attempts]

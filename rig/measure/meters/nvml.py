@@ -115,6 +115,8 @@ def find_cards() -> tuple[list[Card], str]:
     try:
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()
+    except pynvml.NVMLError_LibraryNotFound:
+        return [], "this machine has no NVIDIA driver"
     except pynvml.NVMLError as error:
         return [], f"no NVIDIA GPU can be read on this machine (NVML says: {error})"
     if not count:

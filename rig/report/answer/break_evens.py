@@ -11,6 +11,8 @@ from rig.report.tables.text import rho_text
 from rig.results.document import Contrast, Summary, break_even
 from rig.results.figures import Compared
 
+# A doubt with this opening does not bear on the advice, and so is left to the page and --details.
+ASIDE = "For comparison only:"
 RESOURCES: dict[Compared, Literal["cost", "time", "energy"]] = {
     "cost": "cost",
     "net_energy_j": "energy",
@@ -26,12 +28,12 @@ def about_break_evens(summary: Summary, contrast: Contrast) -> list[str]:
 
     crossing = _crossing_with_rereading(summary, name)
     if crossing:
-        side = "under" if crossing["verdict"] == "saves_below" else "over"
+        side = "below" if crossing["verdict"] == "saves_below" else "above"
         return [
             f"With rereading, which the advice goes by, {name} breaks even on {_deciding(summary)} "
-            f"at about ρ = {rho_text(crossing['rho'])}. Just {side} that, its saving is too small "
-            f"to be sure of, so it is advised only well {side} it.",
-            f"For comparison only: if the agent reread nothing, {name} would win {on_same_steps}.",
+            f"at about ρ = {rho_text(crossing['rho'])}. The further {side} that, the more it "
+            "saves.",
+            f"{ASIDE} if the agent reread nothing, {name} would win {on_same_steps}.",
         ]
     account = f"{name} beats {summary['baseline']} {on_same_steps}."
     if _is_expected_to_reread(summary, name):

@@ -158,13 +158,15 @@ def _about_quality(contrast: Contrast) -> str:
         tally = f"It scored higher on {better} of {pairs}, and lower on {worse}."
     else:
         tally = f"It alone resolved {better} of {pairs}, and the baseline alone {worse}."
-    text = f" {about_gate(contrast, live=True)} {tally}"
-    if contrast["gate"] and not contrast["decision"]:
-        text += (
-            f" If the two are equally good, about {contrast['tasks_to_settle']:,} independent "
-            "tasks would show it."
-        )
-    return text
+    return f" {about_gate(contrast, live=True)} {tally}{about_settling(contrast)}"
+
+
+def about_settling(contrast: Contrast) -> str:
+    """Return a space and a sentence on the tasks that would decide an undecided quality."""
+    if not contrast["gate"] or contrast["decision"]:
+        return ""
+    tasks = contrast["tasks_to_settle"]
+    return f" If the two are equally good, about {tasks:,} independent tasks would show it."
 
 
 def costs(contrast: Contrast, prices: dict[str, Any] | None = None, with_rho: bool = True) -> str:
@@ -294,18 +296,15 @@ def about_elsewhere(estimate: dict[str, Any]) -> str:
     time_margin = first["model_s_ci"][1] / first["model_s"] - 1
     energy_margin = first["energy_j_ci"][1] / first["energy_j"] - 1
     text = (
-        f"{opening} an attempt's calls under {first['name']} would take {first['model_s']:,.1f} s "
-        f"(±{time_margin:.0%}) and {first['energy_j']:,.0f} J (±{energy_margin:.0%}), idle power "
-        "included."
+        f"{opening} an attempt's calls take {first['model_s']:,.1f} s (±{time_margin:.0%}) and "
+        f"{first['energy_j']:,.0f} J in all (±{energy_margin:.0%}) under {first['name']}."
     )
     if not others:
         return text
-    changes = [
-        f"{arm['model_s'] / first['model_s'] - 1:+z.0%} under {arm['name']}" for arm in others
-    ]
+    changes = [f"{arm['model_s'] / first['model_s'] - 1:+z.0%} for {arm['name']}" for arm in others]
     return (
-        f"{text} Without rereading, the time would change by {listed(changes)}. Such gaps are "
-        "small where prefill is a small part of the time, as with short prompts on a GPU."
+        f"These changes depend on the hardware. {text} There, the change on the same steps is "
+        f"{listed(changes)}."
     )
 
 
@@ -331,13 +330,13 @@ def about_gate(contrast: Contrast, live: bool) -> str:
         # An interval from so few disagreements does not hold, and would read as a verdict.
         pairs = counted(contrast["graded_pairs"], "pairs")
         text = (
-            f"{subject} not yet decided. In {pairs} of attempts, it did worse than the baseline in "
-            f"{contrast['baseline_better']} and better in {contrast['arm_better']}. That may be "
-            f"chance: it takes {MIN_LOST_TASKS} such tasks in all to call it worse."
+            f"{subject} not yet decided: in {pairs} of attempts, it did worse than the baseline in "
+            f"{contrast['baseline_better']} and better in {contrast['arm_better']}. A loss of "
+            f"fewer than {MIN_LOST_TASKS} tasks may be chance."
         )
     if contrast["gate"] is None:
         text += (
-            f" To pass takes at least {GATE_MIN_TASKS} tasks, of which the baseline solves "
+            f" To pass takes at least {GATE_MIN_TASKS} tasks, of which the baseline resolves "
             f"{GATE_MIN_SUCCESSES}."
         )
     return text

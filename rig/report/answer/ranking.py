@@ -218,22 +218,35 @@ class Ranking:
                     f"{cost_name} is predicted to be {-expected.share:.1%} above {self.baseline}'s."
                 )
             return f"{opening}, but {flaw}."
-        if name not in self.eligible:  # It has no flaw, so the proven arms went before it.
-            return f"{opening}, but its quality is not yet decided."
 
         # If nothing won although this arm's expected saving is clear, redone work is not why.
         redone_work_matters = fixed_share - expected.share >= LEAST_SAVING
-        if redone_work_matters and (self.winner or not self._is_clear(expected)):
+        is_the_reason = self.winner or not self._is_clear(expected)
+        if name in self.eligible and redone_work_matters and is_the_reason:
             return (
                 f"{opening} if the agent takes the same steps, but {self._about_redone_work(name)}."
             )
 
+        return f"{opening}, but {self.objection_to(name)}."
+
+    def objection_to(self, name: str) -> str:
+        """Return a clause on why an arm does not win, although it is expected to save."""
+        expected = self.savings[name]
+        if flaw := self._flaw(name):
+            return flaw
+        if name not in self.candidates:
+            return "it is only there to compare with"
+        if name not in self.eligible:  # It has no flaw, so the proven arms went before it.
+            return "its quality is not yet decided"
+        if self.winner and self._is_clear(expected):
+            return f"{self.winner} saves more"
         if not expected.bounds and not self.is_exact:
-            return f"{opening}, but there are too few tasks or blocks to tell that from chance."
+            return "there are too few tasks or blocks to tell that from chance"
         is_beyond_chance = not expected.bounds or expected.bounds[0] > 0
         if is_beyond_chance and expected.share < LEAST_SAVING:
-            return f"{opening}, but that is too little to matter."
-        return f"{opening}, but that may be chance."
+            return "that is too little to matter"
+        units = "conversations" if self.summary["recordings"] else "tasks"
+        return f"the {units} differ so much that it may be chance"
 
     def _about_redone_work(self, name: str) -> str:
         """Return a clause on what a live agent would redo under an arm, and what saving is left."""

@@ -24,7 +24,7 @@ from rig.core.grammar import counted, listed
 from rig.core.notes import Note, note
 from rig.record.reader import Record
 from rig.report.answer.break_evens import about_break_evens, meaning_of_rho, sweeps_rho
-from rig.report.answer.comparisons import about_gate
+from rig.report.answer.comparisons import about_gate, about_settling
 from rig.report.answer.ranking import Ranking, RowsByArm
 from rig.report.glossary import model_of
 from rig.report.notes.of_arm import never_acted
@@ -45,9 +45,9 @@ FIGURE_NAMES = {
     "uncached_tokens": "prefill",
 }
 SOURCES = {
-    "measured": "measured with a live model",
-    "scripted": "measured on scripted turns",
-    "replayed": "measured on recorded turns",
+    "measured": "measured on live attempts",
+    "scripted": "measured while a script plays the agent",
+    "replayed": "measured by sending recorded turns again",
     "predicted": "predicted from recorded turns",
 }
 # The words before "cache", by the kinds of attention layer that the model has.
@@ -56,6 +56,7 @@ CACHE_KINDS = {
     frozenset({"full"}): "a full-attention",
     frozenset({"window"}): "a sliding-window",
 }
+OWN_CACHE = "the engine's own cache"
 DEFAULT_BLOCK_TOKENS = 16  # This is vLLM's default.
 MOST_PASSED_OVER = 2  # So many arms that lost get a sentence each.
 ROUNDING_ERROR = 1e-9  # Two shares that differ by no more than this are the same.
@@ -153,9 +154,9 @@ def _about_untested(record: Record, loads: Mapping[Load, RowsByArm]) -> Iterator
     rows = loads[record.manifest.loads[0]]
     names = [arm.name for arm in record.manifest.arms if never_acted(arm, rows[arm.name])]
     if len(names) == 1:
-        yield f"But {names[0]} is untested, since it never acted."
+        yield f"But {names[0]} is untested: it never changed a prompt."
     elif names:
-        yield f"But {counted(len(names), 'arms')} are untested, since they never acted."
+        yield f"But {counted(len(names), 'policies')} are untested: they never changed a prompt."
 
 
 def _rank_each_load(
@@ -178,7 +179,7 @@ def _nothing_to_recommend(summary: Summary) -> Recommendation:
     """Return the recommendation for a run in which no arm's saving is known."""
     if len(summary["arms"]) > 1:
         answer = (
-            "There is nothing to recommend: no two arms have finished the same task with known "
+            "There is nothing to recommend: no two policies have finished the same task with known "
             "counts."
         )
     elif summary["proxied"]:
@@ -214,7 +215,7 @@ def _decide(summary: Summary, record: Record, rankings: list[Ranking]) -> _Decis
     answer = f"Keep {baseline} at most loads. {winner} clearly wins only at some."
     if sweeps_rho(summary) and all(ranking.point["rho"] < 1 for ranking in won):
         answer = f"Keep {baseline}. {winner} clearly wins only if the cache loses many of its hits."
-    doubts = [f"Where {winner} wins, {_worth_over_sweep(summary, rankings, winner)}"]
+    doubts = [f"{winner} {_worth_over_sweep(summary, rankings, winner)}"]
     doubts += _about_unknown_rereading(won[-1], winner)
     doubts += _unclear_gain_in_sweep(rankings, winner)
     doubts += [*about_break_evens(summary, won[-1].contrasts[winner]), *_passed_over(won[-1])]
@@ -273,7 +274,8 @@ def _unclear_gain_in_sweep(rankings: list[Ranking], name: str) -> list[str]:
         return []
     best = max(gains, key=lambda ranking: ranking.savings[name].share)
     label = load_label(sweep["over"], best.point[sweep["over"]])
-    return [f"At {label}, {reason}" for reason in _passed_over(best)]
+    saving = best.savings[name].share
+    return [f"At {label}, {name} saves {saving:.1%}, but {best.objection_to(name)}."]
 
 
 def _use_or_try(
@@ -310,7 +312,7 @@ def _use_or_try(
         next_command = _command_to_try(summary, policies, has_run_live)
 
     if len(rankings) > 1:
-        worth = _worth_over_sweep(summary, rankings, winner)
+        worth = f"it {_worth_over_sweep(summary, rankings, winner)}"
     else:
         worth = _worth_at_one_load(summary, last_won, saving)
     return _Decision(
@@ -334,7 +336,10 @@ def _about_grades(summary: Summary, first: str) -> list[str]:
     """Return the verdict on each graded arm's quality, beginning with the arm named `first`."""
     graded = [contrast for contrast in summary["contrasts"] if contrast["graded_pairs"]]
     graded.sort(key=lambda contrast: contrast["name"] != first)
-    return [about_gate(contrast, live=True) for contrast in graded]
+    verdicts = [about_gate(contrast, live=True) for contrast in graded]
+    if graded and graded[0]["name"] == first:
+        verdicts[0] += about_settling(graded[0])
+    return verdicts
 
 
 def _worth_at_one_load(summary: Summary, ranking: Ranking, saving: Saving) -> str:
@@ -370,7 +375,7 @@ def _uncertainty(saving: Saving) -> str:
 
 
 def _worth_over_sweep(summary: Summary, rankings: list[Ranking], winner: str) -> str:
-    """Return the end of the answer: where the winner saves how much, and what to do elsewhere."""
+    """Return what follows the winner's name: where it saves how much, and what to do elsewhere."""
     assert summary["sweep"]
     swept = summary["sweep"]["over"]
     won_loads = []
@@ -385,11 +390,11 @@ def _worth_over_sweep(summary: Summary, rankings: list[Ranking], winner: str) ->
             advice = f"{ranking.winner} is better" if ranking.winner else f"keep {ranking.baseline}"
             other_loads_by_advice.setdefault(advice, []).append(label)
 
-    least = f"{min(shares):.0%}"
-    most = f"{max(shares):.0%}"
+    least = f"{min(shares):.1%}"
+    most = f"{max(shares):.1%}"
     span = least if least == most else f"{least} to {most}"
     text = (
-        f"it should save {span} of {FIGURE_NAMES[summary['ranked_by']]} against "
+        f"should save {span} of {FIGURE_NAMES[summary['ranked_by']]} against "
         f"{summary['baseline']} at {listed(won_loads)}"
     )
     for advice, labels in other_loads_by_advice.items():
@@ -413,7 +418,7 @@ def _about_winner(ranking: Ranking, winner: str, held_out_saving: Saving) -> Ite
     share_on_all_tasks = ranking.savings[winner].share
     if abs(held_out_saving.share - share_on_all_tasks) > ROUNDING_ERROR:
         yield (
-            f"As the best of {len(ranking.eligible)} arms it seems to save "
+            f"As the best of {len(ranking.eligible)} policies it seems to save "
             f"{share_on_all_tasks:.1%}. The figure above is from tasks left out of the choice."
         )
 
@@ -514,7 +519,10 @@ def about_source(summary: Summary, record: Record) -> str:
         logs = counted(summary["arms"][0]["attempts"], "conversations")
         return f"This is predicted from the provider's counts for {logs} of your agent, on {model}."
     load = _describe_load(summary, record)
-    text = f"This is {SOURCES[summary['source']]} on {model}, for {load}"
+    setup = record.manifest.setup
+    if setup and setup.conditions.get("device") == "cpu":
+        model += " on a CPU"
+    text = f"This is {SOURCES[summary['source']]}, with {model} and {load}"
     if summary["estimated_for"]:
         text += f", with seconds and joules estimated for {summary['estimated_for']}"
     return f"{text}."
@@ -528,10 +536,10 @@ def _describe_load(summary: Summary, record: Record) -> str:
         cache += f", which a call keeps with a chance of {summary['rho']:g}"
     if swept == "concurrency":
         return cache
+    agents = "one attempt at a time" if summary["agents"] else "one agent at a time"
     if summary["concurrency"] > 1:
-        return f"{summary['concurrency']} agents at once and {cache}"
-    alone = "one attempt at a time" if summary["agents"] else "one agent"
-    return f"{alone} and {cache}"
+        agents = f"{summary['concurrency']} agents at once"
+    return agents if cache == OWN_CACHE else f"{agents} and {cache}"
 
 
 def _describe_cache(summary: Summary, record: Record, is_size_swept: bool) -> str:
@@ -552,7 +560,7 @@ def _describe_cache(summary: Summary, record: Record, is_size_swept: bool) -> st
         return f"{kind} cache of {blocks:,} blocks of {block_size}"
     if summary["source"] == "predicted":
         return f"{kind} cache that never fills"
-    return "the engine's own cache"
+    return OWN_CACHE
 
 
 def cheapest_settings(summary: Summary) -> Iterator[Note]:

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-from rig.core.grammar import counted
+from rig.core.grammar import counted, listed
 from rig.results.figures import FIGURES
 
 
 def repeated_text(found: dict[str, Any]) -> Iterator[str]:
-    """Yield whether the counts and inputs are the bundle's, and each figure then and now.
+    """Yield whether the counts and inputs are the bundle's, and each figure that differs.
 
     `rig repeat` prints this. `same_inputs` is told only when the inputs are known to differ.
     """
@@ -25,20 +25,25 @@ def repeated_text(found: dict[str, Any]) -> Iterator[str]:
         yield "The counts differ, as they may with a live model or with several agents at once."
     if cleaned := found["cleaned_recordings"]:
         yield (
-            f"That leaves out {counted(cleaned, 'conversations')} from whose text the bundle "
-            "removed keys or paths, since that changed their tokens."
+            f"{counted(cleaned, 'conversations')} could not be compared, since removing API keys "
+            "and home paths for the bundle changed the token counts."
         )
     if found["same_inputs"] is False:
         yield "The tasks or recordings are not those that the bundle has the hashes of."
-    if found["figures"]:
-        yield "The bundle's attempts and its means for one attempt, each with what the repeat gave:"
-    for compared in found["figures"]:
+    differing = [each for each in found["figures"] if each["bundle"] != each["now"]]
+    if differing:
+        yield "These differ. All but the attempts are means for one attempt:"
+    elif found["figures"]:
+        yield _what_was_compared(found["figures"])
+    for compared in differing:
         shown = FIGURES[compared["figure"]]
-        if compared["bundle"] == compared["now"]:
-            change = "the same"
-        elif compared["now"] is None:
-            change = "missing now"
-        else:
-            change = f"now {shown.number(compared['now'])}"
+        now = "missing now" if compared["now"] is None else f"now {shown.number(compared['now'])}"
         arm = f"{compared['arm']} at {compared['load']}" if compared["load"] else compared["arm"]
-        yield f"  {arm}, {shown.name}: {shown.number(compared['bundle'])}, {change}"
+        yield f"  {arm}, {shown.name}: {shown.number(compared['bundle'])}, {now}"
+
+
+def _what_was_compared(figures: list[dict[str, Any]]) -> str:
+    """Return a sentence that names the figures and the arms, for a repeat in which none differs."""
+    names = dict.fromkeys(FIGURES[each["figure"]].name for each in figures)
+    arms = dict.fromkeys(each["arm"] for each in figures)
+    return f"The repeat compared the {listed(list(names))} of {listed(list(arms))}."

@@ -15,7 +15,7 @@ from rig.results.figures import UNKNOWN, figure
 from rig.results.trial import FEWEST
 
 AT_ANY_TIME = (
-    "This is measured on your live agent. The interval stays valid however often you check it."
+    "This is measured on your live agent, and the interval stays valid however often you look."
 )
 AT_USUAL_PRICES = (
     " Not every call has a known price, so a cached token counts 0.1 and an output token 5."
@@ -42,7 +42,7 @@ def recommend_from(trial: dict[str, Any], summary: Summary) -> Recommendation:
         source += AT_USUAL_PRICES
     judged = [arm for arm in trial["arms"] if arm["saving"] is not None]
     if not judged:
-        answer = f"Too early to say: each arm needs {FEWEST} conversations in which a policy acts."
+        answer = f"Too early to say: each policy needs {FEWEST} conversations long enough to edit."
         return advice_of(None, "cost", None, [answer, source])
 
     baseline = next(arm for arm in trial["arms"] if arm["name"] == summary["baseline"])
@@ -62,7 +62,8 @@ def recommend_from(trial: dict[str, Any], summary: Summary) -> Recommendation:
         answer = f"Keep {baseline['name']}. It is settled that {effect}."
     else:
         answer = (
-            f"Not settled: no difference shows, so keep {baseline['name']}. So far {effect}. "
+            f"Not settled: no clear difference shows, so keep {baseline['name']} for now. "
+            f"So far {effect}. "
             f"{_about_settling(best['conversations_to_settle'])}"
         )
     return advice_of(
@@ -81,9 +82,12 @@ def recommend_from(trial: dict[str, Any], summary: Summary) -> Recommendation:
 def _about_settling(more_conversations: int | None) -> str:
     """Return whether the trial is worth going on with. The number is rough, and so is rounded."""
     if not more_conversations or more_conversations > MOST_WORTH_WAITING_FOR:
-        return "If the true difference is that small, no trial will show it. Try another policy."
+        return "So small a difference would take too long to settle. Try another policy."
     rounded = int(float(f"{more_conversations:.2g}"))
-    return f"If that rate holds, about {counted(rounded, 'more conversations')} would settle it."
+    return (
+        f"If that rate holds, about {counted(rounded, 'more conversations')} would settle it. The "
+        "same rig proxy command goes on with the trial."
+    )
 
 
 def _effect_on_bill(arm: dict[str, Any], prices: dict[str, Any]) -> str:
@@ -102,18 +106,16 @@ def _effect_on_bill(arm: dict[str, Any], prices: dict[str, Any]) -> str:
 
 
 def _about_behaviour(arm: dict[str, Any], baseline: dict[str, Any]) -> list[str]:
-    """Return how the agent's calls, repeats and errors under an arm differ from the baseline's.
+    """Return what the edits alone are worth, and how to read the repeats and errors.
 
-    A trial grades nothing, so these are its only signs that a policy hinders the agent.
+    A trial grades nothing, so those are its only signs that a policy hinders the agent.
     """
-    more_calls = _share_with_interval(arm["more_calls"], arm["more_calls_ci"])
     return [
-        "Its shorter prompts and the cache hits that it breaks come to an estimated "
-        f"{-arm['saving_on_same_turns']:+z.0%} of the bill together. Any other change "
-        f"comes from conversations going differently: calls change by {more_calls}.",
-        f"Under {arm['name']}, {arm['repeated_share']:.1%} of tool calls were repeats, against "
-        f"{baseline['repeated_share']:.1%}. There were {counted(arm['errors'], 'errors')}, "
-        f"against {baseline['errors']}. A trial cannot tell whether tasks were done as well.",
+        f"If the agent took the same steps under both, {arm['name']} would change the bill by an "
+        f"estimated {-arm['saving_on_same_turns']:+z.1%}. The measured change also includes "
+        "any change in the agent's calls, and chance.",
+        f"A trial cannot tell whether tasks were done as well. If {arm['name']} has many more "
+        f"repeats or errors than {baseline['name']}, suspect that they were not.",
     ]
 
 
@@ -126,7 +128,7 @@ def trial_rows(trial: dict[str, Any]) -> list[list[str]]:
     changes = ["Change in cost", "Change in calls"]
     rows = [
         [
-            "Arm",
+            "Policy",
             *changes,
             "Conversations",
             "Repeats",
@@ -166,8 +168,8 @@ def _change_in_cost(arm: dict[str, Any]) -> str:
 
 
 def _share_with_interval(share: float | None, bounds: list[float]) -> str:
-    """Return a share as "+12% (+3% to +20%)", or nothing if it is unknown."""
+    """Return a share as "+12.0% (+3% to +20%)", or nothing if it is unknown."""
     if share is None:
         return ""
     low, high = bounds
-    return f"{share:+z.0%} ({low:+z.0%} to {high:+z.0%})"
+    return f"{share:+z.1%} ({low:+z.0%} to {high:+z.0%})"

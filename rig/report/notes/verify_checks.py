@@ -89,11 +89,12 @@ def hits_as_predicted(arm: str, measured: Record, predicted: Record) -> Verdict:
     tokens_off = int(abs(measured_counts - predicted_counts).sum())
     equal_calls = (measured_counts == predicted_counts).all(axis=1).sum()
     detail = (
-        f"{measured_hits:,} cached tokens measured and {predicted_hits:,} predicted; "
-        f"{equal_calls} of {len(shared)} calls are equal. "
-        f"The check allows a difference of {HITS_LIMIT:.0%} of the uncached tokens"
+        f"the rig predicted {equal_calls} of {len(shared)} calls exactly: {predicted_hits:,} "
+        f"cached tokens, against {measured_hits:,} measured"
     )
     agree = tokens_off <= HITS_LIMIT * uncached_tokens
+    if tokens_off:
+        detail += f". The check allows a difference of {HITS_LIMIT:.0%} of the uncached tokens"
     return verdict(check, agree, detail, measured=int(measured_hits), predicted=int(predicted_hits))
 
 
@@ -126,8 +127,8 @@ def twins_agree(summary: Summary, figure: Compared) -> Verdict:
     interval = [delta - half_width, delta + half_width]
     agree = abs(delta) <= half_width + TWINS_LIMIT * abs(base)
     detail = (
-        f"two runs of one policy differ by {abs(delta / base):.1%}. The check allows "
-        f"{TWINS_LIMIT + abs(half_width / base):.1%}, which includes this machine's noise"
+        f"two runs of one policy differ by {abs(delta / base):.1%}. With this machine's noise, "
+        f"up to {TWINS_LIMIT + abs(half_width / base):.1%} passes"
     )
     return verdict(check, agree, detail, delta=delta, interval=interval, mean=base)
 
@@ -160,8 +161,8 @@ def profile_holds(measured: list[Row], predicted: list[Row], figure: Compared) -
         f"{words.format(unit=UNITS[figure], **result)} under {arm}"
         for arm, result in figures.items()
     ]
-    detail = f"after a calibration, an attempt has {'; '.join(results)}"
-    detail += f". The check allows {limit + noise:.0%}, which includes this machine's noise"
+    detail = f"a conversation has {'; '.join(results)}"
+    detail += f". With this machine's noise, up to {limit + noise:.0%} passes"
     agree = all(abs(result["error"]) <= limit + noise for result in figures.values())
     return verdict(check, agree, detail, **figures)
 

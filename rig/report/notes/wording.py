@@ -45,8 +45,8 @@ WARNINGS = {
     ),
     "frozen_hits": (
         "In {calls:# calls} the provider's cached count stood still while the prompt grew, so "
-        "{tokens:,} tokens were paid for again. They are counted among the lost hits. Should "
-        "those ever cost much, rig proxy can tell why."
+        "{tokens:,} tokens were paid for again. They are among the lost hits. To learn why, record "
+        "the agent with rig proxy."
     ),
     "calls_not_written": (
         "{count} of {calls:# calls} could not be written to the record, and are in no total."
@@ -89,8 +89,8 @@ WARNINGS = {
     ),
     # An arm's attempts.
     "never_edited": (
-        "{arm} never changed a prompt, so it shows nothing of what its edits save. "
-        "It found nothing to edit, or no edit that would pay. Try it on longer conversations."
+        "{arm} never changed a prompt, since it found nothing to edit, or no edit that would pay. "
+        "Try it on longer conversations."
     ),
     "context_overflows": (
         "{count} of {attempts:# attempts} of {arm} ended at the context limit. They are {fate}. "
@@ -217,7 +217,8 @@ PART_OF_THE_ANSWER = {
         "No --model was given, so tokens are those of {model}, not of {served}."
     ),
     "tokenizer_missing": (
-        "The tokenizer of {model} could not be fetched, so tokens are those of {stand_in}."
+        "The tokenizer of {model} could not be fetched, so tokens are those of {stand_in}, and "
+        "their counts are approximate."
     ),
     "hits_modelled": (
         "The logs lack the hits of {calls:# calls}, so those are modelled for {cache}. Where they "
@@ -254,9 +255,8 @@ PART_OF_THE_ANSWER = {
     ),
     "estimated_for_card": (
         "Seconds and joules for {model} under {engine} are estimated from the card's data sheet. "
-        "Prefill's time is seldom off by more than {prefill_margin:.0%}, and decoding's by "
-        "{decode_margin:.0%}. "
-        "rig calibrate measures them. {remarks}"
+        "The margin is ±{prefill_margin:.0%} for reading a prompt, and ±{decode_margin:.0%} for "
+        "writing a reply. To measure them on your card, run rig calibrate. {remarks}"
     ),
 }
 
@@ -296,8 +296,9 @@ DETAILS = {
     "cache_layout": "{description}",
     "random_weights": "The weights are random: the work is real, but no text means anything.",
     "one_pass_replies": (
-        "Each fixed reply was taken in one forward pass, not decoded token by token. "
-        "Token counts are unaffected; time and energy leave out most of decoding."
+        "To save time, this study takes each prepared reply in one pass, and does not decode it. "
+        "So the time and energy of output tokens are far too low. For the true ones, add --set "
+        "engine.one_pass_replies=false."
     ),
     "arms_without_cache": "To run {arms} without prefix caching, {how}.",
     "no_counters": "The server gives no counters, so other clients could not be detected.",

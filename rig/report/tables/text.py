@@ -51,11 +51,14 @@ PER_RESOLVED_HEADINGS: dict[Compared, str] = {
     "wall_s": "s/resolved",
 }
 AGENT_COLUMNS = {
-    "s/resolved": "s/resolved is the seconds of all attempts, divided by the tasks resolved.",
-    "J/resolved": "J/resolved is the same for the GPU's joules above idle.",
-    "Prefill": "Prefill is the prompt tokens that the server computed in an attempt.",
-    "Own breaks": "Own breaks are the calls in an attempt at which the agent broke its own cache.",
-    "Quality": "Quality compares a policy with its agent's first arm.",
+    "Resolved": "The attempts that passed the task's tests.",
+    "Cost/resolved": "The cost of all attempts, divided by the tasks resolved.",
+    "J/resolved": "The GPU's joules above idle in all attempts, divided by the tasks resolved.",
+    "s/resolved": "The seconds of all attempts, divided by the tasks resolved.",
+    "Prefill": "The prompt tokens that missed the cache, in an attempt.",
+    "First prompt": "The tokens of an attempt's first prompt.",
+    "Own breaks": "The calls in an attempt at which the agent broke its own cache.",
+    "Quality": "Whether a policy does the tasks as well as its agent's first policy.",
 }
 RATIO_HEADINGS = ("x baseline", "x with rereading")
 OUTCOMES = {"pass": "as good", "worse": "worse", None: "not yet decided"}
@@ -212,7 +215,7 @@ def agent_rows(summary: Summary) -> list[list[str]]:
 def agents_caption(summary: Summary) -> str:
     """Return what the columns of `agent_rows` mean."""
     headings = agent_rows(summary)[0]
-    meanings = [text for heading, text in AGENT_COLUMNS.items() if heading in headings]
+    meanings = [f"{term}: {AGENT_COLUMNS[term]}" for term in headings if term in AGENT_COLUMNS]
     return " ".join([f"Figures are {tasks_behind(summary)}.", *meanings])
 
 

@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from rig.core.terminal import wrapped
 from rig.report.answer.comparisons import sentence
+from rig.report.terminal.layout import aligned
 from rig.results.document import Contrast
 
 Totals = tuple[float, float]
@@ -19,22 +20,22 @@ def breakeven_text(contrast: dict[str, Any], baseline: Totals, policy: Totals) -
 
     The command is given bare counts and no arm, so the sentence gets a stand-in for the name.
     """
-    lines = [sentence(cast(Contrast, contrast | {"name": "The policy"}))]
+    lines = wrapped(sentence(cast(Contrast, contrast | {"name": "The policy"})))
     if contrast["verdict"] == "saves_below":
         lost_share = 1 - contrast["rho_star"]
-        lines.append(
-            f"That takes a worse cache, which loses over {lost_share:.0%} of these hits. This "
-            "leaves out prices and rereading. For your bill, use rig predict."
+        lines += wrapped(
+            f"So on the cache that gave these counts, the baseline prefills less. The policy wins "
+            f"only on one that loses over {lost_share:.0%} of these hits, as a crowded server may."
         )
+    rows = [["Tokens", "Sent", "Cached", "Prefilled"]]
+    for name, (prompt, cached) in {"Baseline": baseline, "Policy": policy}.items():
+        rows.append([name, f"{prompt:,.0f}", f"{cached:,.0f}", f"{prompt - cached:,.0f}"])
+    lines += ["", *aligned(rows), ""]
     if contrast["rho_star"] is not None:
-        lines.append(
-            f"The break-even, ρ* = {contrast['rho_star']:.4f}, is the change in prompt tokens "
-            f"({contrast['delta_prompt_tokens']:+,.0f}) over that in cached tokens "
+        lines += wrapped(
+            f"The break-even, ρ* = {contrast['rho_star']:.4f}, is the change in tokens sent "
+            f"({contrast['delta_prompt_tokens']:+,.0f}) divided by the change in tokens cached "
             f"({contrast['delta_cached_tokens']:+,.0f})."
         )
-    for name, (prompt, cached) in {"Baseline": baseline, "Policy": policy}.items():
-        lines.append(
-            f"{name}: {prompt:,.0f} tokens sent, {cached:,.0f} cached, and so "
-            f"{prompt - cached:,.0f} prefilled."
-        )
-    return "\n".join(line for text in lines for line in wrapped(text))
+    lines.append("This is about prefill alone. For your bill, run rig predict.")
+    return "\n".join(lines)

@@ -19,15 +19,17 @@ def bundle_text(file: Path, about: dict[str, Any]) -> str:
     )
     lines = [f"Wrote {file}. Removed: {removed or 'nothing'}."]
     if about["text"]:
-        lines.append("It holds the conversations. Read them before you publish, or give --no-text.")
+        lines.append(
+            "It holds the conversations. Read them before you publish. --no-text leaves them out."
+        )
     else:
         lines.append("It holds no conversation. It names each task, and a log by its file's name.")
     if about["needs_inputs"]:
         lines.append("Whoever repeats it must get the logs from you, and name them with --inputs.")
     if cleaned := about["cleaned_recordings"]:
         lines.append(
-            f"The removals changed the text of {counted(len(cleaned), 'conversations')}, so rig "
-            "repeat will compare the tokens of the others only."
+            f"The removals changed the text of {counted(len(cleaned), 'conversations')}, so a "
+            "reviewer's rig repeat will check the token counts of the others only."
         )
     return "\n".join([*lines, *_about_own_tasks(about["own_tasks"])])
 
@@ -54,5 +56,6 @@ def will_run_text(things_to_run: list[str]) -> str:
     A bundle may come from a stranger, so `rig repeat` shows this first. It runs anything that is
     listed only with `--yes`.
     """
-    items = things_to_run or ["the rig's built-in policies, and no code of the bundle's"]
-    return "\n  ".join(["Repeating this bundle will run:", *items])
+    if not things_to_run:
+        return "This bundle has no code of its own, so only the rig's will run."
+    return "\n  ".join(["Repeating this bundle will run:", *things_to_run])

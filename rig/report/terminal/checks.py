@@ -1,5 +1,6 @@
 """Words the checks of `rig doctor` and `rig verify`."""
 
+from collections import defaultdict
 from typing import Any
 
 from rig.core.grammar import counted
@@ -16,8 +17,15 @@ def check_line(check: dict[str, Any]) -> str:
 
 
 def verification_text(verification: dict[str, Any]) -> str:
-    """Return a line for each check that `rig verify` made."""
-    return "\n".join(check_line(check) for check in verification["checks"])
+    """Return a line for each check that `rig verify` made. Those skipped alike share a line."""
+    names_by_finding = defaultdict(list)
+    for check in verification["checks"]:
+        own_line = None if check["status"] == "left out" else check["check"]
+        names_by_finding[check["status"], check["detail"], own_line].append(check["check"])
+    lines = []
+    for (status, detail, _), names in names_by_finding.items():
+        lines.append(check_line({"status": status, "check": ", ".join(names), "detail": detail}))
+    return "\n".join(lines)
 
 
 def verification_outcome(verification: dict[str, Any], file: str) -> str:
@@ -27,7 +35,7 @@ def verification_outcome(verification: dict[str, Any], file: str) -> str:
     left_out = sum(check["status"] == "left out" for check in verification["checks"])
     if left_out:
         return (
-            f"Passed, but {counted(left_out, 'checks were')} skipped, and those figures are "
-            f"unchecked. The findings are in {file}."
+            f"Passed, but {counted(left_out, 'checks were')} skipped, so publish no figure that "
+            f"they would check. The findings are in {file}."
         )
     return f"Passed. The findings are in {file}."

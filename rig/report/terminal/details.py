@@ -50,7 +50,7 @@ def print_report(summary: Summary, details: bool = True) -> None:
     rows_by_table = tables(summary)
     _say(console, *_introduction(summary))
     if summary["trial"]:
-        print_table(console, trial_rows(summary["trial"]), words="Arm")
+        print_table(console, trial_rows(summary["trial"]), words="Policy")
     if "agents" in rows_by_table:
         print_table(console, rows_by_table["agents"], words="Arm")
         _say(console, agents_caption(summary), *about_own_breaks(summary), "")
@@ -148,7 +148,7 @@ def print_table(console: Console, rows: Rows, words: str) -> None:
     for heading, *cells in zip(*rows, strict=True):
         widest_cell = max(map(len, cells))
         is_text = heading == words
-        is_arm_names = is_text and heading == "Arm"
+        is_arm_names = is_text and heading in ("Arm", "Policy")
         table.add_column(
             plain(heading),
             justify="left" if is_text else "right",

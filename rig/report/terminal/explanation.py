@@ -9,7 +9,6 @@ from typing import Any
 
 from rig.core.grammar import counted
 from rig.core.terminal import wrapped
-from rig.losses.causes import PROVIDER
 from rig.report.notes.wording import condensed_warnings
 from rig.report.terminal.local_servers import (
     about_coarse_blocks,
@@ -30,9 +29,7 @@ DEFAULT_BREAKS = 5
 DEFAULT_BILLED_BREAKS = 1
 SHORTEST_PAUSE_SHOWN_S = 300
 SMALL_LOSS = 0.05  # as a share of the bill
-ABOUT_PROVIDER = (
-    " " * 14 + "The provider missed its cache, and the log shows no cause on your side."
-)
+NEXT_STEP = "Next, to see whether a shorter history would lower the bill, run rig predict."
 REMEDY_INDENT = " " * 20  # This aligns a remedy's second line with the text of its first.
 
 
@@ -49,6 +46,9 @@ def _lines(document: Json, top: int | None) -> Iterator[str]:
     """Yield the bill if there is one, each arm's breaks, and then the warnings and notes."""
     bill = document["billed"]
     is_billed = document["source"] == "billed"
+    if top is None and is_billed and _has_lost_little(bill):
+        yield from _about_small_loss(document)
+        return
     if top is None:
         most_conversations = DEFAULT_CONVERSATIONS
         most_breaks = DEFAULT_BILLED_BREAKS if is_billed else DEFAULT_BREAKS
@@ -65,7 +65,6 @@ def _lines(document: Json, top: int | None) -> Iterator[str]:
         yield from _about_lost_hits(bill)
         yield from about_coarse_blocks(bill)
         yield from about_remedies(bill)
-        yield from _about_what_is_at_stake(bill)
         yield from _about_conversations(bill, most_conversations)
         yield ""
     for arm in document["arms"]:
@@ -77,9 +76,13 @@ def _lines(document: Json, top: int | None) -> Iterator[str]:
         yield from _about_lost_facts(arm["lost_facts"], most_breaks)
         if not is_billed:
             yield ""
+    yield from _caveat_lines(warnings, document["notes"])
+
+
+def _caveat_lines(warnings: list[str], notes: list[str]) -> Iterator[str]:
     for warning in warnings:
         yield f"Warning: {warning}"
-    for note in document["notes"]:
+    for note in notes:
         yield f"Note: {note}"
 
 
@@ -132,19 +135,30 @@ def _about_lost_hits(bill: Json) -> Iterator[str]:
         size = size_of_loss(cause)
         name = named(cause["cause"], cause["likeliest"])
         yield f"  {amount:>10}  {name} ({size})" if amount else f"  {name} ({size})"
-        if cause["cause"] == PROVIDER:
-            yield ABOUT_PROVIDER
         yield from remedy_lines(cause["remedies"])
     if any(cause["proxy_would_settle"] for cause in bill["causes"]):
         yield how_to_settle(bill)
 
 
-def _about_what_is_at_stake(bill: Json) -> Iterator[str]:
-    """Yield a verdict for a bill that has lost little, and for which no setting was priced."""
+def _has_lost_little(bill: Json) -> bool:
+    """Tell whether a provider's bill has lost too little to act on, and no setting would help."""
     cost = bill["priced_cost"]
     has_remedy = bill["remedies"] or any(cause["remedies"] for cause in bill["causes"])
-    if cost and bill["causes"] and not has_remedy and bill["priced_lost_cost"] < SMALL_LOSS * cost:
-        yield "That is too little to act on, and the rig has no setting to suggest."
+    has_more_to_tell = bill["servers"] or bill["without_hits"] or bill["coarse_blocks"]
+    if not cost or not bill["causes"] or has_remedy or has_more_to_tell:
+        return False
+    return bool(bill["priced_lost_cost"] < SMALL_LOSS * cost)
+
+
+def _about_small_loss(document: Json) -> Iterator[str]:
+    """Yield the bill and its causes of loss, but not the calls, which are not worth a look."""
+    yield from _about_total(document["billed"])
+    yield from _about_lost_hits(document["billed"])
+    yield "That is too little to act on. To list the calls all the same, add --top 10."
+    yield ""
+    caveats = [caveat for caveat in document["caveats"] if caveat["kind"] != "frozen_hits"]
+    yield from _caveat_lines(condensed_warnings(caveats), document["notes"])
+    yield NEXT_STEP
 
 
 def size_of_loss(cause: Json) -> str:
@@ -231,7 +245,8 @@ def _about_breaks(breaks: list[Json], top: int, currency: str | None) -> Iterato
 
 def _about_break(cache_break: Json, currency: str | None) -> Iterator[str]:
     """Yield a line on one break, and then the text around the change that caused it, if known."""
-    line = f"  {cache_break['task']}, call {cache_break['call']}: {cache_break['cause']}"
+    cause = named(cache_break["cause"], is_guess=False)
+    line = f"  {cache_break['task']}, call {cache_break['call']}: {cause}"
     if cache_break["role"]:
         line += f" in message {cache_break['message']} ({cache_break['role']})"
     pause_s = cache_break.get("pause_s") or 0

@@ -1,43 +1,53 @@
 """Words the lists that `rig policies` and `rig cards` print."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from rig.core.terminal import wrapped
 from rig.report.glossary import ABOUT_COMPACT
+from rig.report.terminal.layout import aligned, legend
 
-TERMS = (
-    "An observation is a tool's result, and a turn is one reply of the model with its "
-    "observations. To mask is to replace an observation with a one-line marker. An edit pays if it "
-    "saves more on later calls than it costs in cache hits. Each setting is shown with its default."
-)
+TERMS = {
+    "observation": "A tool's result.",
+    "turn": "One reply of the model, with its observations.",
+    "mask": "To replace an observation with a one-line marker.",
+    "pays": "An edit pays if it saves more on later calls than it costs in lost cache hits.",
+}
 POLICY_SYNTAX = (
     "With --policy, mask-5 is short for mask:keep=5. mask:keep=3/5/10 tries three values, and "
     "trim+mask-5 applies one policy after the other. docs/policies.md has more."
 )
-WHERE_TO_BEGIN = "Begin with lean, trim and mask-5, and compare them with eager."
+FIRST_TO_TRY = ("eager", "lean", "trim", "mask")
+CARD_COLUMNS = {
+    "memory_gib": "Memory, GiB",
+    "memory_gb_s": "Bandwidth, GB/s",
+    "tflops": "16-bit TFLOPS",
+    "prefill_w": "Watts in prefill",
+    "decode_w": "Watts in decoding",
+}
 ABOUT_CARDS = (
-    "Give a name to --card. Each line has the card's memory, its memory bandwidth, its 16-bit "
-    "compute, and its power while it reads a prompt (prefill) and writes a reply (decoding). A "
-    "small model draws less."
-)
-CARD_LINE = (
-    "{card:14}{memory_gib:5.0f} GiB{memory_gb_s:7,.0f} GB/s{tflops:7,.0f} TFLOPS"
-    "{prefill_w:7,.0f} W in prefill{decode_w:6,.0f} W in decoding"
+    "Give one of these names to --card, and rig predict, rig capacity or rig run --dry-run will "
+    "estimate seconds and joules for it. Prefill is reading a prompt, and decoding is writing a "
+    "reply. A small model draws fewer watts than these."
 )
 
 
 def policies_text(policies: Iterable[dict[str, Any]]) -> str:
-    """Return each policy as --policy would take it with its defaults, above its summary."""
-    lines = [*wrapped(TERMS), "", *wrapped(f"{WHERE_TO_BEGIN} {ABOUT_COMPACT}"), ""]
+    """Return the terms, the policies to begin with, and then the others."""
+    by_name = {policy["name"]: policy for policy in policies}
+    first = [by_name.pop(name) for name in FIRST_TO_TRY]
+    lines = ["Begin with these. Each is shown as --policy takes it, with its default settings.", ""]
+    lines += [*_described(first), "", *legend(TERMS), "", *wrapped(POLICY_SYNTAX), ""]
+    lines += [*wrapped(f"The others follow. {ABOUT_COMPACT}"), "", *_described(by_name.values())]
+    return "\n".join(lines)
+
+
+def _described(policies: Iterable[dict[str, Any]]) -> Iterator[str]:
+    """Yield each policy as --policy would take it with its defaults, above its summary."""
     for policy in policies:
         defaults = [f"{key}={_as_typed(value)}" for key, value in policy["settings"].items()]
-        if defaults:
-            lines.append(f"{policy['name']}:{','.join(defaults)}")
-        else:
-            lines.append(policy["name"])
-        lines += wrapped(f"    {policy['summary']} {policy['more']}")
-    return "\n".join([*lines, "", *wrapped(POLICY_SYNTAX)])
+        yield f"{policy['name']}:{','.join(defaults)}" if defaults else policy["name"]
+        yield from wrapped(f"    {policy['summary']} {policy['more']}")
 
 
 def _as_typed(value: object) -> str:
@@ -49,6 +59,8 @@ def cards_text(sheets: Iterable[dict[str, Any]]) -> str:
     """Return a line for each GPU: its memory, bandwidth, compute and power."""
     sheets = list(sheets)
     measured = [sheet["card"] for sheet in sheets if sheet["watts_are_measured"]]
-    lines = [CARD_LINE.format(**sheet) for sheet in sheets]
+    rows = [["Card", *CARD_COLUMNS.values()]]
+    for sheet in sheets:
+        rows.append([sheet["card"], *(f"{sheet[key]:,.0f}" for key in CARD_COLUMNS)])
     watts = f"The watts are estimates, except for {', '.join(measured)}."
-    return "\n".join([*lines, *wrapped(f"{ABOUT_CARDS} {watts}")])
+    return "\n".join([*aligned(rows), "", *wrapped(f"{ABOUT_CARDS} {watts}")])

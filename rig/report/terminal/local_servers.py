@@ -5,7 +5,7 @@ from typing import Any
 
 from rig.core.grammar import counted
 from rig.core.servers import LLAMA_CPP, LM_STUDIO, OLLAMA, SGLANG, VLLM
-from rig.losses.causes import CUT, POLICY
+from rig.losses.causes import CUT, POLICY, PROVIDER
 from rig.losses.evidence import CallEvidence
 from rig.losses.open_servers import was_cut, whole_tokens
 from rig.losses.waiting import Wait
@@ -13,6 +13,7 @@ from rig.losses.waiting import Wait
 Json = dict[str, Any]
 USUAL_PORTS = {LLAMA_CPP: 8080, LM_STUDIO: 1234, OLLAMA: 11434, SGLANG: 30000, VLLM: 8000}
 DECIMALS_BELOW_S = 10
+PROVIDER_IN_FULL = "a miss by the provider alone, with no cause on your side"
 
 
 def about_server(bill: Json) -> Iterator[str]:
@@ -106,7 +107,8 @@ def how_to_settle(bill: Json) -> str:
 
 def named(cause: str, is_guess: bool) -> str:
     """Return a cause, marked if it is only the likeliest."""
-    return f"most likely: {cause}" if is_guess else cause
+    name = PROVIDER_IN_FULL if cause == PROVIDER else cause
+    return f"most likely: {name}" if is_guess else name
 
 
 def waiting(seconds: float, is_estimate: bool) -> str:
@@ -121,9 +123,9 @@ def lost_hit_line(evidence: CallEvidence, wait: Wait | None) -> str | None:
     if evidence.has_break:
         time = f" ({waiting(*wait)})" if wait else ""
         cause = "; and ".join(named(loss.cause, loss.is_guess) for loss in evidence.losses)
-        line = f"{call} lost {evidence.lost:,} cached tokens{time}: {cause}."
         is_expected = all(loss.cause == POLICY for loss in evidence.losses)
-        return f"{line} That is expected." if is_expected else line
+        ending = ", as expected." if is_expected else "."
+        return f"{call} lost {evidence.lost:,} cached tokens{time}: {cause}{ending}"
     if was_cut(evidence):
         return (
             f"{call} was cut by the server to {evidence.prompt:,} tokens, of about "

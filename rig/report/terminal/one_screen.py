@@ -13,13 +13,14 @@ from functools import partial
 from rig.core import terminal
 from rig.core.grammar import counted
 from rig.report.answer.agents import about_own_breaks
+from rig.report.answer.break_evens import ASIDE
 from rig.report.answer.comparisons import about_elsewhere, about_progress
 from rig.report.answer.trial import trial_rows
-from rig.report.glossary import ABOUT_COMPACT
+from rig.report.glossary import WHAT_COMPACT_DOES
 from rig.report.notes.wording import condensed_warnings, part_of_answer
 from rig.report.tables.text import (
+    AGENT_COLUMNS,
     agent_rows,
-    agents_caption,
     cell,
     has_model_time_only,
     in_order,
@@ -27,6 +28,7 @@ from rig.report.tables.text import (
     outcome,
     tasks_behind,
 )
+from rig.report.terminal.layout import Rows, aligned, legend
 from rig.results.document import Arm, Point, Summary, Sweep, difference
 from rig.results.figures import EXPECTED, UNKNOWN, Compared, Key, figure
 
@@ -34,42 +36,38 @@ MOST_LINES = 25
 USUAL_ROWS = 4  # These are a heading and three arms.
 FIRST_DOUBTS = 2  # So many of the recommendation's doubts go before the notes.
 MOST_ARMS = 8
-# These five lengths are in characters. A name that is too wide keeps its start and its end.
-LONGEST_REASON = 120
-WIDEST_NAME = 44
-NAME_START = 13
-NAME_END = 30
-COLUMN_GAP = 2
+LONGEST_REASON = 120  # characters
 SHOWN_AS_KJ_FROM_J = 10_000
 SHORT_HEADINGS = {
     "facts_kept": "Facts kept",
     "uncached_tokens": "Prefill",
     "prompt_tokens": "Prompt",
     "net_energy_j": "Energy",
-    "wall_s": "Time",
+    "wall_s": "Wall time",
     "first_token_s": "First token",
 }
+# The legend has these meanings of the columns. {figure} is the one that the advice goes by.
 MEANINGS = {
-    "Change": "Change: the column before it, compared with the first row.",
-    "With rereading": (
-        "With rereading: that change, once a live agent has made its predicted extra calls to "
-        "recover lost text. The advice goes by this column."
-    ),
-    "Facts kept": (
-        "Facts kept: of the names and paths that the agent read and later used, those that were "
-        "still in its prompt."
-    ),
-    "Prefill": "Prefill: the prompt tokens that missed the cache.",
-    "Prompt": "Prompt: all tokens sent.",
-    "Time": "Time: wall time, with any commands.",
-    "First token": "First token: a call's mean wait for it.",
-    "Energy": "Energy: the GPU's, above idle.",
-    "Repeats": "Repeats: tool calls that the agent had made before.",
-    "Errors": "Errors: calls that failed.",
+    "Energy": "What the GPU used above its idle power.",
+    "Model time": "The time of the model's calls, without the agent's commands.",
+    "Change": "The change in {figure} against {baseline}.",
+    "With rereading": "The same, plus predicted calls to get back lost text. The advice uses it.",
+    "Quality": "Whether it does the tasks as well as {baseline}.",
+    "Resolved": "The attempts whose patch passed the task's tests.",
+    "Facts kept": "Of the names and paths that the agent read and later used, those not dropped.",
+    "Prefill": "The prompt tokens that missed the cache.",
+    "Prompt": "All prompt tokens sent.",
+    "First token": "How long a call waited for its first token, on average.",
+    "Repeats": "The share of tool calls that the agent had made before.",
+    "Errors": "The calls that failed.",
 }
-MODEL_TIME_ONLY = {"Time": "Time: that of the model's calls, without the commands."}
+ON_SAME_STEPS = "The change in {figure} against {baseline}, if the agent takes the same steps."
+AFTER_A_SCRIPT = (
+    "Next: rig explain for your own agent's logs, or rig run gpu-24gb for a live model."
+)
+AFTER_KEEPING = "For other policies to try, see rig policies."
 ENDS_OF_RHO: dict[float | None, str] = {0: "no cache", 1: "no hit lost"}
-TRIAL_CAPTION = "Changes and costs are means per conversation. Brackets hold 95% intervals."
+TRIAL_CAPTION = "Costs and changes are for the mean conversation. Brackets hold 95% intervals."
 # The last of these are the first to be left out of a narrow screen.
 OTHER_COSTS: list[Key] = [
     "cost",
@@ -79,8 +77,6 @@ OTHER_COSTS: list[Key] = [
     "prompt_tokens",
     "first_token_s",
 ]
-
-Rows = list[list[str]]
 
 
 def brief(summary: Summary, width: int = terminal.WIDTH) -> list[str]:
@@ -92,15 +88,10 @@ def brief(summary: Summary, width: int = terminal.WIDTH) -> list[str]:
     advice = summary["recommendation"]
     rows, caption = _table(summary)
     table = aligned(rows, width)
-    if not (summary["agents"] or summary["sweep"]):
-        shown_headings = re.split(r"\s{2,}", table[0])
-        meanings = MEANINGS | (MODEL_TIME_ONLY if has_model_time_only(summary) else {})
-        caption = " ".join([caption, *(meanings[h] for h in shown_headings if h in meanings)])
-    if any(arm["policy"].partition(":")[0] == "compact" for arm in summary["arms"]):
-        caption += f" {ABOUT_COMPACT}"
-    top = [*wrapped(advice["answer"]), "", *table, *wrapped(caption), ""]
+    meanings = legend(_meanings(summary, table[0]), width)
+    top = [*wrapped(advice["answer"]), "", *table, *wrapped(caption), *meanings, ""]
     estimate = wrapped(about_elsewhere(summary["estimate"]), "- ") if summary["estimate"] else []
-    end = [f"Next: {advice['next']}"] if advice["next"] else []
+    end = _next_step(summary)
 
     warnings = [f"Warning: {text}" for text in condensed_warnings(summary["caveats"])]
     # A long table makes the screen longer, and does not push out the warnings.
@@ -117,7 +108,33 @@ def brief(summary: Summary, width: int = terminal.WIDTH) -> list[str]:
     more = "every figure and the notes"
     if shown < len(warnings):
         more = f"{counted(len(warnings) - shown, 'more warnings')}, {more}"
-    return [*top, *middle, *estimate, f"For {more}, add --details.", *end]
+    pointers = f"For {more}, add --details."
+    if advice["advice"] == "keep" and not end and shown >= len(warnings):
+        pointers += f" {AFTER_KEEPING}"
+    return [*top, *estimate, *middle, pointers, *end]
+
+
+def _meanings(summary: Summary, heading_line: str) -> dict[str, str]:
+    """Return what each term of the table means, for the columns that fit the screen."""
+    headings = re.split(r"\s{2,}", heading_line)
+    known = MEANINGS
+    if summary["source"] != "measured":
+        known = MEANINGS | {"Change": ON_SAME_STEPS}
+    if summary["agents"] and not summary["sweep"]:
+        known = AGENT_COLUMNS
+    names = {"figure": figure(summary["ranked_by"]).name, "baseline": summary["baseline"]}
+    meanings = {term: known[term].format(**names) for term in headings if term in known}
+    if any(arm["policy"].partition(":")[0] == "compact" for arm in summary["arms"]):
+        meanings["compact"] = WHAT_COMPACT_DOES
+    return meanings
+
+
+def _next_step(summary: Summary) -> list[str]:
+    """Return the last line, if there is a command to go on with."""
+    advice = summary["recommendation"]
+    if advice["next"]:
+        return [f"Next: {advice['next']}"]
+    return [AFTER_A_SCRIPT] if summary["source"] == "scripted" else []
 
 
 def _other_points(summary: Summary) -> list[str]:
@@ -127,7 +144,7 @@ def _other_points(summary: Summary) -> list[str]:
     if invalid and not summary["proxied"]:  # A proxy warns of its own.
         reason = str(invalid[0]["reason"]).partition("\n")[0][:LONGEST_REASON]
         points.append(f"{counted(len(invalid), 'attempts are')} invalid, and not counted: {reason}")
-    doubts = summary["recommendation"]["doubts"]
+    doubts = [doubt for doubt in summary["recommendation"]["doubts"] if not doubt.startswith(ASIDE)]
     notes = [*about_own_breaks(summary), *part_of_answer(summary["caveats"])]
     return [*points, *doubts[:FIRST_DOUBTS], *notes, *doubts[FIRST_DOUBTS:]]
 
@@ -138,7 +155,7 @@ def _table(summary: Summary) -> tuple[Rows, str]:
         return trial_rows(summary["trial"]), TRIAL_CAPTION
 
     if summary["agents"] and not summary["sweep"]:
-        return agent_rows(summary), agents_caption(summary)
+        return agent_rows(summary), f"Figures are {tasks_behind(summary)}."
 
     # The baseline comes first, and the others keep their order by rank.
     arms = sorted(in_order(summary), key=lambda arm: arm["name"] != summary["baseline"])
@@ -151,7 +168,7 @@ def _table(summary: Summary) -> tuple[Rows, str]:
     else:
         rows, caption = _arms_table(summary, shown_arms)
     if len(shown_arms) < len(arms):
-        caption += f" {counted(len(arms) - len(shown_arms), 'arms are')} not shown."
+        caption += f" {counted(len(arms) - len(shown_arms), 'policies are')} not shown."
     return rows, caption
 
 
@@ -163,14 +180,16 @@ def _sweep_table(summary: Summary, sweep: Sweep, arms: list[Arm]) -> tuple[Rows,
     ranked_by = summary["ranked_by"]
     swept = sweep["over"]
     points = sweep["points"]
-    rows = [["Arm", *(_load_heading(swept, point[swept]) for point in points)]]
+    rows = [["Policy", *(_load_heading(swept, point[swept]) for point in points)]]
     for arm in arms:
         changes = [_change(point, arm["name"], EXPECTED[ranked_by]) for point in points]
         rows.append([arm["name"], *changes])
-    caption = f"The change in {figure(ranked_by).name} against {summary['baseline']}"
+    caption = (
+        f"Each figure is the change in {figure(ranked_by).name} against {summary['baseline']}."
+    )
     if summary["source"] != "measured":
-        caption += ", with rereading: the predicted extra calls to get back text that was hidden"
-    return rows, f"{caption}."
+        caption += " It includes rereading: the calls predicted to get back text that a policy hid."
+    return rows, caption
 
 
 def _load_heading(swept: str, load: float | None) -> str:
@@ -187,15 +206,15 @@ def _arms_table(summary: Summary, arms: list[Arm]) -> tuple[Rows, str]:
     attempt_counts = {arm["attempts"] for arm in summary["arms"]}
     if is_real_work and len(attempt_counts) == 1:
         attempts = arms[0]["attempts"]
-        caption = f"Totals of {counted(attempts, 'conversations')}."
+        caption = f"Figures are totals of {counted(attempts, 'conversations')}."
     else:
         attempts = 1
-        caption = f"Means for one attempt at a task, {tasks_behind(summary)}."
+        caption = f"Figures are means for one attempt at a task, {tasks_behind(summary)}."
 
     def amounts(key: Key) -> list[str]:
         return [_amount(summary, arm, key, attempts) for arm in arms]
 
-    columns = {"Arm": [_label(summary, arm) for arm in arms]}
+    columns = {"Policy": [_label(summary, arm) for arm in arms]}
     columns[_heading(summary, ranked_by)] = amounts(ranked_by)
     if summary["contrasts"]:
         columns["Change"] = [_change(summary, arm["name"], ranked_by) for arm in arms]
@@ -235,6 +254,8 @@ def _label(summary: Summary, arm: Arm) -> str:
 def _heading(summary: Summary, key: Key) -> str:
     """Return a figure's short heading. It has a unit only if that is too long for the cells."""
     shown = figure(key, summary["prices"])
+    if key == "wall_s" and has_model_time_only(summary):
+        return "Model time"
     heading = SHORT_HEADINGS.get(key, shown.label)
     if shown.unit == "input-token equivalents":
         heading += ", in input tokens"
@@ -269,24 +290,3 @@ def _change(point: Point, name: str, key: Compared) -> str:
                 return UNKNOWN
             return f"{change.delta / change.baseline:+.1%}"
     return ""
-
-
-def aligned(rows: Rows, width: int) -> list[str]:
-    """Return a table's lines. Columns that do not fit are left out, but never the first figure."""
-    name_column, *figure_columns = zip(*rows, strict=True)
-    names = [_shortened(name) for name in name_column]
-    name_width = max(map(len, names))
-    lines = [name.ljust(name_width) for name in names]
-    for index, column in enumerate(figure_columns):
-        column_width = max(map(len, column)) + COLUMN_GAP
-        if index > 0 and len(lines[0]) + column_width > width:
-            break
-        lines = [line + text.rjust(column_width) for line, text in zip(lines, column, strict=True)]
-    return [line.rstrip() for line in lines]
-
-
-def _shortened(name: str) -> str:
-    """Return a name without its middle if it is too wide."""
-    if len(name) <= WIDEST_NAME:
-        return name
-    return f"{name[:NAME_START]}…{name[-NAME_END:]}"

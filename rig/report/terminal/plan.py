@@ -1,10 +1,14 @@
-"""Words what comes before a run: the plan of `rig run --dry-run`, and what `rig prepare` did."""
+"""Words the steps around a run: `rig run --dry-run`, `rig prepare` and `rig grade`."""
 
+import shlex
 from typing import Any
 
 from rig.core.grammar import counted, listed
 from rig.core.terminal import plain, wrapped
 from rig.report.glossary import ABOUT_COMPACT
+from rig.report.tables.text import cell
+from rig.results.document import Summary
+from rig.results.figures import FIGURES
 
 
 def plan_text(plan: dict[str, Any]) -> str:
@@ -36,3 +40,19 @@ def prepared_text(prepared: dict[str, Any]) -> str:
     if prepared.get("installed"):
         lines.append(f"Installed: {', '.join(prepared['installed'])}.")
     return plain("\n".join(lines))
+
+
+def grades_text(summary: Summary, folder: str) -> str:
+    """Return a line on each arm's grades, and the command that gives the verdicts."""
+    lines = []
+    for arm in summary["arms"]:
+        if arm["score"] is not None:
+            grades = f"a mean score of {cell(FIGURES['score'], arm)}"
+        elif arm["resolved"] is not None:
+            grades = f"{arm['resolved']} of {arm['attempts']} attempts passed their task's tests"
+        else:
+            grades = "not every attempt has a grade"
+        lines.append(f"  {arm['name']}: {grades}")
+    if summary["source"] == "scripted":
+        lines.append("A script wrote these patches, so they say nothing of a policy's quality.")
+    return plain("\n".join([*lines, f"Next: rig report {shlex.quote(folder)}"]))
