@@ -96,8 +96,8 @@ def fork(
 ) -> list[Message]:
     """After `every` turns, try `ways` fresh contexts for `horizon` calls each, and keep the best.
 
-    Each starts from notes of `length` tokens, on a copy of the workspace. The best is the first in
-    which the command `check` succeeds, and among those one that has submitted.
+    Each starts from notes of `length` tokens, on a copy of the workspace. The best is one in which
+    the shell command `check` succeeds. A tie goes to one that has finished the task.
     """
     at_least(1, every=every, ways=ways, horizon=horizon, length=length)
     if not history:

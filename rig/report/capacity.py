@@ -65,13 +65,13 @@ SHORT_HEADINGS = {
     "Most agents": "Most agents",
     "Agents": "Agents",
     FIGURES["first_token_p95_s"].heading: "Wait, s",
-    FIGURES["attempts_per_hour"].heading: "Finished an hour",
+    FIGURES["attempts_per_hour"].heading: "Conversations/hour",
     "Hit rate": "Hit rate",
 }
 MEANINGS = {
     "Most agents": "The most that meet the target. The other columns are with that many at work.",
     "Wait, s": "95% of calls get their first token within this many seconds.",
-    "Finished an hour": "The conversations, like those in your logs, that all the agents finish.",
+    "Conversations/hour": "How many like those in your logs the agents finish together.",
     "Hit rate": "The share of prompt tokens that were cached.",
 }
 CHARTS = [

@@ -103,6 +103,7 @@ def repeat(
         "expected_same": can_tell and bool(repeatable),
         "same_inputs": None if turns_came_from_bundle else same_inputs,
         "cleaned_recordings": len(cleaned),
+        "tasks": len({attempt.task for attempt in record.attempts}),
         "figures": figures,
     }
 

@@ -301,10 +301,12 @@ def about_elsewhere(estimate: dict[str, Any]) -> str:
     )
     if not others:
         return text
-    changes = [f"{arm['model_s'] / first['model_s'] - 1:+z.0%} for {arm['name']}" for arm in others]
+    changes = [
+        f"{arm['model_s'] / first['model_s'] - 1:+z.0%} under {arm['name']}" for arm in others
+    ]
     return (
-        f"These changes depend on the hardware. {text} There, the change on the same steps is "
-        f"{listed(changes)}."
+        f"The changes in time depend on the hardware. {text} On that card, with the same steps, "
+        f"the time changes by {listed(changes)}."
     )
 
 

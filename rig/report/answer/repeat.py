@@ -17,6 +17,12 @@ def repeated_text(found: dict[str, Any]) -> Iterator[str]:
             "It ran, but the counts cannot be compared, since cleaning the bundle changed the text "
             "behind them. Give the original logs with --inputs, or the tasks with --tasks."
         )
+    elif found["same_counts"] and found["cleaned_recordings"]:
+        compared = found["tasks"] - found["cleaned_recordings"]
+        yield (
+            f"Every count is the same as in the bundle, in the {compared:,} of {found['tasks']:,} "
+            "conversations that could be compared."
+        )
     elif found["same_counts"]:
         yield "Every count is the same as in the bundle."
     elif found["expected_same"]:
@@ -35,11 +41,11 @@ def repeated_text(found: dict[str, Any]) -> Iterator[str]:
         yield "These differ. All but the attempts are means for one attempt:"
     elif found["figures"]:
         yield _what_was_compared(found["figures"])
-    for compared in differing:
-        shown = FIGURES[compared["figure"]]
-        now = "missing now" if compared["now"] is None else f"now {shown.number(compared['now'])}"
-        arm = f"{compared['arm']} at {compared['load']}" if compared["load"] else compared["arm"]
-        yield f"  {arm}, {shown.name}: {shown.number(compared['bundle'])}, {now}"
+    for each in differing:
+        shown = FIGURES[each["figure"]]
+        now = "missing now" if each["now"] is None else f"now {shown.number(each['now'])}"
+        arm = f"{each['arm']} at {each['load']}" if each["load"] else each["arm"]
+        yield f"  {arm}, {shown.name}: {shown.number(each['bundle'])}, {now}"
 
 
 def _what_was_compared(figures: list[dict[str, Any]]) -> str:

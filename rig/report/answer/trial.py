@@ -82,7 +82,11 @@ def recommend_from(trial: dict[str, Any], summary: Summary) -> Recommendation:
 def _about_settling(more_conversations: int | None) -> str:
     """Return whether the trial is worth going on with. The number is rough, and so is rounded."""
     if not more_conversations or more_conversations > MOST_WORTH_WAITING_FOR:
-        return "So small a difference would take too long to settle. Try another policy."
+        return (
+            "The true change may be anywhere in that interval. If it is as small as it looks so "
+            f"far, settling it takes over {MOST_WORTH_WAITING_FOR:,} more conversations, so try "
+            "another policy."
+        )
     rounded = int(float(f"{more_conversations:.2g}"))
     return (
         f"If that rate holds, about {counted(rounded, 'more conversations')} would settle it. The "

@@ -43,7 +43,10 @@ FROM_LOGS = (
     "The counts for the unedited history {basis} those that the provider logged. A policy's "
     "figures add a modelled difference to them, with the agent's steps held the same"
 )
-TRIAL_MEANS = "Changes and costs are means for a conversation, with its sub-agents."
+TRIAL_MEANS = (
+    "Changes and costs are means for a conversation, with its sub-agents. A change leaves out any "
+    "difference from before a policy acted, and so may not be the ratio of the mean costs."
+)
 MEANINGS = {
     r"\d\*": "A star marks an arm that no other beats on both its cost and its peak prompt.",
     "ρ": "ρ is the share of cache hits that survive other traffic.",

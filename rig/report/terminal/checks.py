@@ -35,7 +35,7 @@ def verification_outcome(verification: dict[str, Any], file: str) -> str:
     left_out = sum(check["status"] == "left out" for check in verification["checks"])
     if left_out:
         return (
-            f"Passed, but {counted(left_out, 'checks were')} skipped, so publish no figure that "
-            f"they would check. The findings are in {file}."
+            f"Passed, but {counted(left_out, 'checks were')} skipped, so what they name is "
+            f"unchecked. The findings are in {file}."
         )
     return f"Passed. The findings are in {file}."

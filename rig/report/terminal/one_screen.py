@@ -67,7 +67,9 @@ AFTER_A_SCRIPT = (
 )
 AFTER_KEEPING = "For other policies to try, see rig policies."
 ENDS_OF_RHO: dict[float | None, str] = {0: "no cache", 1: "no hit lost"}
-TRIAL_CAPTION = "Costs and changes are for the mean conversation. Brackets hold 95% intervals."
+TRIAL_CAPTION = (
+    "Changes are per conversation, against the first policy. Brackets hold 95% intervals."
+)
 # The last of these are the first to be left out of a narrow screen.
 OTHER_COSTS: list[Key] = [
     "cost",
@@ -152,7 +154,8 @@ def _other_points(summary: Summary) -> list[str]:
 def _table(summary: Summary) -> tuple[Rows, str]:
     """Return the table that suits this run, and its caption."""
     if summary["trial"]:
-        return trial_rows(summary["trial"]), TRIAL_CAPTION
+        # The last column is the plain mean cost, whose ratio is not the estimated change.
+        return [row[:-1] for row in trial_rows(summary["trial"])], TRIAL_CAPTION
 
     if summary["agents"] and not summary["sweep"]:
         return agent_rows(summary), f"Figures are {tasks_behind(summary)}."
@@ -206,10 +209,10 @@ def _arms_table(summary: Summary, arms: list[Arm]) -> tuple[Rows, str]:
     attempt_counts = {arm["attempts"] for arm in summary["arms"]}
     if is_real_work and len(attempt_counts) == 1:
         attempts = arms[0]["attempts"]
-        caption = f"Figures are totals of {counted(attempts, 'conversations')}."
+        caption = f"Amounts are totals of {counted(attempts, 'conversations')}."
     else:
         attempts = 1
-        caption = f"Figures are means for one attempt at a task, {tasks_behind(summary)}."
+        caption = f"Amounts are means for one attempt at a task, {tasks_behind(summary)}."
 
     def amounts(key: Key) -> list[str]:
         return [_amount(summary, arm, key, attempts) for arm in arms]
