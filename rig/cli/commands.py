@@ -139,7 +139,7 @@ def capacity(args: Namespace) -> None:
         print(_json(document))
     else:
         print_capacity(document, args.details)
-    say(f"The page is {Path(args.out, 'capacity.html')}, and the figure is beside it.")
+    say(f"The report is also a web page, with charts: {Path(args.out, 'capacity.html')}")
 
 
 def explain(args: Namespace) -> None:

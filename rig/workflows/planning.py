@@ -326,7 +326,7 @@ def gate_warnings(study: Study, outlook: PowerAssumptions) -> Iterator[str]:
     enough_tasks = outlook.tasks_to_pass()
     if enough_tasks:
         text += (
-            f" To show it takes about {enough_tasks:,} tasks. With so many, {POWER:.0%} of "
+            f" To show it takes about {enough_tasks:,} tasks. Then {POWER:.0%} of "
             f"studies would show a harmless policy to be within {outlook.gate_points:g} percentage "
             "points."
         )

@@ -6,21 +6,13 @@ from typing import Any
 from rig.core.grammar import counted
 from rig.core.terminal import wrapped
 from rig.record.profile import USUAL_PROMPT
-from rig.report.terminal.layout import aligned
+from rig.report.terminal.layout import legend
 
-# Each term of the fit has a label, and the number of tokens for which its coefficient is shown.
-TERMS = {
-    "call": ("A fixed part", 1),
-    "context": ("Each prompt token, cached or not", 1),
-    "uncached": ("Each uncached prompt token", 1),
-    "uncached_x_context": ("  and more, per 1,000 tokens before it", 1000),
-    "output": ("Each output token", 1),
-    "output_x_context": ("  and more, per 1,000 tokens before it", 1000),
-}
-# Each fit has a heading, a noun, and the factor from its own unit to the heading's.
+CONTEXT_TOKENS = 1000  # What a token's context adds is shown for so many tokens of it.
+# Each fit has a noun, a unit, and the factor from the profile's own unit to that one.
 FITS = {
-    "seconds": ("Milliseconds", "time", 1000),
-    "net_joules": ("Joules above idle", "energy", 1),
+    "seconds": ("time", "ms", 1000),
+    "net_joules": ("energy above idle", "J", 1),
 }
 
 
@@ -28,7 +20,11 @@ def profile_text(profile: dict[str, Any], folder: str) -> str:
     """Return whether the profile can be used, what was fitted, and how well it fits."""
     is_long_enough = profile["largest"]["prompt_tokens"] >= USUAL_PROMPT
     lines = wrapped(_verdict(profile, folder, is_long_enough))
-    lines += ["", *aligned(_rows(profile)), ""]
+    lines.append("")
+    for key, (noun, unit, factor) in FITS.items():
+        if profile[key]:
+            parts = _parts_of_a_call(profile[key]["per"], unit, factor)
+            lines += [f"A call's {noun} is the sum of:", *legend(parts), ""]
     for point in [*_about_errors(profile), *profile["notes"]]:
         lines += wrapped(point, "- ")
     if not is_long_enough:
@@ -55,24 +51,34 @@ def _verdict(profile: dict[str, Any], folder: str, is_long_enough: bool) -> str:
     )
     if not is_long_enough:
         text += (
-            f" That is too short to predict an agent, whose prompts have about {USUAL_PROMPT:,}."
+            f" That is too short for predictions: a typical agent's prompt has about "
+            f"{USUAL_PROMPT:,} tokens, and yours may have more."
         )
     return f"{text} The profile, a fit of what a call takes, is in {folder}."
 
 
-def _rows(profile: dict[str, Any]) -> list[list[str]]:
-    """Return the table of the fits' coefficients."""
-    fits = {key: fit for key, fit in FITS.items() if profile[key]}
-    rows = [["A call takes the sum of", *(heading for heading, _, _ in fits.values())]]
-    for term, (label, tokens) in TERMS.items():
-        amounts = [profile[key]["per"][term] * tokens * scale for key, (*_, scale) in fits.items()]
-        rows.append([label, *(f"{float(f'{amount:.3g}'):g}" for amount in amounts)])
-    return rows
+def _parts_of_a_call(per: dict[str, float], unit: str, factor: int) -> dict[str, str]:
+    """Return what each part of a call takes, given the coefficients of a fit."""
+
+    def amount(coefficient: float) -> str:
+        rounded = float(f"{coefficient * factor:.3g}")
+        return f"{rounded:g} {unit}"
+
+    def with_context(term: str) -> str:
+        added = amount(per[f"{term}_x_context"] * CONTEXT_TOKENS)
+        return f"{amount(per[term])}, plus {added} per {CONTEXT_TOKENS:,} tokens that precede it"
+
+    return {
+        "The call itself": amount(per["call"]),
+        "Each prompt token, cached or not": amount(per["context"]),
+        "Each uncached prompt token": with_context("uncached"),
+        "Each output token": with_context("output"),
+    }
 
 
 def _about_errors(profile: dict[str, Any]) -> Iterator[str]:
     """Yield how far off each fit is, on what it was not fitted to."""
-    for key, (_, noun, _) in FITS.items():
+    for key, (noun, _, _) in FITS.items():
         fit = profile[key]
         if not fit:
             continue
