@@ -43,7 +43,8 @@ class Shape:
         kinds: list[Kind] = ["full", "window", "state"]
         groups: list[Kind] = []
         for kind in kinds:
-            groups += [kind] * ceil(self.layers[kind] / self._group_size)
+            count = ceil(self.layers[kind] / self._group_size)
+            groups += [kind] * (count if kind == "full" else count * self.widening)
         return tuple(groups)
 
     @property
@@ -65,16 +66,32 @@ class Shape:
         return int(keys_and_values * self._value_bytes)
 
     @property
+    def widening(self) -> int:
+        """Return how many times as many tokens a block of full attention holds as a window's.
+
+        In Gemma 4, a token takes half the bytes under full attention. vLLM's blocks all have the
+        same bytes, so those get twice the tokens, and a hit must end where one of them does. The
+        layout gives every block that length, and so has each window's group twice.
+        """
+        config = self._config
+        head_size = config.get("global_head_dim")
+        kv_heads = config.get("num_global_key_value_heads")
+        if not (head_size and kv_heads and self.layers["full"] and self.layers["window"]):
+            return 1
+        full_bytes = 2 * kv_heads * head_size * self._value_bytes
+        return max(1, int(self.token_bytes // full_bytes))
+
+    @property
     def full_attention_bytes(self) -> int:
         """Return the size of one token in all the layers that keep every token.
 
         The check before a run uses this to tell whether the longest context fits on the card.
         """
-        return self.layers["full"] * self.token_bytes
+        return self.layers["full"] * self.token_bytes // self.widening
 
     def block_bytes(self, block_size: int) -> int:
         """Return the size of one block, by which a cache's bytes are turned into blocks."""
-        return block_size * self.token_bytes * self._group_size
+        return block_size * self.token_bytes * self._group_size // self.widening
 
     @property
     def state_bytes(self) -> int:

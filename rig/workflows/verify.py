@@ -232,7 +232,7 @@ def _settings_of_same_cache(study: Study, record: Record) -> dict[str, Any]:
     layout = Layout.from_stored(record.manifest.setup.details["layout"])
     return {
         "engine.args": [RETENTION, str(layout.retention), BATCHED, str(layout.batched_tokens)],
-        "engine.block_size": layout.block_size,
+        "engine.block_size": record.manifest.setup.conditions.get("block_size", layout.block_size),
         # vLLM has loose checkpoints from 0.36 on, and only the version can ask for them.
         "engine.version": "0.36.0" if layout.loose_checkpoints else "0.35.0",
         "engine.prefix_caching": study.engine.prefix_caching,

@@ -271,14 +271,14 @@ def _block_size(study: Study, shape: Shape, known: Layout | None) -> int:
     engine = study.engine
     asked = number(engine.args, "--block-size")
     if "block_size" in engine.model_fields_set:
-        return engine.block_size
+        return engine.block_size * shape.widening
     if known and not asked:
         return known.block_size
     if "state" in shape.groups:
         return _hybrid_block_size(shape, cards_in(engine.args), asked)
     if asked:
-        return asked
-    return WINDOW_BLOCK if "window" in shape.groups else engine.block_size
+        return asked * shape.widening
+    return WINDOW_BLOCK * shape.widening if "window" in shape.groups else engine.block_size
 
 
 def _hybrid_block_size(shape: Shape, cards: int, asked: int | None) -> int:

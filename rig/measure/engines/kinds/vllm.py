@@ -134,6 +134,7 @@ class VllmEngine(ServedEngine):
         engine = self._study.engine.model_copy(update={"version": version})
         study = self._study.model_copy(update={"engine": engine})
         layout = layout_for(study, self._tokenizer.model_config)
+        block_size *= Shape(self._tokenizer.model_config).widening  # It reports the least.
         if "prefix_cache_retention_interval" in reported:
             retention = _whole_number(reported["prefix_cache_retention_interval"])
             layout = replace(layout, retention=retention)
