@@ -1,18 +1,14 @@
-"""Finds recordings in files and folders, and joins those that are spread over several files.
+"""Reads the recordings in files and folders, and joins those that are spread over several files.
 
 Each recording becomes a *trace*. A *gap* is something that a log lacks or that was skipped, and is
 counted for the user's notes. An *aside* is a call that was paid for and is in no history. A
 *request log* lists whole requests, from any number of users.
-
-An *attempt* is one task that a run of the rig played under one *arm*, which is a policy, and one
-*load*, such as a number of agents at once.
 """
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from random import Random
 from typing import NamedTuple
@@ -22,33 +18,22 @@ from rig.core.errors import BadInput
 from rig.core.messages import Aside, Request
 from rig.core.terminal import plain
 from rig.logs.copies import count_copies_once, name_calls
-from rig.logs.files import Read, read_file, read_traces, shaped
-from rig.logs.formats import Stored, all_formats
+from rig.logs.files import Read, read_file, shaped
 from rig.logs.gaps import OfCalls
-from rig.logs.harbor_jobs import harbors_copies, is_harbors_own
+from rig.logs.harbor_jobs import harbors_copies
+from rig.logs.missing_prefix import add_stand_in_prefix, missing_prefix_tokens
 from rig.logs.overlaps import correct_overlaps
 from rig.logs.requests import NO_REPLY, log_of, untangled
+from rig.logs.sources import SUFFIXES, Source, find_sources
 from rig.logs.trace import Trace, Turn
 from rig.logs.zeros import fill_in_zeros, forget_unreported_hits
-from rig.record.reader import read_attempts, read_manifest
-from rig.record.schema import MANIFEST, Attempt
-from rig.record.trajectories import Trajectories
 from rig.wire.providers import own_name
 from rig.wire.threads import Prefixes
 
-SUFFIXES = (".json", ".jsonl", ".ndjson", ".traj", ".parquet")
-# Claude Code keeps these files beside its logs.
-SIDE_FILES = re.compile(
-    r"(/subagents/.*(\.meta\.json|journal\.jsonl)|/sessions-index\.json|/tool-results/[^/]*)$"
-)
 EVERY_CALL = 10**6  # As a limit on calls, this cuts no recording short.
 PARALLEL_FROM_BYTES = 20_000_000  # Files that are larger in all may be read on several cores.
 # The group is the repository in a task's id, such as django__django in django__django-11099.
 SWE_BENCH_ID = re.compile(r"(?:^|/)([\w.-]+__[\w.-]+)-\d+")
-# A first prompt lacks text only if its count exceeds the logged text by this many tokens, and by
-# this share of that text. Less is within the error of the estimate.
-MIN_MISSING_TOKENS = 1000
-MIN_MISSING_SHARE = 0.5
 MAX_PATHS_SHOWN = 3
 MAX_REASONS_SHOWN = 10
 PADDED_DIGITS = 20  # Numbers in names are padded to this width, so that they sort by value.
@@ -153,23 +138,10 @@ def _gaps_of(traces: Iterable[Trace]) -> Counter[str]:
     return sum((trace.gaps for trace in traces), Counter())
 
 
-class _Source(NamedTuple):
-    """A file, a folder or an attempt of a run, from which traces are read."""
-
-    file: Path
-    name: str
-    """The name for a trace that has no id. It does not depend on where the folder is."""
-    read: Callable[[], Iterable[Trace]] | None = None
-    """The function that reads it, if it is not a plain file."""
-    attempt_id: str | None = None
-    named: bool = False
-    """Whether the user gave this very file, and not its folder."""
-
-
 class _Loaded(NamedTuple):
     """A trace, and where it came from."""
 
-    source: _Source
+    source: Source
     trace: Trace
 
 
@@ -185,9 +157,9 @@ def load_recordings(
     `only_counts`, trajectories lose their text as they are read, to save memory.
     """
     recordings = Recordings()
-    sources: list[_Source] = []
+    sources: list[Source] = []
     for path in paths:
-        sources += _find_sources(Path(path).expanduser(), recordings.gaps)
+        sources += find_sources(Path(path).expanduser(), recordings.gaps)
     loaded = _Reader(recordings, only_counts).read_all(sources)
     loaded = _without_harbors_copies(loaded, recordings.gaps)
 
@@ -256,76 +228,20 @@ def _why_nothing_was_found(paths: Sequence[str | Path], recordings: Recordings) 
     return "\n  ".join([f"found no recorded model call in {where}.", *reasons[:MAX_REASONS_SHOWN]])
 
 
-def _find_sources(path: Path, gaps: Counter[str], named: bool = True) -> Iterator[_Source]:
-    """Yields all that can be read at or under a path.
-
-    A path that the user has `named` is read whatever its suffix, and followed if it is a link.
-    """
-    if not path.exists():
-        raise BadInput(f"there is no file or folder {path}.")
-    stored_format = _stored_format_of(path)
-    if stored_format:
-        yield _Source(path, path.resolve().name, partial(stored_format.read, path))
-    elif (path / MANIFEST).is_file() and (path / Attempt.file).is_file():
-        yield from _attempts_of_run(path, gaps)
-    elif path.is_dir() and (named or not path.is_symlink()):
-        for child in sorted(path.iterdir()):
-            if not child.name.startswith(".") and child.exists():
-                yield from _find_sources(child, gaps, named=False)
-    elif not named and (SIDE_FILES.search(path.absolute().as_posix()) or is_harbors_own(path)):
-        return
-    elif named or path.suffix.lower() in SUFFIXES:
-        yield _Source(path, path.name, named=named)
-    else:
-        gaps[f"files not ending in {', '.join(SUFFIXES)}, left out"] += 1
-
-
-def _stored_format_of(path: Path) -> Stored | None:
-    """Returns the format that claims a whole folder or a file that is not JSON, if one does."""
-    for log_format in all_formats():
-        if isinstance(log_format, Stored) and log_format.claims(path):
-            return log_format
-    return None
-
-
-def _attempts_of_run(folder: Path, gaps: Counter[str]) -> Iterator[_Source]:
-    """Yields the valid attempts in a run's folder that are of its first arm and its first load.
-
-    The other arms and loads repeat the same tasks, which would otherwise be read several times.
-    """
-    manifest = read_manifest(folder)
-    trajectories = Trajectories(folder)
-
-    def read(attempt: Attempt) -> list[Trace]:
-        """Reads an attempt's stored trajectory as traces, and adds what it skips to `gaps`. The
-        loader calls it later, where a bad trajectory does not stop the others."""
-        document = trajectories.of(attempt)
-        return read_traces(folder / str(attempt.trajectory), [(None, document)], gaps)
-
-    for attempt in read_attempts(folder):
-        if not attempt.valid or not attempt.trajectory:
-            continue
-        if (attempt.arm, attempt.load) == (manifest.arms[0].name, manifest.loads[0]):
-            file = folder / str(attempt.trajectory)
-            yield _Source(file, attempt.task, partial(read, attempt), attempt.attempt_id)
-        else:
-            gaps["attempts of a run's other arms than its first, left out"] += 1
-
-
 class _Reader:
     """Reads each file once, with the continuations and the sub-agents' files that it names."""
 
     def __init__(self, recordings: Recordings, only_counts: bool) -> None:
         self._recordings = recordings
         self._only_counts = only_counts
-        self._queue: list[_Source] = []
+        self._queue: list[Source] = []
         self._read_ahead: dict[Path, Read] = {}
-        self._results: dict[object, tuple[_Source, list[Trace]]] = {}
+        self._results: dict[object, tuple[Source, list[Trace]]] = {}
         """Each source that was read and its traces, by the key from `_identity_of`."""
         self._attached: set[object] = set()
         """The keys of the sub-agents' files that have become part of their parents' traces."""
 
-    def read_all(self, sources: list[_Source]) -> list[_Loaded]:
+    def read_all(self, sources: list[Source]) -> list[_Loaded]:
         """Returns the traces of all sources, with each sub-agent inside its parent's trace."""
         self._queue = sources
         if self._only_counts:
@@ -338,7 +254,7 @@ class _Reader:
                 loaded += [_Loaded(source, trace) for trace in traces]
         return loaded
 
-    def _read_ahead_if_large(self, files: list[_Source]) -> None:
+    def _read_ahead_if_large(self, files: list[Source]) -> None:
         """Reads plain files on all cores, if there is enough to read."""
         if sum(source.file.stat().st_size for source in files) <= PARALLEL_FROM_BYTES:
             return
@@ -346,7 +262,7 @@ class _Reader:
         results = on_cores(lambda share: list(map(self._read_source, share)), files)
         self._read_ahead = dict(zip((source.file for source in files), results, strict=True))
 
-    def _traces_of(self, source: _Source) -> list[Trace]:
+    def _traces_of(self, source: Source) -> list[Trace]:
         """Returns a source's traces with their sub-agents, and reads it only the first time."""
         identity = _identity_of(source)
         if identity in self._results:
@@ -358,14 +274,14 @@ class _Reader:
         self._recordings.problems += read.problems
         self._recordings.gaps.update(read.gaps)
         folder = source.file.parent
-        self._queue += [_Source(folder / name, name) for name in read.continued_in]
+        self._queue += [Source(folder / name, name) for name in read.continued_in]
         for trace in read.traces:
             self._attach_named_sub_agents(trace, folder)
         self._attach_unnamed_sub_agents(read.traces, folder / source.file.stem)
         self._results[identity] = (source, read.traces)
         return read.traces
 
-    def _read_source(self, source: _Source) -> Read:
+    def _read_source(self, source: Source) -> Read:
         """Reads one source. Bad input becomes a problem, so that it does not stop the others."""
         try:
             if source.read:
@@ -416,7 +332,7 @@ class _Reader:
 
     def _attach_file(self, parent: Trace, file: Path, after: int) -> None:
         """Attaches the traces in a sub-agent's file, unless some parent has them already."""
-        source = _Source(file, file.name)
+        source = Source(file, file.name)
         identity = _identity_of(source)
         if identity in self._attached:
             return
@@ -425,7 +341,7 @@ class _Reader:
             parent.attach(child, after)
 
 
-def _identity_of(source: _Source) -> tuple[Path, str | None]:
+def _identity_of(source: Source) -> tuple[Path, str | None]:
     """Returns a key that is the same by whichever path a source was reached."""
     return source.file.resolve(), source.attempt_id
 
@@ -440,7 +356,7 @@ def _join_files(loaded: list[_Loaded], gaps: Counter[str]) -> list[_Loaded]:
     joined_logs = []
     for folder, files in _single_requests_by_folder(loaded).items():
         if len(files) > 1:
-            joined_logs.append(_Loaded(_Source(folder, folder.name), _as_one_log(files)))
+            joined_logs.append(_Loaded(Source(folder, folder.name), _as_one_log(files)))
             superseded |= {id(trace) for _, trace in files}
     return [item for item in loaded if id(item.trace) not in superseded] + joined_logs
 
@@ -502,39 +418,8 @@ def _fill_prefixes(trace: Trace, recordings: Recordings) -> None:
     policy's saving in percent would be far too high.
     """
     for conversation in trace.conversations:
-        missing_tokens = _missing_prefix_tokens(conversation)
+        missing_tokens = missing_prefix_tokens(conversation)
         if missing_tokens:
-            _add_stand_in_prefix(conversation, missing_tokens)
+            add_stand_in_prefix(conversation, missing_tokens)
             recordings.gaps[ESTIMATED] += 1
             recordings.estimated_tokens.append(missing_tokens)
-
-
-def _missing_prefix_tokens(trace: Trace) -> int:
-    """Estimates the tokens of the system prompt and tools that a log lacks, or returns 0."""
-    first = trace.turns[0] if trace.turns else None
-    if not first or not first.usage:
-        return 0
-    has_system_prompt = trace.messages[0]["role"] == "system"
-    calls_tools = any(turn.reply and turn.reply.get("tool_calls") for turn in trace.turns)
-    lacks_tools = calls_tools and not trace.tools
-    if has_system_prompt and not lacks_tools:
-        return 0
-    logged_tokens = trace.logged_tokens(first)
-    missing_tokens = first.usage.prompt_tokens - logged_tokens
-    if missing_tokens < max(MIN_MISSING_TOKENS, MIN_MISSING_SHARE * logged_tokens):
-        return 0
-    return missing_tokens
-
-
-def _add_stand_in_prefix(trace: Trace, tokens: int) -> None:
-    """Puts tokens of filler before the system prompt, or in the place of a missing one."""
-    # Each word is one token. A sub-agent has another system prompt than its parent.
-    word = " or" if trace.parent else " and"
-    filler = word * tokens
-    if trace.messages[0]["role"] == "system":
-        trace.messages[0] = {"role": "system", "content": filler + trace.messages[0]["content"]}
-        return
-    trace.messages.insert(0, {"role": "system", "content": filler})
-    trace.actions = {i + 1: action for i, action in trace.actions.items()}
-    for turn in trace.turns:
-        turn.history += 1

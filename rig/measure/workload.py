@@ -106,6 +106,10 @@ class Workload(ABC):
         restart.
         """
 
+    def label_of(self, task: str) -> str:
+        """Return what a line of progress calls a task."""
+        return task
+
     def pretokenize(self, task: str, tokenizer: Tokenizer) -> None:
         """Before an attempt's time starts, tokenize what is known of it."""
 

@@ -182,9 +182,9 @@ def forget(
 ) -> list[Message]:
     """Delete `amount` percent of the `scope` from each turn, once it is `delay` turns old.
 
-    The `scope` is reasoning, output (of tools) or both. With unit=tokens, every turn loses the last
-    `amount` percent of its scope. With unit=turns, `amount` percent of the turns, evenly spread,
-    lose their whole scope.
+    The `scope` is reasoning, output (of tools) or both. With `unit`=tokens, every turn loses the
+    last `amount` percent of its scope. With `unit`=turns, `amount` percent of the turns, evenly
+    spread, lose their whole scope.
     """
     if scope not in SCOPES:
         raise ValueError(f"scope is {' or '.join(SCOPES)}")

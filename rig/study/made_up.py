@@ -36,6 +36,7 @@ SHAPES = {
     f"context-{context}-uncached-{new}-{'long' if long else 'short'}": (context, new, long)
     for new, long, context in product((0.02, 0.2, 0.8), (False, True), (1, 0.1, 0.4))
 }
+PROMPT_LENGTHS = {1: "the longest", 0.4: "medium", 0.1: "the shortest"}
 
 # These sizes are in tokens.
 SMALLEST_PROMPT = 128
@@ -87,6 +88,13 @@ class MadeUpCalls(TraceWorkload):
     def fingerprint(self) -> str:
         """Return a hash of the shapes and their time, by which a resumed run knows its work."""
         return digest([SHAPES, self._slot_s])
+
+    def label_of(self, task: str) -> str:
+        """Return a shape in words."""
+        prompt_share, uncached_share, has_long_reply = SHAPES[task]
+        replies = "long" if has_long_reply else "short"
+        prompts = f"{PROMPT_LENGTHS[prompt_share]} prompts ({uncached_share:.0%} uncached)"
+        return f"{prompts} with {replies} replies"
 
     def pretokenize(self, task: str, tokenizer: Tokenizer) -> None:
         """Before an attempt is timed, learn the tokens per word and a token to fill replies."""

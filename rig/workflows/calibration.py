@@ -63,6 +63,9 @@ def _calibration_job(paths: Sequence[str], minutes: float, settings: Mapping[str
     """Return a job of the recordings' turns with and without masking, or else of made-up calls."""
     settings = dict(settings)
     settings["arms"] = ["eager", "mask-3"] if paths else ["eager"]
+    # A study may skip decoding to save time, but a profile must hold what decoding takes.
+    if settings.get("engine", {}).get("one_pass_replies"):
+        settings["engine"] = settings["engine"] | {"one_pass_replies": False}
     for key, value in DEFAULT_SETTINGS.items():
         settings.setdefault(key, value)
     if paths:

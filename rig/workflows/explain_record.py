@@ -16,8 +16,9 @@ from rig.core.errors import BadInput
 from rig.core.messages import Exchange
 from rig.core.notes import note
 from rig.logs.formats.mini_swe_agent import read_mini
+from rig.logs.stored_trajectory import stored_trajectory
 from rig.logs.trace import Trace
-from rig.logs.workload import TraceWorkload, stored_trajectory
+from rig.logs.workload import TraceWorkload
 from rig.losses.by_tokens import Explainer
 from rig.losses.from_record import judged_calls, knows_block_size
 from rig.losses.from_requests import fixed_tokens_in

@@ -326,8 +326,8 @@ def gate_warnings(study: Study, outlook: PowerAssumptions) -> Iterator[str]:
     enough_tasks = outlook.tasks_to_pass()
     if enough_tasks:
         text += (
-            f" To show it takes about {enough_tasks:,} tasks. Then {POWER:.0%} of "
-            f"studies would show a harmless policy to be within {outlook.gate_points:g} percentage "
-            "points."
+            f" It would need about {enough_tasks:,} tasks. With that many, an equally good "
+            f"policy has a chance of {POWER:.0%} of being shown to be at most "
+            f"{outlook.gate_points:g} percentage points worse."
         )
     yield text

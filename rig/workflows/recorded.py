@@ -13,9 +13,10 @@ from rig.core.errors import BadInput
 from rig.core.messages import Request
 from rig.logs.load import Recordings, load_recordings
 from rig.logs.provider_notes import about_own_provider
+from rig.logs.recorded_work import AsLogged
 from rig.logs.requests import NO_REPLY
 from rig.logs.trace import Trace
-from rig.logs.workload import AsLogged, TraceWorkload
+from rig.logs.workload import TraceWorkload
 from rig.measure.cards.estimate import profile_for
 from rig.measure.loop.job import Job
 from rig.record.kind import LIVE_STUDY, REPLAY

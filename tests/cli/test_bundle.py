@@ -141,7 +141,7 @@ def test_a_repeat_compares_the_recordings_that_cleaning_left_alone(cli, tiny):
     repeated = cli("repeat", "run.zip", "--model", tiny)
     assert repeated.status == 0
     assert repeated.out.startswith("Every count is the same")
-    assert "leaves out 1 conversation " in repeated.out
+    assert "in the 2 of 3 conversations that could be compared" in repeated.out
     other = cli("repeat", "run.zip", "--model", tiny, "--out", "b", "--set", "engine.block_size=64")
     assert other.status == 3
 

@@ -1,5 +1,6 @@
 """Calibrating, and predicting with a profile."""
 
+import json
 import runpy
 from pathlib import Path
 from types import SimpleNamespace
@@ -96,6 +97,9 @@ def test_calibrating_stays_within_the_context(cli, study):
     assert 100 < profile["largest"]["prompt_tokens"] < 700
     assert profile["seconds"]["attempt_error"] > 0
     assert profile["net_joules"] is None
+    # The study takes its replies in one pass, which would leave decoding out of the profile.
+    manifest = json.loads(Path("runs/calibration/manifest.json").read_text())
+    assert manifest["study"]["engine"]["one_pass_replies"] is False
     assert "left out of the fit" in cli("calibrate", *options).out
     assert (
         cli("run", study, "--dry-run", "--profile", "runs/calibration", "--json").json[

@@ -17,7 +17,8 @@ from rig.core.errors import BadInput
 from rig.core.messages import Usage
 from rig.core.overlap import counts_cached_twice
 from rig.logs.builder import time_of
-from rig.logs.load import EVERY_CALL, SUFFIXES, load_recordings
+from rig.logs.load import EVERY_CALL, load_recordings
+from rig.logs.sources import SUFFIXES
 from rig.losses.evidence import CallEvidence
 from rig.losses.from_requests import logged_call
 from rig.losses.judge import judge

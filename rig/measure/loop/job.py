@@ -305,7 +305,7 @@ class Job:
             say(f"Starting {self.study.model}; the results go to {store.folder}.")
         arms_to_run = schedule.to_attempt() if schedule else _arm_of_each_attempt(blocks)
         begun = cards_of(store.folder, Attempt) if several_cards else {}
-        progress = Progress(self.workload.kind, arms_to_run)
+        progress = Progress(self.workload, arms_to_run)
         rounds = Todo(in_rounds(blocks, begun))
         sessions: list[Session] = []
         working_cards = set(self.cards)

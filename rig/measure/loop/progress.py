@@ -20,7 +20,7 @@ from rig.core.betting import Decision
 from rig.core.clock import now_s
 from rig.core.grammar import counted
 from rig.core.terminal import plain, plain_console
-from rig.record.kind import RunKind
+from rig.measure.workload import Workload
 from rig.record.schema import ALONE, Attempt, Grade, Replay
 
 MOST_ARMS = 12  # rows in the live table
@@ -31,9 +31,10 @@ STATES = {"pass": "as good", "worse": "worse", None: "running"}
 class Progress:
     """Keeps a live display on a terminal, and prints a line for each measured attempt."""
 
-    def __init__(self, kind: RunKind, arms_to_run: Iterable[str]) -> None:
+    def __init__(self, workload: Workload, arms_to_run: Iterable[str]) -> None:
         """Expect one attempt for each time that `arms_to_run` names an arm."""
-        self._kind = kind
+        self._kind = workload.kind
+        self._label_of = workload.label_of
         self._left = Counter(arms_to_run)
         self._lock = threading.RLock()
         self._done: dict[str, list[Attempt]] = defaultdict(list, {arm: [] for arm in self._left})
@@ -89,7 +90,7 @@ class Progress:
                 return
             place = self._done_of_total()
             left = timedelta(seconds=round(self._seconds_left()))
-        what = f"{attempt.task} under {attempt.arm}"
+        what = f"{self._label_of(attempt.task)} under {attempt.arm}"
         if attempt.load != ALONE:
             what += f" (ρ {attempt.rho:g}, {attempt.concurrency} at once)"
         start_s, end_s = attempt.crowded_s or (attempt.start_s or 0, attempt.end_s or 0)

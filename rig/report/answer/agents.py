@@ -10,7 +10,8 @@ from rig.core.grammar import counted, listed
 from rig.record.reader import Record
 from rig.report.answer.comparisons import about_gate, between_agents, costs, sentence
 from rig.report.answer.ranking import RowsByArm
-from rig.report.answer.recommendation import FIGURE_NAMES, Advice, about_source, advice_of
+from rig.report.answer.recommendation import FIGURE_NAMES, Advice, advice_of
+from rig.report.answer.source import about_source
 from rig.results.agents import Compare, Ratio, per_resolved_ratio
 from rig.results.document import Arm, Contrast, Recommendation, Summary, difference
 from rig.results.figures import figure

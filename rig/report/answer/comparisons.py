@@ -166,7 +166,11 @@ def about_settling(contrast: Contrast) -> str:
     if not contrast["gate"] or contrast["decision"]:
         return ""
     tasks = contrast["tasks_to_settle"]
-    return f" If the two are equally good, about {tasks:,} independent tasks would show it."
+    return (
+        f" If it is as good as the baseline, about {tasks:,} independent tasks in all would show "
+        f"that it loses at most {contrast['gate_points']:g} points, going by how often the two "
+        "have differed so far."
+    )
 
 
 def costs(contrast: Contrast, prices: dict[str, Any] | None = None, with_rho: bool = True) -> str:
@@ -333,8 +337,9 @@ def about_gate(contrast: Contrast, live: bool) -> str:
         pairs = counted(contrast["graded_pairs"], "pairs")
         text = (
             f"{subject} not yet decided: in {pairs} of attempts, it did worse than the baseline in "
-            f"{contrast['baseline_better']} and better in {contrast['arm_better']}. A loss of "
-            f"fewer than {MIN_LOST_TASKS} tasks may be chance."
+            f"{contrast['baseline_better']} and better in {contrast['arm_better']}. That may be "
+            f"chance, so the rig calls no policy worse until it has done worse on {MIN_LOST_TASKS} "
+            "tasks. More tasks would decide it."
         )
     if contrast["gate"] is None:
         text += (

@@ -18,7 +18,7 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from rig.core.grammar import counted, listed
 from rig.core.notes import Note, note
@@ -26,10 +26,10 @@ from rig.record.reader import Record
 from rig.report.answer.break_evens import about_break_evens, meaning_of_rho, sweeps_rho
 from rig.report.answer.comparisons import about_gate, about_settling
 from rig.report.answer.ranking import Ranking, RowsByArm
-from rig.report.glossary import model_of
+from rig.report.answer.source import about_source
+from rig.report.answer.winner_doubts import about_unknown_rereading, about_winner
 from rig.report.notes.of_arm import never_acted
 from rig.report.tables.text import load_label
-from rig.report.words import compactions_of, duration
 from rig.results.document import Arm, Bounds, Point, Recommendation, Summary
 from rig.results.figures import Compared, figure
 from rig.results.saving import Saving
@@ -44,22 +44,7 @@ FIGURE_NAMES = {
     "wall_s": "wall time",
     "uncached_tokens": "prefill",
 }
-SOURCES = {
-    "measured": "measured on live attempts",
-    "scripted": "measured while a script plays the agent",
-    "replayed": "measured by sending recorded turns again",
-    "predicted": "predicted from recorded turns",
-}
-# The words before "cache", by the kinds of attention layer that the model has.
-CACHE_KINDS = {
-    frozenset[str](): "a",
-    frozenset({"full"}): "a full-attention",
-    frozenset({"window"}): "a sliding-window",
-}
-OWN_CACHE = "the engine's own cache"
-DEFAULT_BLOCK_TOKENS = 16  # This is vLLM's default.
 MOST_PASSED_OVER = 2  # So many arms that lost get a sentence each.
-ROUNDING_ERROR = 1e-9  # Two shares that differ by no more than this are the same.
 
 
 @dataclass
@@ -216,7 +201,7 @@ def _decide(summary: Summary, record: Record, rankings: list[Ranking]) -> _Decis
     if sweeps_rho(summary) and all(ranking.point["rho"] < 1 for ranking in won):
         answer = f"Keep {baseline}. {winner} clearly wins only if the cache loses many of its hits."
     doubts = [f"{winner} {_worth_over_sweep(summary, rankings, winner)}"]
-    doubts += _about_unknown_rereading(won[-1], winner)
+    doubts += about_unknown_rereading(won[-1], winner)
     doubts += _unclear_gain_in_sweep(rankings, winner)
     doubts += [*about_break_evens(summary, won[-1].contrasts[winner]), *_passed_over(won[-1])]
     return _Decision(baseline, "keep", answer, doubts)
@@ -319,7 +304,7 @@ def _use_or_try(
         winner,
         advice,
         answer=f"{opening}: {worth}",
-        doubts=[*_about_winner(last_won, winner, saving), *_passed_over(last_won)],
+        doubts=[*about_winner(last_won, winner, saving), *_passed_over(last_won)],
         saving=saving,
         tied=last_won.tied,
         next_command=next_command,
@@ -337,7 +322,7 @@ def _about_grades(summary: Summary, first: str) -> list[str]:
     graded = [contrast for contrast in summary["contrasts"] if contrast["graded_pairs"]]
     graded.sort(key=lambda contrast: contrast["name"] != first)
     verdicts = [about_gate(contrast, live=True) for contrast in graded]
-    if graded and graded[0]["name"] == first:
+    if graded:
         verdicts[0] += about_settling(graded[0])
     return verdicts
 
@@ -402,94 +387,6 @@ def _worth_over_sweep(summary: Summary, rankings: list[Ranking], winner: str) ->
     return f"{text}."
 
 
-def _about_winner(ranking: Ranking, winner: str, held_out_saving: Saving) -> Iterator[str]:
-    """Yield the doubts about the winner itself."""
-    if tied := ranking.tied:
-        yield f"It ties with {listed(tied)}."
-    yield from _about_extra_calls(ranking, winner)
-    yield from _about_waiting(ranking.summary, ranking.arms[winner])
-    yield from about_break_evens(ranking.summary, ranking.contrasts[winner])
-    yield from ranking.about_rival(winner)
-
-    forgetting = _about_forgetting(ranking, winner)
-    quality = _about_quality(ranking, winner)
-    yield f"{forgetting} {quality}" if quality else forgetting
-
-    share_on_all_tasks = ranking.savings[winner].share
-    if abs(held_out_saving.share - share_on_all_tasks) > ROUNDING_ERROR:
-        yield (
-            f"As the best of {len(ranking.eligible)} policies it seems to save "
-            f"{share_on_all_tasks:.1%}. The figure above is from tasks left out of the choice."
-        )
-
-
-def _about_extra_calls(ranking: Ranking, name: str) -> Iterator[str]:
-    """Yield how many more calls to expect under an arm, and how many would undo its saving."""
-    arm = ranking.arms[name]
-    break_even_share = ranking.contrasts[name]["break_even_extra_calls"]
-    # A live run has made its extra calls, and an arm that hides nothing causes none.
-    if ranking.is_live or arm["hides"] is False or not break_even_share:
-        return
-    limit = f"{break_even_share:.0%} more calls would cancel the saving."
-    if unknown := _about_unknown_rereading(ranking, name):
-        yield f"{unknown[0]} {limit}"
-        return
-    text = f"Expect {arm['expected_extra_calls'] / arm['calls']:.0%} more calls"
-    least, most = (calls / arm["calls"] for calls in arm["expected_extra_calls_range"])
-    if least < most:
-        text += f" (agents vary, from {least:+z.0%} to {most:+z.0%})"
-    yield f"{text}, to reread what is hidden. {limit}"
-
-
-def _about_unknown_rereading(ranking: Ranking, name: str) -> list[str]:
-    """Return a doubt if an arm hides text, and its figures have no rereading for lack of facts."""
-    arm = ranking.arms[name]
-    has_no_basis = arm["facts_kept"] is None and not arm["expected_extra_calls"]
-    if has_no_basis and not ranking.is_live and arm["hides"] is not False:
-        return ["These conversations cannot show how much the agent would reread."]
-    return []
-
-
-def _about_waiting(summary: Summary, arm: Arm) -> Iterator[str]:
-    """Yield how long a user would wait in all for an arm's summaries, if that is estimated."""
-    compaction = summary["compaction"]
-    if not arm["added_wait_s"] or not compaction:
-        return
-    summaries = counted(round(arm["policy_calls"] * arm["attempts"]), "summaries")
-    waiting = duration(arm["added_wait_s"] * arm["attempts"])
-    source = compactions_of(compaction["seen"])
-    yield f"You would wait {waiting} more, for {summaries}, going by {source}."
-
-
-def _about_forgetting(ranking: Ranking, name: str) -> str:
-    """Return a sentence on the facts that an arm forgets, or else on what it fetched again."""
-    arm = ranking.arms[name]
-    if arm["facts_kept"] is not None:
-        lost_facts = round(arm["used_facts"] * (1 - arm["facts_kept"]))
-        lost = f"{lost_facts:,}" if lost_facts else "none"
-        facts = counted(arm["used_facts"], "facts")
-        return f"It forgets {lost} of the {facts} that the agent read and later used."
-    if arm["refetches"] is not None:
-        baseline_refetches = ranking.arms[ranking.baseline]["refetches"]
-        return (
-            f"It fetched again what it had dropped {arm['refetches']:.1f} times an attempt, "
-            f"against {baseline_refetches:.1f}."
-        )
-    return "The agent used no fact that it had read, so what this forgets is unknown."
-
-
-def _about_quality(ranking: Ranking, name: str) -> str | None:
-    """Return a sentence on what is known of an arm's quality apart from its grades."""
-    contrast = ranking.contrasts[name]
-    if ranking.is_harmless(name):
-        return "It hides nothing from the model."
-    if contrast["graded_pairs"]:
-        return None  # `_about_grades` tells those, for all the arms of a live run.
-    if ranking.is_proven(name):
-        return "Its quality was as good as the baseline's in your live run."
-    return about_gate(contrast, ranking.is_live)
-
-
 def _command_to_try(summary: Summary, policies: list[str], has_run_live: bool) -> str:
     """Return the command that compares these policies with a live model.
 
@@ -510,57 +407,6 @@ def _command_to_try(summary: Summary, policies: list[str], has_run_live: bool) -
 def policy_flags(policies: list[str]) -> str:
     """Return a `--policy` flag for each policy, quoted for a shell."""
     return " ".join(f"--policy {shlex.quote(policy)}" for policy in policies)
-
-
-def about_source(summary: Summary, record: Record) -> str:
-    """Return a sentence on how the figures came about, and for which model and load."""
-    model = model_of(summary).rpartition("/")[2]
-    if summary["own_provider"]:
-        logs = counted(summary["arms"][0]["attempts"], "conversations")
-        return f"This is predicted from the provider's counts for {logs} of your agent, on {model}."
-    load = _describe_load(summary, record)
-    setup = record.manifest.setup
-    if setup and setup.conditions.get("device") == "cpu":
-        model += " on a CPU"
-    text = f"This is {SOURCES[summary['source']]}, with {model} and {load}"
-    if summary["estimated_for"]:
-        text += f", with seconds and joules estimated for {summary['estimated_for']}"
-    return f"{text}."
-
-
-def _describe_load(summary: Summary, record: Record) -> str:
-    """Return the number of agents and the cache in words, leaving out what a sweep varies."""
-    swept = summary["sweep"]["over"] if summary["sweep"] else None
-    cache = _describe_cache(summary, record, is_size_swept=swept == "blocks")
-    if summary["rho"] < 1 and swept != "rho":
-        cache += f", which a call keeps with a chance of {summary['rho']:g}"
-    if swept == "concurrency":
-        return cache
-    agents = "one attempt at a time" if summary["agents"] else "one agent at a time"
-    if summary["concurrency"] > 1:
-        agents = f"{summary['concurrency']} agents at once"
-    return agents if cache == OWN_CACHE else f"{agents} and {cache}"
-
-
-def _describe_cache(summary: Summary, record: Record, is_size_swept: bool) -> str:
-    """Return the kind and size of the run's cache in words, as far as they are known."""
-    setup = record.manifest.setup
-    layout: dict[str, Any] = setup.details.get("layout", {}) if setup else {}
-    if hosted := layout.get("hosted"):
-        return f"a provider's cache that expires after {hosted['expiry_s']:g} s"
-    if layout.get("caching") is False:
-        return "no prefix cache"
-
-    kind = CACHE_KINDS.get(frozenset(layout.get("groups", ())), "a hybrid")
-    if is_size_swept:
-        return f"{kind} cache"
-    blocks = summary["blocks"] or layout.get("blocks")
-    if blocks:
-        block_size = counted(layout.get("block_size", DEFAULT_BLOCK_TOKENS), "tokens")
-        return f"{kind} cache of {blocks:,} blocks of {block_size}"
-    if summary["source"] == "predicted":
-        return f"{kind} cache that never fills"
-    return OWN_CACHE
 
 
 def cheapest_settings(summary: Summary) -> Iterator[Note]:

@@ -89,8 +89,8 @@ def _about_settling(more_conversations: int | None) -> str:
         )
     rounded = int(float(f"{more_conversations:.2g}"))
     return (
-        f"If that rate holds, about {counted(rounded, 'more conversations')} would settle it. The "
-        "same rig proxy command goes on with the trial."
+        f"If that rate holds, about {counted(rounded, 'more conversations')} would settle it. To "
+        "go on with the trial, run the same rig proxy command again."
     )
 
 

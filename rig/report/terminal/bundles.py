@@ -57,5 +57,5 @@ def will_run_text(things_to_run: list[str]) -> str:
     listed only with `--yes`.
     """
     if not things_to_run:
-        return "This bundle has no code of its own, so only the rig's will run."
+        return "This bundle has no custom policy or command, so only the rig's own code will run."
     return "\n  ".join(["Repeating this bundle will run:", *things_to_run])

@@ -30,8 +30,8 @@ def profile_text(profile: dict[str, Any], folder: str) -> str:
     if not is_long_enough:
         lines += wrapped(
             "Next: calibrate on longer prompts. Give rig calibrate a folder of your agent's logs, "
-            "or more --minutes, with another --out. Then give its profile to rig predict, "
-            "with --profile."
+            "or more --minutes, with another --out. Then give that --out to rig predict, "
+            "as --profile."
         )
         return "\n".join(lines)
     lines += wrapped(

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from typing import Any
 
-from rig.core.grammar import counted
 from rig.core.terminal import plain
 
 
@@ -32,10 +31,6 @@ def verification_outcome(verification: dict[str, Any], file: str) -> str:
     """Return whether `rig verify` passed, and where its findings are."""
     if not verification["passed"]:
         return f"Failed. Do not publish the figures that failed. For a bug report, attach {file}."
-    left_out = sum(check["status"] == "left out" for check in verification["checks"])
-    if left_out:
-        return (
-            f"Passed, but {counted(left_out, 'checks were')} skipped, so what they name is "
-            f"unchecked. The findings are in {file}."
-        )
+    if any(check["status"] == "left out" for check in verification["checks"]):
+        return f"Passed, but what was skipped is unchecked. The findings are in {file}."
     return f"Passed. The findings are in {file}."

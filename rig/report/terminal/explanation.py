@@ -154,7 +154,8 @@ def _about_small_loss(document: Json) -> Iterator[str]:
     """Yield the bill and its causes of loss, but not the calls, which are not worth a look."""
     yield from _about_total(document["billed"])
     yield from _about_lost_hits(document["billed"])
-    yield "That is too little to act on. To list the calls all the same, add --top 10."
+    yield "That is too little to act on, and the rig has no setting of your agent's to suggest."
+    yield "To list the calls all the same, add --top 10."
     yield ""
     caveats = [caveat for caveat in document["caveats"] if caveat["kind"] != "frozen_hits"]
     yield from _caveat_lines(condensed_warnings(caveats), document["notes"])

@@ -1,5 +1,6 @@
 """Words the lists that `rig policies` and `rig cards` print."""
 
+import shlex
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -46,7 +47,8 @@ def _described(policies: Iterable[dict[str, Any]]) -> Iterator[str]:
     """Yield each policy as --policy would take it with its defaults, above its summary."""
     for policy in policies:
         defaults = [f"{key}={_as_typed(value)}" for key, value in policy["settings"].items()]
-        yield f"{policy['name']}:{','.join(defaults)}" if defaults else policy["name"]
+        text = f"{policy['name']}:{','.join(defaults)}" if defaults else policy["name"]
+        yield shlex.quote(text)
         yield from wrapped(f"    {policy['summary']} {policy['more']}")
 
 

@@ -59,13 +59,14 @@ MEANINGS = {
     "Prompt": "All prompt tokens sent.",
     "First token": "How long a call waited for its first token, on average.",
     "Repeats": "The share of tool calls that the agent had made before.",
-    "Errors": "The calls that failed.",
+    "Errors": "The requests to the model that failed, or for which the policy failed.",
 }
 ON_SAME_STEPS = "The change in {figure} against {baseline}, if the agent takes the same steps."
 AFTER_A_SCRIPT = (
     "Next: rig explain for your own agent's logs, or rig run gpu-24gb for a live model."
 )
 AFTER_KEEPING = "For other policies to try, see rig policies."
+GLOSSES = {"eager": "full history", "compact": "no summary"}
 ENDS_OF_RHO: dict[float | None, str] = {0: "no cache", 1: "no hit lost"}
 TRIAL_CAPTION = (
     "Changes are per conversation, against the first policy. Brackets hold 95% intervals."
@@ -246,11 +247,11 @@ def _other_figures(summary: Summary) -> list[Key]:
 
 
 def _label(summary: Summary, arm: Arm) -> str:
-    """Return an arm's name, marked if it is the logs' own, or could be taken for a summary."""
+    """Return an arm's name, marked if it is the logs' own, or does not say what it does."""
     if summary["as_it_ran"] and arm["policy"] == "eager":
         return f"{arm['name']} (as it ran)"
-    if arm["name"] == arm["policy"] == "compact":
-        return "compact (no summary)"
+    if arm["name"] == arm["policy"] and arm["name"] in GLOSSES:
+        return f"{arm['name']} ({GLOSSES[arm['name']]})"
     return arm["name"]
 
 
