@@ -338,8 +338,8 @@ def about_gate(contrast: Contrast, live: bool) -> str:
         text = (
             f"{subject} not yet decided: in {pairs} of attempts, it did worse than the baseline in "
             f"{contrast['baseline_better']} and better in {contrast['arm_better']}. That may be "
-            f"chance, so the rig calls no policy worse until it has done worse on {MIN_LOST_TASKS} "
-            "tasks. More tasks would decide it."
+            f"chance: to be called worse, a policy needs at least {MIN_LOST_TASKS} such losses, "
+            "and clearly more losses than wins. More tasks would decide it."
         )
     if contrast["gate"] is None:
         text += (
