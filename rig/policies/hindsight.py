@@ -28,8 +28,9 @@ class _Schedule(NamedTuple):
 def hindsight(history: History, keep: int = 5, ratio: float = 0.08) -> list[Message]:
     """Mask at the cheapest moments, which it finds by looking ahead in a recording.
 
-    No live agent can use it: it shows the most that masking could save. It leaves the last `keep`
-    observations, and prices a cached token at `ratio` times an uncached one.
+    No live agent can use it. It shows the most that masking could save on a cache that never
+    expires or evicts. It leaves the last `keep` observations, and prices a cached token at `ratio`
+    times an uncached one.
     """
     at_least(1, keep=keep)
     if not history:

@@ -385,11 +385,13 @@ class Relay:
         received = self._received
         call.sent = received
         call.flags = call.flags + self._flags
-        if not received or call.error:
+        if not received:
+            return
+        body = self._edited or received.parsed.body
+        call.edited = body is not received.parsed.body and not client_left_before_call
+        if call.error:
             return
 
-        body = self._edited or received.parsed.body
-        call.edited = body is not received.parsed.body
         if call.dropped:
             call.flags.append(DROPPED)
             with suppress(*WRONG_SHAPE):

@@ -114,7 +114,7 @@ class Results:
             evidence = _evidence_from_trial(self.summary["trial"])
         else:
             evidence = _evidence_from_run(self.summary, self._record)
-        if not evidence.extra_calls:
+        if not evidence.extra_calls and not evidence.did_worse:
             raise BadInput("--live needs a live run or a trial with enough tasks for an interval.")
         return evidence._asdict()
 
@@ -196,7 +196,11 @@ def _evidence_from_trial(trial: dict[str, Any]) -> _Evidence:
         for arm in trial["arms"]
         if arm["more_calls"] is not None
     }
-    did_worse = [arm["name"] for arm in trial["arms"] if arm["settled"] == "loses"]
+    did_worse = [
+        arm["name"]
+        for arm in trial["arms"]
+        if arm["settled"] == "loses" or arm["breaks_conversations"]
+    ]
     return _Evidence(extra_calls, did_worse, as_good=[])
 
 

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,7 +35,12 @@ GROWTH_STEP = 1.05
 MOST_FORESEEN = 100_000
 NORMAL_95 = 1.96  # This normal quantile gives a 95% interval.
 RUNAWAY = 10  # A conversation may cost this many times the mean, although none has so far.
-FAULTS = {EDIT_REFUSED, FELL_BACK, NO_SUMMARY, POLICY_FAILED}
+# A refused edit is not among these, since the refusal is a call with an error of its own.
+POLICY_FAULTS = {FELL_BACK, NO_SUMMARY, POLICY_FAILED}
+NOT_EDITED = {EDIT_REFUSED, POLICY_FAILED}
+# An arm breaks conversations if its share of those that end in an error is so many standard errors
+# above the baseline's. That is more than the usual two, since a user may look at any time.
+BREAKING_Z = 3
 KEYS = ("saving", "saving_ci", "more_calls", "more_calls_ci", "saving_on_same_turns", "settled")
 
 
@@ -62,25 +68,26 @@ class Family:
     repeats: int = 0
     """How many of its tool calls repeat an earlier one."""
     errors: int = 0
+    broke_off: bool = False
+    """Whether the agent's last request ended in an error."""
+    passed_unedited: bool = False
+    """Whether that request went unedited, as the server refused the edit or the policy failed."""
     has_tools: bool = False
 
 
 def families(record: Record, prices: Prices, model: str | None) -> list[Family]:
-    """Return the totals of each family in which the agent made a valid call."""
+    """Return the totals of each family. One whose every request failed has no `calls`."""
     by_id: dict[str, Family] = {}
     observed: list[_Observed] = []
     valid_attempts = {attempt.attempt_id for attempt in record.attempts if attempt.valid}
-    for attempt_id, calls in record.calls.items():
-        for call in calls:
-            note = record.trial.get((str(call.attempt_id), call.call))
-            if not note:
-                continue
-            family = by_id.setdefault(note.family, Family(str(call.arm)))
-            if call.error or FAULTS.intersection(note.flags):
-                family.errors += 1
-            if attempt_id in valid_attempts:
-                observed.append(_Observed(call, note))
-    observed.sort(key=lambda each: each.call.start_s or 0)
+    recorded = [(call, key) for key, calls in record.calls.items() for call in calls]
+    for call, attempt_id in sorted(recorded, key=lambda each: each[0].start_s or 0):
+        note = record.trial.get((str(call.attempt_id), call.call))
+        if not note:
+            continue
+        _count_faults(by_id.setdefault(note.family, Family(str(call.arm))), call, note)
+        if attempt_id in valid_attempts:
+            observed.append(_Observed(call, note))
 
     unpriced_models = prices.minor_unpriced([each.call for each in observed], model)
     for (call, note), unedited in zip(observed, _as_unedited(observed), strict=True):
@@ -91,7 +98,30 @@ def families(record: Record, prices: Prices, model: str | None) -> list[Family]:
             if call.kind != "policy":
                 family.unedited += prices.bill([unedited], model)["cost"]
         _count_call(family, call, note)
-    return [family for family in by_id.values() if family.calls]
+    return list(by_id.values())
+
+
+def _count_faults(family: Family, call: Call, note: TrialCall) -> None:
+    """Add what went wrong in a call to its family. The calls must come in the order of time."""
+    if call.error or POLICY_FAULTS.intersection(note.flags):
+        family.errors += 1
+    if call.kind == "agent":
+        family.broke_off = bool(call.error)
+        family.passed_unedited = bool(NOT_EDITED.intersection(note.flags))
+
+
+def breaks_conversations(base: Sequence[Family], arm: Sequence[Family]) -> bool:
+    """Tell whether clearly more of an arm's conversations end in an error than of the baseline's.
+
+    An agent that gives up spends less, so such an arm's lower bill would be no saving.
+    """
+    if not base or not arm:
+        return False
+    base_share = fmean(family.broke_off for family in base)
+    arm_share = fmean(family.broke_off for family in arm)
+    pooled = fmean(family.broke_off for family in (*base, *arm))
+    standard_error = math.sqrt(pooled * (1 - pooled) * (1 / len(base) + 1 / len(arm)))
+    return arm_share - base_share > BREAKING_Z * standard_error
 
 
 def _count_call(family: Family, call: Call, note: TrialCall) -> None:
@@ -296,7 +326,7 @@ def describe_trial(record: Record, baseline: str, prices: Prices, own: bool) -> 
     `own` says that the prices are the recording's own. Any others stand for all of its models.
     """
     all_families = families(record, prices, record.manifest.priced_model if own else None)
-    agent_has_tools = any(family.has_tools for family in all_families)
+    agent_has_tools = any(family.has_tools for family in all_families if family.calls)
 
     def is_conversation(family: Family) -> bool:
         """Leave out the single requests without tools that an agent makes, as for a title."""
@@ -308,7 +338,9 @@ def describe_trial(record: Record, baseline: str, prices: Prices, own: bool) -> 
     # This is Bonferroni's correction, for comparing each other arm with the baseline.
     error_rate = ERROR_RATE / (len(arms) - 1)
     described = []
-    for name, members in arms.items():
+    answered = {name: [each for each in arms[name] if each.calls] for name in arms}
+    for name, members in answered.items():
+        is_breaking = breaks_conversations(arms[baseline], arms[name])
         calls = sum(family.calls for family in members)
         cost = sum(family.cost for family in members)
         totals = {
@@ -318,9 +350,12 @@ def describe_trial(record: Record, baseline: str, prices: Prices, own: bool) -> 
             "calls": calls,
             "cost": None if math.isnan(cost) else cost,
             "repeated_share": sum(family.repeats for family in members) / calls if calls else None,
-            "errors": sum(family.errors for family in members),
+            "errors": sum(family.errors for family in arms[name]),
+            "broke_off": sum(family.broke_off for family in arms[name]),
+            "breaks_conversations": is_breaking,
+            "passed_unedited": sum(family.passed_unedited for family in members),
         }
-        # Compared with no families, the baseline gets None for each figure.
-        compared = [] if name == baseline else members
-        described.append(totals | compare(arms[baseline], compared, error_rate))
+        # Compared with no families, an arm gets None for each figure.
+        compared = [] if name == baseline or is_breaking else members
+        described.append(totals | compare(answered[baseline], compared, error_rate))
     return {"arms": described, "prices": prices.model_dump()}

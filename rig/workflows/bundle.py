@@ -148,7 +148,7 @@ def _about(clean: RedactedRecord, text: bool) -> dict[str, Any]:
     conditions = manifest.setup.conditions if manifest.setup else {}
     return {
         "study": manifest.name,
-        "text": text,
+        "text": text and manifest.fingerprinted.get("text", True),  # A proxy may have kept none.
         "versions": {
             "python": details.get("python"),
             "rig_commit": details.get("rig_commit"),

@@ -165,6 +165,8 @@ def grade(folder: Path, settings: Mapping[str, Any]) -> Results:
 def _grade_shard(folder: Path, settings: Mapping[str, Any]) -> None:
     """Grade one shard's patches, unless the tasks or settings here differ from its own."""
     manifest = read_manifest(folder)
+    if manifest.proxied:
+        raise BadInput(f"{folder} is a proxy's recording, which has no patches to grade.")
     if manifest.kind.has_recorded_turns:
         raise BadInput(f"{folder} holds {manifest.source} turns, which have no patches.")
     study = override(manifest.study, {**settings, "tasks.grade": True}, (), str(folder))

@@ -368,6 +368,7 @@ def test_shards_pick_their_folders_and_one_report_takes_the_parent(cli, study):
     assert Path("runs/study/shard-2-of-2/manifest.json").exists()
     for command in ("report", "grade"):
         assert cli(command, "runs/study", "--json").arms["eager"]["attempts"] == 2
+    assert "eager: 2 of 2 attempts passed" in cli("grade", "runs/study").out
     assert "pilot's pace" in cli("run", study, "--dry-run", "--pilot", "runs/study").text
     assert "runs/study/shard-1-of-2" in cli("bundle", "runs/study").err
 

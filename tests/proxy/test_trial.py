@@ -3,6 +3,7 @@
 import json
 import time
 import uuid
+from contextlib import suppress
 
 import httpx
 import numpy as np
@@ -12,6 +13,7 @@ from proxying import ARMS, proxy, talk, upstream, with_a_cache
 from scipy.optimize import brentq
 from starlette.responses import JSONResponse
 
+from rig import load
 from rig.core.messages import Usage
 from rig.record.unedited import Relayed, Unedited
 from rig.results.trial import Family, compare
@@ -53,6 +55,46 @@ def test_each_conversation_keeps_its_lot_and_the_report_finds_the_saving(tmp_pat
     live = cli("predict", "run", *ARMS, "--live", "run", "--json").json
     assert live["recommendation"]["advice"] == "trial"
     assert live["recommendation"]["next"].startswith("rig run quality")
+
+
+def trial_whose_edits_get(status, folder, cli):
+    """The summary of a trial against a server that fails every edited request, and their count."""
+    with upstream() as server:
+        answer = with_a_cache(server)
+
+        async def fail_edits(*asgi):
+            if b"omitted" in server.requests[-1].data:
+                return await JSONResponse({"error": "no"}, status)(*asgi)
+            await answer(*asgi)
+
+        server.instead = fail_edits
+        with proxy(server.url, folder, *ARMS) as running:
+            for number in range(50):
+                with suppress(httpx.HTTPStatusError):  # The agent gives up.
+                    talk(running.url, number, turns=2)
+        failed = sum(b"omitted" in request.data for request in server.requests)
+    return cli("report", folder, "--json").json, failed
+
+
+@pytest.mark.lengthy
+def test_a_policy_that_makes_the_agent_give_up_has_no_saving(tmp_path, cli):
+    summary, failed = trial_whose_edits_get(500, tmp_path / "run", cli)
+    eager, trim = summary["trial"]["arms"]
+    assert (eager["errors"], trim["errors"], trim["broke_off"]) == (0, failed, failed)
+    assert trim["saving"] is None
+    assert summary["recommendation"]["advice"] == "keep"
+    assert f"{failed} conversations ended in a failed request" in cli("report", "run").text
+    assert "never changed a prompt" not in str(summary["warnings"])
+    assert load(tmp_path / "run").as_evidence["did_worse"] == [trim["name"]]
+    assert "no patches to grade" in cli("grade", "run").err
+
+
+@pytest.mark.lengthy
+def test_a_trial_whose_edits_are_all_refused_is_not_worth_going_on_with(tmp_path, cli):
+    summary, refused = trial_whose_edits_get(400, tmp_path / "run", cli)
+    _, trim = summary["trial"]["arms"]
+    assert (trim["errors"], trim["broke_off"]) == (refused, 0)
+    assert "This trial does not test" in summary["recommendation"]["answer"]
 
 
 @pytest.mark.parametrize("agent", ["claude", "metadata", "codex", "opencode"])

@@ -213,6 +213,14 @@ def test_an_arm_that_saves_at_every_load_is_advised_although_others_win_some(pre
     assert "mask-6 is better still at ρ = 0 and ρ = 0.1." in found["doubts"]
 
 
+def test_copies_of_the_logs_do_not_multiply_the_facts(predict):
+    def facts(*load):
+        found = predict("--policy", "mask-12", *load, prices="flat").json["recommendation"]
+        return re.search(r"It forgets .* of the \d+ facts?", found["sentence"])[0]
+
+    assert facts("--concurrency", "1/7") == facts()
+
+
 def test_a_pass_holds_only_for_the_code_and_the_model_that_passed(predict, tmp_path, tiny):
     code = (
         "def cut(history):\n"

@@ -8,7 +8,14 @@ from collections.abc import Iterator
 
 from rig.core.grammar import counted, listed
 from rig.record.reader import Record
-from rig.report.answer.comparisons import about_gate, between_agents, costs, sentence
+from rig.report.answer.comparisons import (
+    about_better_arms,
+    about_gate,
+    between_agents,
+    costs,
+    is_better,
+    sentence,
+)
 from rig.report.answer.ranking import RowsByArm
 from rig.report.answer.recommendation import FIGURE_NAMES, Advice, advice_of
 from rig.report.answer.source import about_source
@@ -73,11 +80,12 @@ def recommend_agent(
         answer = f"{opening} {finding}{_against(ratio, baseline)}."
         if against_baseline["graded_pairs"]:
             doubts.insert(0, f"Against {baseline}: {about_gate(against_baseline, True)}")
+    better_arms = about_better_arms(summary) if advice == "keep" else []
     return advice_of(
         baseline if advice == "keep" else name,
         by,
         advice,
-        [answer, about_source(summary, record)],
+        [answer, *better_arms, about_source(summary, record)],
         saving=1 - ratio.value if ratio else None,
         saving_ci=[1 - bound for bound in reversed(ratio.bounds)]
         if ratio and ratio.bounds
@@ -136,6 +144,8 @@ def _advice_on(contrast: Contrast, is_cheaper: bool, baseline_solves: bool) -> t
         return "trial", f"Run {name} on more tasks. So far, {baseline} has resolved none."
     if contrast["decision"] == "worse":
         return "keep", f"Keep {baseline}, which resolves more tasks than the cheapest arm."
+    if not is_cheaper and is_better(contrast):
+        return "use", f"Use {name}, which resolves clearly more tasks."
     if not is_cheaper:
         return "keep", f"Keep {baseline}: no arm is clearly cheaper for each task resolved."
     if contrast["decision"] == "pass":

@@ -314,6 +314,21 @@ def about_elsewhere(estimate: dict[str, Any]) -> str:
     )
 
 
+def is_better(contrast: Contrast) -> bool:
+    """Tell whether an arm has passed the quality gate, and beats the baseline beyond chance."""
+    bounds = contrast["delta_quality_points_ci"]
+    return bool(contrast["decision"] == "pass" and bounds and bounds[0] > 0)
+
+
+def about_better_arms(summary: Summary) -> list[str]:
+    """Return a sentence if others do the tasks better than a baseline that is kept for its cost."""
+    better = [contrast["name"] for contrast in summary["contrasts"] if is_better(contrast)]
+    if not better:
+        return []
+    baseline = summary["baseline"]
+    return [f"But {baseline} does the tasks clearly worse than {listed(better)}, so weigh that."]
+
+
 def about_gate(contrast: Contrast, live: bool) -> str:
     """Return the quality gate's decision on an arm with its evidence, or why there is none."""
     if not live:
@@ -323,7 +338,7 @@ def about_gate(contrast: Contrast, live: bool) -> str:
         return f"{subject} not yet decided: the attempts are not all graded."
     bounds = contrast["delta_quality_points_ci"]
     evidence = _evidence_of_quality(contrast)
-    if contrast["decision"] == "pass" and bounds and bounds[0] > 0:
+    if is_better(contrast):
         return f"{subject} better than the baseline's: {evidence}."
     if contrast["decision"] == "pass":
         margin = f"{contrast['gate_points']:g} percentage points"

@@ -19,7 +19,7 @@ turns are fixed, so they show nothing of quality.
 
 from collections.abc import Iterator, Mapping
 
-from rig.record.schema import HUNG
+from rig.record.schema import HUNG, Manifest
 from rig.report.tables.text import cell
 from rig.results.document import Point, Summary, difference
 from rig.results.figures import figure
@@ -46,19 +46,14 @@ class Ranking:
     `did_worse` and `as_good` list policies, as a live run elsewhere has judged them.
     """
 
-    def __init__(
-        self,
-        summary: Summary,
-        point: Point,
-        rows: RowsByArm,
-        did_worse: list[str],
-        as_good: list[str],
-    ) -> None:
+    def __init__(self, summary: Summary, point: Point, rows: RowsByArm, manifest: Manifest) -> None:
         self.summary = summary
         self.point = point
         self.rows = rows
-        self.did_worse = did_worse
-        self.as_good = as_good
+        self.manifest = manifest
+        self.did_worse: list[str] = manifest.study.get("did_worse", [])
+        is_same_model = manifest.study.get("as_good_on") in (None, summary["model"])
+        self.as_good: list[str] = manifest.study.get("as_good", []) if is_same_model else []
         self.baseline = summary["baseline"]
         self.ranked_by = summary["ranked_by"]
         self.arms = {arm["name"]: arm for arm in summary["arms"]}
@@ -81,7 +76,7 @@ class Ranking:
         """Return the ranking that this load would have, if the arm had no rival."""
         contrasts = [each for each in self.point["contrasts"] if each["name"] == name]
         point: Point = {**self.point, "contrasts": contrasts}
-        return Ranking(self.summary, point, self.rows, self.did_worse, self.as_good)
+        return Ranking(self.summary, point, self.rows, self.manifest)
 
     def _known_savings(self) -> dict[str, Saving]:
         """Return each arm's saving against the baseline, leaving out those that are unknown."""

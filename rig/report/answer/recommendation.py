@@ -24,7 +24,7 @@ from rig.core.grammar import counted, listed
 from rig.core.notes import Note, note
 from rig.record.reader import Record
 from rig.report.answer.break_evens import about_break_evens, meaning_of_rho, sweeps_rho
-from rig.report.answer.comparisons import about_gate, about_settling
+from rig.report.answer.comparisons import about_better_arms, about_gate, about_settling
 from rig.report.answer.ranking import Ranking, RowsByArm
 from rig.report.answer.source import about_source
 from rig.report.answer.winner_doubts import about_unknown_rereading, about_winner
@@ -114,6 +114,8 @@ def recommend(summary: Summary, record: Record, loads: Mapping[Load, RowsByArm])
             "For estimated seconds and joules, use rig predict with --card."
         )
     answer = [decision.answer, *_about_untested(record, loads)]
+    if decision.advice == "keep" and summary["source"] == "measured":
+        answer += about_better_arms(summary)
     if sweeps_rho(summary):
         answer.append(meaning_of_rho(summary))
     saving = decision.saving
@@ -137,7 +139,7 @@ def recommend(summary: Summary, record: Record, loads: Mapping[Load, RowsByArm])
 def _about_untested(record: Record, loads: Mapping[Load, RowsByArm]) -> Iterator[str]:
     """Yield a sentence on the arms that never acted, which have neither won nor lost."""
     rows = loads[record.manifest.loads[0]]
-    names = [arm.name for arm in record.manifest.arms if never_acted(arm, rows[arm.name])]
+    names = [arm.name for arm in record.manifest.arms if never_acted(arm, rows[arm.name], record)]
     if len(names) == 1:
         yield f"But {names[0]} is untested: it never changed a prompt."
     elif names:
@@ -148,15 +150,11 @@ def _rank_each_load(
     summary: Summary, record: Record, loads: Mapping[Load, RowsByArm]
 ) -> list[Ranking]:
     """Return a ranking for each load of a sweep, or the one ranking of a run without a sweep."""
-    did_worse = record.manifest.study.get("did_worse", [])
-    as_good = record.manifest.study.get("as_good", [])
-    if record.manifest.study.get("as_good_on") not in (None, summary["model"]):
-        as_good = []
     points: list[Point] = summary["sweep"]["points"] if summary["sweep"] else [summary]
     rankings = []
     for point in points:
         load = Load(point["rho"], point["concurrency"], point["blocks"])
-        rankings.append(Ranking(summary, point, loads[load], did_worse, as_good))
+        rankings.append(Ranking(summary, point, loads[load], record.manifest))
     return rankings
 
 
@@ -197,7 +195,9 @@ def _decide(summary: Summary, record: Record, rankings: list[Ranking]) -> _Decis
         return steady
 
     baseline = summary["baseline"]
-    answer = f"Keep {baseline} at most loads. {winner} clearly wins only at some."
+    answer = f"{winner} clearly wins only at {_loads_of(summary, won)}."
+    if unwon := [ranking for ranking in rankings if not ranking.winner]:
+        answer = f"Keep {baseline} at {_loads_of(summary, unwon)}. {answer}"
     if sweeps_rho(summary) and all(ranking.point["rho"] < 1 for ranking in won):
         answer = f"Keep {baseline}. {winner} clearly wins only if the cache loses many of its hits."
     doubts = [f"{winner} {_worth_over_sweep(summary, rankings, winner)}"]
@@ -377,11 +377,14 @@ def _worth_over_sweep(summary: Summary, rankings: list[Ranking], winner: str) ->
 
     least = f"{min(shares):.1%}"
     most = f"{max(shares):.1%}"
-    span = least if least == most else f"{least} to {most}"
+    span = least if least == most else f"between {least} and {most}"
     text = (
         f"should save {span} of {FIGURE_NAMES[summary['ranked_by']]} against "
         f"{summary['baseline']} at {listed(won_loads)}"
     )
+    savings = [each.held_out_saving for each in rankings if each.winner == winner]
+    if any(each and each.rests_on_redone_work and each.range[0] <= 0 for each in savings):
+        text += ", though an agent that rereads more than most may save nothing"
     for advice, labels in other_loads_by_advice.items():
         text += f". At {listed(labels)}, {advice}"
     return f"{text}."

@@ -41,11 +41,16 @@ def recommend_from(trial: dict[str, Any], summary: Summary) -> Recommendation:
     if trial["prices"] != summary["prices"]:
         source += AT_USUAL_PRICES
     judged = [arm for arm in trial["arms"] if arm["saving"] is not None]
+    baseline = next(arm for arm in trial["arms"] if arm["name"] == summary["baseline"])
+    breaking_arms = [arm for arm in trial["arms"] if arm["breaks_conversations"]]
+    broken = [_about_breaking(arm, baseline) for arm in breaking_arms]
+    if broken and not judged:
+        sentences = [f"Keep {baseline['name']}.", *broken, source]
+        return advice_of(baseline["name"], "cost", "keep", sentences)
     if not judged:
         answer = f"Too early to say: each policy needs {FEWEST} conversations long enough to edit."
         return advice_of(None, "cost", None, [answer, source])
 
-    baseline = next(arm for arm in trial["arms"] if arm["name"] == summary["baseline"])
     best = min(judged, key=lambda arm: (SETTLED_ORDER[arm["settled"]], -arm["saving"]))
     effect = _effect_on_bill(best, trial["prices"])
     chosen = baseline["name"]
@@ -57,6 +62,13 @@ def recommend_from(trial: dict[str, Any], summary: Summary) -> Recommendation:
         policies = {arm["name"]: arm["policy"] for arm in summary["arms"]}
         flags = policy_flags([policies[baseline["name"]], policies[chosen]])
         command = f"rig run quality {flags}"
+    elif best["passed_unedited"] > best["acted"] / 2:
+        advice = "keep"
+        answer = (
+            f"Keep {baseline['name']}. This trial does not test {best['name']}: the server refused "
+            f"its edit, or it failed, at the end of {best['passed_unedited']} of its "
+            f"{counted(best['conversations'], 'conversations')}. Mend that before you go on."
+        )
     elif best["settled"] == "loses":
         advice = "keep"
         answer = f"Keep {baseline['name']}. It is settled that {effect}."
@@ -70,12 +82,21 @@ def recommend_from(trial: dict[str, Any], summary: Summary) -> Recommendation:
         chosen,
         "cost",
         advice,
-        [answer, source],
+        [answer, *broken, source],
         saving=best["saving"],
         saving_ci=best["saving_ci"],
         saving_range=best["saving_ci"],
         doubts=_about_behaviour(best, baseline),
         next_command=command,
+    )
+
+
+def _about_breaking(arm: dict[str, Any], baseline: dict[str, Any]) -> str:
+    """Return why an arm has no saving, if too many of its conversations ended in an error."""
+    return (
+        f"Under {arm['name']}, {counted(arm['broke_off'], 'conversations')} ended in a failed "
+        f"request, against {baseline['broke_off']} under {baseline['name']}. Its bill is not "
+        "compared, since an agent that gives up spends less."
     )
 
 

@@ -1,6 +1,7 @@
 """Words what could undo the advice for an arm that wins: rereading, waiting and forgetting."""
 
 from collections.abc import Iterator
+from statistics import fmean
 
 from rig.core.grammar import counted, listed
 from rig.report.answer.break_evens import about_break_evens
@@ -48,7 +49,8 @@ def _about_extra_calls(ranking: Ranking, name: str) -> Iterator[str]:
     text = f"Expect {arm['expected_extra_calls'] / arm['calls']:.0%} more calls"
     least, most = (calls / arm["calls"] for calls in arm["expected_extra_calls_range"])
     if least < most:
-        text += f" (agents vary, from {least:+z.0%} to {most:+z.0%})"
+        basis = "95% interval" if name in ranking.manifest.live_calls else "agents vary, from"
+        text += f" ({basis} {least:+z.0%} to {most:+z.0%})"
     yield f"{text}, to reread what is hidden. {limit}"
 
 
@@ -56,7 +58,8 @@ def about_unknown_rereading(ranking: Ranking, name: str) -> list[str]:
     """Return a doubt if an arm hides text, and its figures have no rereading for lack of facts."""
     arm = ranking.arms[name]
     has_no_basis = arm["facts_kept"] is None and not arm["expected_extra_calls"]
-    if has_no_basis and not ranking.is_live and arm["hides"] is not False:
+    is_measured = ranking.is_live or name in ranking.manifest.live_calls
+    if has_no_basis and not is_measured and arm["hides"] is not False:
         return ["These conversations cannot show how much the agent would reread."]
     return []
 
@@ -76,9 +79,12 @@ def _about_forgetting(ranking: Ranking, name: str) -> str:
     """Return a sentence on the facts that an arm forgets, or else on what it fetched again."""
     arm = ranking.arms[name]
     if arm["facts_kept"] is not None:
-        lost_facts = round(arm["used_facts"] * (1 - arm["facts_kept"]))
+        # A prediction for many agents plays each recording several times.
+        tasks = ranking.manifest.tasks
+        used_facts = arm["used_facts"] * fmean(not task.copy_of for task in tasks)
+        lost_facts = round(used_facts * (1 - arm["facts_kept"]))
         lost = f"{lost_facts:,}" if lost_facts else "none"
-        facts = counted(arm["used_facts"], "facts")
+        facts = counted(round(used_facts), "facts")
         return f"It forgets {lost} of the {facts} that the agent read and later used."
     if arm["refetches"] is not None:
         baseline_refetches = ranking.arms[ranking.baseline]["refetches"]

@@ -353,7 +353,10 @@ def _prices(summary: Summary) -> Iterator[str]:
 
 
 def _invalid_attempts(summary: Summary) -> Iterator[str]:
-    if summary["invalid"]:
+    if summary["invalid"] and summary["proxied"]:
+        calls = counted(len(summary["invalid"]), "calls")
+        yield f"No total counts the {calls} that failed, or for which the server gave no counts."
+    elif summary["invalid"]:
         yield (
             f"Faults made {counted(len(summary['invalid']), 'further attempts')} invalid, which no "
             "figure counts."

@@ -9,6 +9,7 @@ from statistics import fmean
 
 from rig.core.notes import Note, note
 from rig.record.kind import RunKind
+from rig.record.reader import Record
 from rig.record.schema import (
     BUSY_CPU,
     EDIT_REFUSED,
@@ -16,6 +17,7 @@ from rig.record.schema import (
     POLICY_BEHIND,
     POLICY_FAILED,
     ArmEntry,
+    Manifest,
     tests_broke_off,
 )
 from rig.results.document import Arm
@@ -28,12 +30,15 @@ MOST_FORMAT_ERRORS = 1 / 3
 MOST_AT_CALL_LIMIT = 1 / 2
 
 
-def about_arm(arm: ArmEntry, rows: list[Row], kind: RunKind) -> Iterator[Note]:
+def about_arm(arm: ArmEntry, rows: list[Row], record: Record) -> Iterator[Note]:
     """Yields the report's notes on one arm, which say where its figures could mislead."""
     if not rows:
         return
-    if never_acted(arm, rows):
-        yield note("never_edited", arm=arm.name)
+    kind = record.manifest.kind
+    if never_acted(arm, rows, record):
+        only_folds_tools = arm.policy.partition(":")[0] == "fold-tools"
+        yield note("no_tools_to_fold" if only_folds_tools else "never_edited", arm=arm.name)
+    yield from _about_evidence(arm, record.manifest)
     yield from _about_early_ends(arm.name, rows, kind)
     if kind.has_live_model:
         yield from _about_live_model(arm.name, rows)
@@ -42,9 +47,21 @@ def about_arm(arm: ArmEntry, rows: list[Row], kind: RunKind) -> Iterator[Note]:
     yield from _about_policy(arm.name, rows, kind)
 
 
-def never_acted(arm: ArmEntry, rows: list[Row]) -> bool:
+def never_acted(arm: ArmEntry, rows: list[Row], record: Record) -> bool:
     """Tell whether an arm has a policy that left every prompt of its attempts as it was."""
+    # A proxy's call that failed has no row, but its edit may be why it failed.
+    if any(attempt.changed_prompts for attempt in record.attempts if attempt.arm == arm.name):
+        return False
     return bool(arm.edits and rows) and not any(map(_had_an_effect, rows))
+
+
+def _about_evidence(arm: ArmEntry, manifest: Manifest) -> Iterator[Note]:
+    """Says whether `--live`, if it was given, has an arm's extra calls."""
+    was_given = manifest.study.get("extra_calls") or manifest.study.get("did_worse")
+    if not was_given or not arm.edits or manifest.kind.has_live_model:
+        return
+    is_measured = arm.name in manifest.live_calls
+    yield note("live_extra_calls" if is_measured else "no_live_extra_calls", arm=arm.name)
 
 
 def _had_an_effect(row: Row) -> bool:

@@ -61,7 +61,7 @@ def about_run(
     yield from _about_source(record)
     yield from _about_setup(record)
     for arm in manifest.arms:
-        yield from about_arm(arm, arms[arm.name], manifest.kind)
+        yield from about_arm(arm, arms[arm.name], record)
     for name, rows in arms.items():
         yield from disagreements.missed_hits(name, rows, record)
     yield from disagreements.withheld_times(all_rows)

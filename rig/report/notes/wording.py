@@ -92,6 +92,10 @@ WARNINGS = {
         "{arm} never changed a prompt, since it found nothing to edit, or no edit that would pay. "
         "Try it on longer conversations."
     ),
+    "no_tools_to_fold": (
+        "{arm} never changed a prompt, since it found no tool to fold. It needs conversations that "
+        "have their tools' definitions, as those of rig proxy do."
+    ),
     "context_overflows": (
         "{count} of {attempts:# attempts} of {arm} ended at the context limit. They are {fate}. "
         "In the table, ending early makes the arm look cheaper."
@@ -241,6 +245,11 @@ PART_OF_THE_ANSWER = {
     "cache_taken_away": (
         "These are not the logged hits: as --rho asks, only {rho:.0%} of the calls kept their "
         "cache, in every arm alike."
+    ),
+    "live_extra_calls": "The extra calls of {arm} are those measured in the run given as --live.",
+    "no_live_extra_calls": (
+        "The run given as --live measured no extra calls for {arm}. They are assumed to follow the "
+        "policies there that edit in the same way, or else the usual rate."
     ),
     "no_energy": "Energy was not measured: {reason}.",
     "gate_behind": (

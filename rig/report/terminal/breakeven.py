@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from rig.core.terminal import wrapped
 from rig.report.answer.comparisons import sentence
+from rig.report.tables.text import rho_text
 from rig.report.terminal.layout import aligned
 from rig.results.document import Contrast
 
@@ -22,10 +23,10 @@ def breakeven_text(contrast: dict[str, Any], baseline: Totals, policy: Totals) -
     """
     lines = wrapped(sentence(cast(Contrast, contrast | {"name": "The policy"})))
     if contrast["verdict"] == "saves_below":
-        lost_share = 1 - contrast["rho_star"]
+        lost_percent = 100 * (1 - float(rho_text(contrast["rho_star"])))
         lines += wrapped(
             f"So on the cache that gave these counts, the baseline prefills less. The policy wins "
-            f"only on one that loses over {lost_share:.0%} of these hits, as a crowded server may."
+            f"only on one that loses over {lost_percent:g}% of these hits, as a crowded server may."
         )
     rows = [["Tokens", "Sent", "Cached", "Prefilled"]]
     for name, (prompt, cached) in {"Baseline": baseline, "Policy": policy}.items():

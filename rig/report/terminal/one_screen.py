@@ -68,9 +68,7 @@ AFTER_A_SCRIPT = (
 AFTER_KEEPING = "For other policies to try, see rig policies."
 GLOSSES = {"eager": "full history", "compact": "no summary"}
 ENDS_OF_RHO: dict[float | None, str] = {0: "no cache", 1: "no hit lost"}
-TRIAL_CAPTION = (
-    "Changes are per conversation, against the first policy. Brackets hold 95% intervals."
-)
+TRIAL_CAPTION = "Changes are per conversation, against {}. Brackets hold 95% intervals."
 # The last of these are the first to be left out of a narrow screen.
 OTHER_COSTS: list[Key] = [
     "cost",
@@ -156,7 +154,8 @@ def _table(summary: Summary) -> tuple[Rows, str]:
     """Return the table that suits this run, and its caption."""
     if summary["trial"]:
         # The last column is the plain mean cost, whose ratio is not the estimated change.
-        return [row[:-1] for row in trial_rows(summary["trial"])], TRIAL_CAPTION
+        rows = [row[:-1] for row in trial_rows(summary["trial"])]
+        return rows, TRIAL_CAPTION.format(summary["baseline"])
 
     if summary["agents"] and not summary["sweep"]:
         return agent_rows(summary), f"Figures are {tasks_behind(summary)}."
