@@ -115,7 +115,10 @@ class Results:
         else:
             evidence = _evidence_from_run(self.summary, self._record)
         if not evidence.extra_calls and not evidence.did_worse:
-            raise BadInput("--live needs a live run or a trial with enough tasks for an interval.")
+            raise BadInput(
+                "--live needs a live run or a trial with enough tasks for an interval. "
+                "rig report says what this one lacks."
+            )
         return evidence._asdict()
 
     def priced(self, prices: str | Path) -> "Results":
@@ -199,7 +202,7 @@ def _evidence_from_trial(trial: dict[str, Any]) -> _Evidence:
     did_worse = [
         arm["name"]
         for arm in trial["arms"]
-        if arm["settled"] == "loses" or arm["breaks_conversations"]
+        if arm["settled"] == "loses" or arm["not_compared"] == "breaks_off"
     ]
     return _Evidence(extra_calls, did_worse, as_good=[])
 

@@ -7,6 +7,7 @@ hold at every look. See "Trials" in docs/method.md.
 """
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from copy import copy
@@ -41,6 +42,8 @@ NOT_EDITED = {EDIT_REFUSED, POLICY_FAILED}
 # An arm breaks conversations if its share of those that end in an error is so many standard errors
 # above the baseline's. That is more than the usual two, since a user may look at any time.
 BREAKING_Z = 3
+ANY_ERROR = re.compile(".")
+SERVERS_ERROR = re.compile("HTTP")
 KEYS = ("saving", "saving_ci", "more_calls", "more_calls_ci", "saving_on_same_turns", "settled")
 
 
@@ -68,8 +71,8 @@ class Family:
     repeats: int = 0
     """How many of its tool calls repeat an earlier one."""
     errors: int = 0
-    broke_off: bool = False
-    """Whether the agent's last request ended in an error."""
+    last_error: str = ""
+    """The error in which the agent's last request ended, if any."""
     passed_unedited: bool = False
     """Whether that request went unedited, as the server refused the edit or the policy failed."""
     has_tools: bool = False
@@ -86,7 +89,10 @@ def families(record: Record, prices: Prices, model: str | None) -> list[Family]:
         if not note:
             continue
         _count_faults(by_id.setdefault(note.family, Family(str(call.arm))), call, note)
-        if attempt_id in valid_attempts:
+        # A call that was cut short has paid for its prompt, which its retry then finds cached.
+        counts = (call.prompt_tokens, call.cached_tokens, call.output_tokens)
+        was_cut_short = call.error and None not in counts
+        if attempt_id in valid_attempts or was_cut_short:
             observed.append(_Observed(call, note))
 
     unpriced_models = prices.minor_unpriced([each.call for each in observed], model)
@@ -106,22 +112,38 @@ def _count_faults(family: Family, call: Call, note: TrialCall) -> None:
     if call.error or POLICY_FAULTS.intersection(note.flags):
         family.errors += 1
     if call.kind == "agent":
-        family.broke_off = bool(call.error)
+        family.last_error = call.error or ""
         family.passed_unedited = bool(NOT_EDITED.intersection(note.flags))
 
 
-def breaks_conversations(base: Sequence[Family], arm: Sequence[Family]) -> bool:
-    """Tell whether clearly more of an arm's conversations end in an error than of the baseline's.
+def _why_not_compared(base: Sequence[Family], arm: Sequence[Family]) -> str | None:
+    """Return why an arm's bill says nothing of its policy, or None if it does.
 
-    An agent that gives up spends less, so such an arm's lower bill would be no saving.
+    An agent that gives up spends less, and a policy whose edits never arrive is not being tested.
     """
-    if not base or not arm:
+    if _breaks_off_more(arm, than=base):
+        return "breaks_off"
+    if _breaks_off_more(base, than=arm):
+        return "baseline_breaks_off"
+    unedited = sum(family.passed_unedited for family in arm)
+    if unedited >= FEWEST and unedited > sum(family.acted for family in arm) / 2:
+        return "untested"
+    return None
+
+
+def _breaks_off_more(side: Sequence[Family], than: Sequence[Family]) -> bool:
+    """Tell whether clearly more of one side's conversations end in an error than of the other's."""
+    if not side or not than:
         return False
-    base_share = fmean(family.broke_off for family in base)
-    arm_share = fmean(family.broke_off for family in arm)
-    pooled = fmean(family.broke_off for family in (*base, *arm))
-    standard_error = math.sqrt(pooled * (1 - pooled) * (1 / len(base) + 1 / len(arm)))
-    return arm_share - base_share > BREAKING_Z * standard_error
+    # The server's errors are also counted alone, since clients that leave could hide them.
+    for error in (ANY_ERROR, SERVERS_ERROR):
+        ours = [bool(error.match(family.last_error)) for family in side]
+        theirs = [bool(error.match(family.last_error)) for family in than]
+        pooled = fmean(ours + theirs)
+        standard_error = math.sqrt(pooled * (1 - pooled) * (1 / len(ours) + 1 / len(theirs)))
+        if fmean(ours) - fmean(theirs) > BREAKING_Z * standard_error:
+            return True
+    return False
 
 
 def _count_call(family: Family, call: Call, note: TrialCall) -> None:
@@ -129,7 +151,7 @@ def _count_call(family: Family, call: Call, note: TrialCall) -> None:
     family.acted |= note.acts
     family.has_tools |= note.has_tools
     family.repeats += note.repeats
-    if call.kind == "agent":
+    if call.kind == "agent" and not call.error:
         family.calls += 1
     if not family.acted:
         family.before = family.cost
@@ -340,7 +362,7 @@ def describe_trial(record: Record, baseline: str, prices: Prices, own: bool) -> 
     described = []
     answered = {name: [each for each in arms[name] if each.calls] for name in arms}
     for name, members in answered.items():
-        is_breaking = breaks_conversations(arms[baseline], arms[name])
+        not_compared = None if name == baseline else _why_not_compared(arms[baseline], arms[name])
         calls = sum(family.calls for family in members)
         cost = sum(family.cost for family in members)
         totals = {
@@ -351,11 +373,11 @@ def describe_trial(record: Record, baseline: str, prices: Prices, own: bool) -> 
             "cost": None if math.isnan(cost) else cost,
             "repeated_share": sum(family.repeats for family in members) / calls if calls else None,
             "errors": sum(family.errors for family in arms[name]),
-            "broke_off": sum(family.broke_off for family in arms[name]),
-            "breaks_conversations": is_breaking,
+            "broke_off": sum(bool(family.last_error) for family in arms[name]),
+            "not_compared": not_compared,
             "passed_unedited": sum(family.passed_unedited for family in members),
         }
         # Compared with no families, an arm gets None for each figure.
-        compared = [] if name == baseline or is_breaking else members
+        compared = [] if name == baseline or not_compared else members
         described.append(totals | compare(answered[baseline], compared, error_rate))
     return {"arms": described, "prices": prices.model_dump()}

@@ -252,8 +252,12 @@ def _anchor_paths(data: dict[str, Any], folder: Path) -> None:
         if isinstance(arm, dict) and ".py:" in str(arm.get("policy")):
             # The name stays as the user wrote it.
             arm.setdefault("name", arm_name(arm, arm["policy"]))
-            chain = links(str(arm["policy"]))
-            arm["policy"] = "+".join(_anchored_link(link, folder) for link in chain)
+            arm["policy"] = anchored_policy(str(arm["policy"]), folder)
+
+
+def anchored_policy(policy: str, folder: Path) -> str:
+    """Return a policy's text with the whole path of each file that it names in `folder`."""
+    return "+".join(_anchored_link(link, folder) for link in links(policy))
 
 
 def _anchor_setting(data: dict[str, Any], key: str, folder: Path) -> None:

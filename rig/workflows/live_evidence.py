@@ -13,6 +13,7 @@ from rig.record.migration import version_that_ran
 from rig.record.reader import read_manifest
 from rig.record.schema import ArmEntry, policy_file
 from rig.report.api import load
+from rig.settings.load import anchored_policy
 from rig.settings.policy_text import links
 
 
@@ -25,11 +26,16 @@ def live_evidence(path: str) -> dict[str, Any]:
     changed = {arm.policy for arm in arms if _has_changed(arm, folder)}
     for policy in sorted(changed):
         say(f"Warning: {policy} has changed since {path} ran, so --live tells nothing of it.")
+    # A study names a policy's file by its whole path, and a proxy as the user typed it.
+    unchanged = {arm.policy: anchored_policy(arm.policy, Path.cwd()) for arm in arms}
+    for policy in changed:
+        del unchanged[policy]
     extra_calls = evidence["extra_calls"]
+    measured = extra_calls.keys() & unchanged.keys()
     return {
-        "extra_calls": {policy: extra_calls[policy] for policy in extra_calls.keys() - changed},
-        "did_worse": [policy for policy in evidence["did_worse"] if policy not in changed],
-        "as_good": [policy for policy in evidence["as_good"] if policy not in changed],
+        "extra_calls": {unchanged[each]: extra_calls[each] for each in measured},
+        "did_worse": [unchanged[each] for each in evidence["did_worse"] if each in unchanged],
+        "as_good": [unchanged[each] for each in evidence["as_good"] if each in unchanged],
         "as_good_on": live.summary["model"],
     }
 

@@ -13,11 +13,17 @@ from proxying import ARMS, proxy, talk, upstream, with_a_cache
 from scipy.optimize import brentq
 from starlette.responses import JSONResponse
 
-from rig import load
 from rig.core.messages import Usage
 from rig.record.unedited import Relayed, Unedited
 from rig.results.trial import Family, compare
 from rig.wire.providers import Rules
+
+CUTTING_POLICY = """
+def cut(history):
+    for i in history.observations:
+        history[i]["content"] = "omitted"
+    return history
+"""
 
 
 def trimmed(server):
@@ -57,7 +63,7 @@ def test_each_conversation_keeps_its_lot_and_the_report_finds_the_saving(tmp_pat
     assert live["recommendation"]["next"].startswith("rig run quality")
 
 
-def trial_whose_edits_get(status, folder, cli):
+def trial_whose_edits_get(status, folder, cli, arms=ARMS):
     """The summary of a trial against a server that fails every edited request, and their count."""
     with upstream() as server:
         answer = with_a_cache(server)
@@ -68,7 +74,7 @@ def trial_whose_edits_get(status, folder, cli):
             await answer(*asgi)
 
         server.instead = fail_edits
-        with proxy(server.url, folder, *ARMS) as running:
+        with proxy(server.url, folder, *arms) as running:
             for number in range(50):
                 with suppress(httpx.HTTPStatusError):  # The agent gives up.
                     talk(running.url, number, turns=2)
@@ -78,14 +84,19 @@ def trial_whose_edits_get(status, folder, cli):
 
 @pytest.mark.lengthy
 def test_a_policy_that_makes_the_agent_give_up_has_no_saving(tmp_path, cli):
-    summary, failed = trial_whose_edits_get(500, tmp_path / "run", cli)
+    (tmp_path / "mine.py").write_text(CUTTING_POLICY)
+    arms = ("--policy", "eager", "--policy", "mine.py:cut")
+    summary, failed = trial_whose_edits_get(500, tmp_path / "run", cli, arms)
     eager, trim = summary["trial"]["arms"]
     assert (eager["errors"], trim["errors"], trim["broke_off"]) == (0, failed, failed)
     assert trim["saving"] is None
     assert summary["recommendation"]["advice"] == "keep"
     assert f"{failed} conversations ended in a failed request" in cli("report", "run").text
     assert "never changed a prompt" not in str(summary["warnings"])
-    assert load(tmp_path / "run").as_evidence["did_worse"] == [trim["name"]]
+    assert "did worse in your live run" in cli("predict", "run", *arms, "--live", "run").text
+    reversed_roles = cli("report", "run", "--baseline", trim["name"], "--json").json
+    assert reversed_roles["trial"]["arms"][0]["not_compared"] == "baseline_breaks_off"
+    assert reversed_roles["recommendation"]["advice"] is None
     assert "no patches to grade" in cli("grade", "run").err
 
 
@@ -95,6 +106,25 @@ def test_a_trial_whose_edits_are_all_refused_is_not_worth_going_on_with(tmp_path
     _, trim = summary["trial"]["arms"]
     assert (trim["errors"], trim["broke_off"]) == (refused, 0)
     assert "This trial does not test" in summary["recommendation"]["answer"]
+    assert "--live needs" in cli("predict", "run", *ARMS, "--live", "run").err
+
+
+@pytest.mark.lengthy
+def test_a_call_that_was_cut_short_is_in_a_trials_cost(tmp_path, cli):
+    with upstream() as server:
+        server.instead = with_a_cache(server)
+        with proxy(server.url, tmp_path / "run", *ARMS) as running:
+            for number in range(4):
+                talk(running.url, number)
+    file = tmp_path / "run/calls.jsonl"
+    calls = lines(file)
+    for call in calls:
+        call["error"] = "the client left" if call["call"] == 2 else None
+    file.write_text("".join(f"{json.dumps(call)}\n" for call in calls))
+    whole = running.summary["trial"]["arms"]
+    cut_short = cli("report", "run", "--json").json["trial"]["arms"]
+    assert [arm["cost"] for arm in cut_short] == [arm["cost"] for arm in whole]
+    assert sum(arm["calls"] for arm in cut_short) == len(calls) - 4
 
 
 @pytest.mark.parametrize("agent", ["claude", "metadata", "codex", "opencode"])

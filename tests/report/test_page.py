@@ -598,6 +598,6 @@ def test_a_trial_has_its_own_table(tmp_path, visit):
     page = visit(tmp_path / "page.html")
     expect(page.locator("#recommendation")).to_contain_text("a trial grades nothing")
     saving = running.summary["trial"]["arms"][1]["saving"]
-    expect(page.locator("#trial tbody tr").last).to_contain_text(f"{-saving:+.0%} (")
+    expect(page.locator("#trial tbody tr").last).to_contain_text(f"{-saving:+.1%} (")
     expect(page.locator("#conversations tbody tr")).to_have_count(44)
     expect(page.locator("#ranking")).to_have_count(0)

@@ -213,6 +213,24 @@ def test_an_arm_that_saves_at_every_load_is_advised_although_others_win_some(pre
     assert "mask-6 is better still at ρ = 0 and ρ = 0.1." in found["doubts"]
 
 
+def test_the_number_of_agents_that_was_asked_for_decides(predict):
+    load = ("--policy", "mask-3", "--concurrency", 6, "--blocks", 3000)
+    summary = predict(*load, uses_fact=False).json
+    assert [point["concurrency"] for point in summary["sweep"]["points"]] == [1, 2, 4, 6]
+    advice = summary["recommendation"]
+    assert advice["arm"] == "mask-3"
+    assert "At 1 agent and 2 agents, keep eager" in advice["answer"]
+
+
+def test_a_worse_cache_does_not_outvote_the_one_of_the_logs(cli, tmp_path):
+    for name in "abcdef":
+        saved(tmp_path / "logs", claude_log([{}] * 40, name), f"{name}.jsonl")
+    sweep = ("--policy", "mask-3", "--rho", "0/0.1/0.2")
+    advice = cli("predict", "logs", *sweep, "--json").json["recommendation"]
+    assert (advice["advice"], advice["next"]) == ("keep", None)
+    assert "mask-3 clearly wins only if the cache loses" in advice["answer"]
+
+
 def test_copies_of_the_logs_do_not_multiply_the_facts(predict):
     def facts(*load):
         found = predict("--policy", "mask-12", *load, prices="flat").json["recommendation"]

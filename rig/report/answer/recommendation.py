@@ -185,10 +185,15 @@ def _decide(summary: Summary, record: Record, rankings: list[Ranking]) -> _Decis
 
     winner = max(wins, key=lambda name: wins[name])
     won = [ranking for ranking in rankings if ranking.winner == winner]
-    if len(won) > len(rankings) / 2:
+    own_load = _users_own_load(summary, rankings)
+    if own_load and own_load.winner:
+        return _use_or_try(summary, record, rankings, own_load.winner)
+    # A trial at the logs' provider would meet today's cache, whatever wins on a worse one.
+    may_vote = not (own_load and sweeps_rho(summary))
+    if may_vote and len(won) > len(rankings) / 2:
         return _use_or_try(summary, record, rankings, winner)
 
-    if steady := _steady_saver(summary, record, rankings):
+    if may_vote and (steady := _steady_saver(summary, record, rankings)):
         for other in sorted(wins.keys() - {steady.arm}):
             its_wins = [ranking for ranking in rankings if ranking.winner == other]
             steady.doubts.insert(0, f"{other} is better still at {_loads_of(summary, its_wins)}.")
@@ -205,6 +210,20 @@ def _decide(summary: Summary, record: Record, rankings: list[Ranking]) -> _Decis
     doubts += _unclear_gain_in_sweep(rankings, winner)
     doubts += [*about_break_evens(summary, won[-1].contrasts[winner]), *_passed_over(won[-1])]
     return _Decision(baseline, "keep", answer, doubts)
+
+
+def _users_own_load(summary: Summary, rankings: list[Ranking]) -> Ranking | None:
+    """Return the ranking at the one load of a sweep that the user has, if that is known.
+
+    That is ρ = 1 at the logs' own provider. It is also the most agents of a prediction, if the
+    others are the lower powers of two, which the rig adds by itself.
+    """
+    if sweeps_rho(summary) and summary["own_provider"]:
+        return next((each for each in rankings if each.point["rho"] == 1), None)
+    *fewer, most = sorted(rankings, key=lambda each: each.point["concurrency"])
+    powers = [2**power for power in range((most.point["concurrency"] - 1).bit_length())]
+    were_added = bool(powers) and powers == [each.point["concurrency"] for each in fewer]
+    return most if were_added and summary["source"] == "predicted" else None
 
 
 def _steady_saver(summary: Summary, record: Record, rankings: list[Ranking]) -> _Decision | None:

@@ -42,8 +42,10 @@ def recommend_from(trial: dict[str, Any], summary: Summary) -> Recommendation:
         source += AT_USUAL_PRICES
     judged = [arm for arm in trial["arms"] if arm["saving"] is not None]
     baseline = next(arm for arm in trial["arms"] if arm["name"] == summary["baseline"])
-    breaking_arms = [arm for arm in trial["arms"] if arm["breaks_conversations"]]
-    broken = [_about_breaking(arm, baseline) for arm in breaking_arms]
+    broken = about_not_compared(trial, summary["baseline"])
+    if any(arm["not_compared"] == "baseline_breaks_off" for arm in trial["arms"]):
+        opening = f"Do not rely on {baseline['name']}: its conversations break off."
+        return advice_of(None, "cost", None, [opening, *broken, source])
     if broken and not judged:
         sentences = [f"Keep {baseline['name']}.", *broken, source]
         return advice_of(baseline["name"], "cost", "keep", sentences)
@@ -62,13 +64,6 @@ def recommend_from(trial: dict[str, Any], summary: Summary) -> Recommendation:
         policies = {arm["name"]: arm["policy"] for arm in summary["arms"]}
         flags = policy_flags([policies[baseline["name"]], policies[chosen]])
         command = f"rig run quality {flags}"
-    elif best["passed_unedited"] > best["acted"] / 2:
-        advice = "keep"
-        answer = (
-            f"Keep {baseline['name']}. This trial does not test {best['name']}: the server refused "
-            f"its edit, or it failed, at the end of {best['passed_unedited']} of its "
-            f"{counted(best['conversations'], 'conversations')}. Mend that before you go on."
-        )
     elif best["settled"] == "loses":
         advice = "keep"
         answer = f"Keep {baseline['name']}. It is settled that {effect}."
@@ -91,13 +86,24 @@ def recommend_from(trial: dict[str, Any], summary: Summary) -> Recommendation:
     )
 
 
-def _about_breaking(arm: dict[str, Any], baseline: dict[str, Any]) -> str:
-    """Return why an arm has no saving, if too many of its conversations ended in an error."""
-    return (
-        f"Under {arm['name']}, {counted(arm['broke_off'], 'conversations')} ended in a failed "
-        f"request, against {baseline['broke_off']} under {baseline['name']}. Its bill is not "
-        "compared, since an agent that gives up spends less."
-    )
+def about_not_compared(trial: dict[str, Any], baseline_name: str) -> list[str]:
+    """Return why each arm has no saving, whose bill says nothing of its policy."""
+    baseline = next(arm for arm in trial["arms"] if arm["name"] == baseline_name)
+    sentences = []
+    for arm in trial["arms"]:
+        if arm["not_compared"] == "untested":
+            sentences.append(
+                f"This trial does not test {arm['name']}: the server refused its edit, or it "
+                f"failed, at the end of {arm['passed_unedited']} of its "
+                f"{counted(arm['conversations'], 'conversations')}. Mend that before you go on."
+            )
+        elif arm["not_compared"]:
+            sentences.append(
+                f"Under {arm['name']}, {counted(arm['broke_off'], 'conversations')} ended in a "
+                f"failed request, against {baseline['broke_off']} under {baseline_name}. The bills "
+                "are not compared, since an agent that gives up spends less."
+            )
+    return sentences
 
 
 def _about_settling(more_conversations: int | None) -> str:

@@ -14,6 +14,7 @@ from rig.core.grammar import counted, listed
 from rig.record.profile import Profile
 from rig.record.reader import Record
 from rig.record.schema import ArmEntry
+from rig.report.answer.trial import about_not_compared
 from rig.report.glossary import describe_policy
 from rig.report.notes.wording import WARNINGS
 from rig.report.tables.text import (
@@ -194,6 +195,7 @@ def _intervals(summary: Summary) -> Iterator[str]:
         yield from _about_gate(graded[0])
     if summary["trial"]:
         yield "Policies were assigned at random, and intervals are 95% confidence sequences."
+        yield from about_not_compared(summary["trial"], summary["baseline"])
 
 
 def _clusters(contrasts: list[Contrast]) -> str:

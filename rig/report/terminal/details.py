@@ -119,7 +119,8 @@ def _print_full_table(console: Console, summary: Summary, rows: Rows) -> None:
 
 def _caveats(summary: Summary) -> Iterator[str]:
     """Yield a line for each invalid attempt, each warning and each note."""
-    for attempt in summary["invalid"]:
+    # A proxy's are single calls that failed, which a warning counts.
+    for attempt in [] if summary["proxied"] else summary["invalid"]:
         reason = str(attempt["reason"]).partition("\n")[0]
         yield f"Invalid, kept but not counted: {attempt['task']} under {attempt['arm']}: {reason}"
     for warning in summary["warnings"]:
