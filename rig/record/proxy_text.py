@@ -124,6 +124,15 @@ def usage_of(call: Call) -> Usage | None:
     )
 
 
+def was_cut_short(call: Call) -> bool:
+    """Tell whether a call failed after the server had given all its counts.
+
+    It has paid for its prompt, which its retry then finds cached. So a bill must include it.
+    """
+    counts = (call.prompt_tokens, call.cached_tokens, call.output_tokens)
+    return bool(call.error) and None not in counts
+
+
 def _number_of_counts(call: Call) -> int:
     """Return how many of the prompt, cached and output counts are known for a call."""
     usage = usage_of(call)
@@ -193,6 +202,8 @@ class Requests:
             received = _filled_in(line.received, earlier)
             keys[line.attempt_id, line.call] = sent + received
             call = calls.get((line.attempt_id, line.call))
+            if call and was_cut_short(call):
+                self._add_aside(line, call)
             if call is None or call.error:
                 continue
             if not sent:

@@ -19,7 +19,7 @@ import numpy as np
 
 from rig.core.arrays import Floats
 from rig.record.prices import Prices
-from rig.record.proxy_text import usage_of
+from rig.record.proxy_text import usage_of, was_cut_short
 from rig.record.reader import Record
 from rig.record.schema import EDIT_REFUSED, FELL_BACK, NO_SUMMARY, POLICY_FAILED, Call, TrialCall
 from rig.record.unedited import Relayed, Unedited, hit_rate
@@ -89,10 +89,7 @@ def families(record: Record, prices: Prices, model: str | None) -> list[Family]:
         if not note:
             continue
         _count_faults(by_id.setdefault(note.family, Family(str(call.arm))), call, note)
-        # A call that was cut short has paid for its prompt, which its retry then finds cached.
-        counts = (call.prompt_tokens, call.cached_tokens, call.output_tokens)
-        was_cut_short = call.error and None not in counts
-        if attempt_id in valid_attempts or was_cut_short:
+        if attempt_id in valid_attempts or was_cut_short(call):
             observed.append(_Observed(call, note))
 
     unpriced_models = prices.minor_unpriced([each.call for each in observed], model)

@@ -1,5 +1,6 @@
 """Takes from a live run or trial what recorded turns cannot show: extra calls, and quality."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +50,7 @@ def _has_changed(arm: ArmEntry, folder: Path) -> bool:
     for index, link in enumerate(links(arm.policy)):
         stem, names_a_file, _ = link.partition(".py:")
         if not names_a_file:
-            name = link.partition(":")[0]
+            name = re.sub(r"^mask-\d+", "mask", link.partition(":")[0])
             if version_that_ran(arm, name) != VERSIONS.get(name, 1):
                 return True
             continue

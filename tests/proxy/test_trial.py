@@ -125,6 +125,8 @@ def test_a_call_that_was_cut_short_is_in_a_trials_cost(tmp_path, cli):
     cut_short = cli("report", "run", "--json").json["trial"]["arms"]
     assert [arm["cost"] for arm in cut_short] == [arm["cost"] for arm in whole]
     assert sum(arm["calls"] for arm in cut_short) == len(calls) - 4
+    bill = cli("explain", "run", "--json").json["billed"]
+    assert bill["prompt_tokens"] == sum(call["prompt_tokens"] for call in calls)
 
 
 @pytest.mark.parametrize("agent", ["claude", "metadata", "codex", "opencode"])
